@@ -1,0 +1,52 @@
+"""The profiler for PyTorch Lightning that you never turn off.
+
+Names are imported on first use, so that reading a run needs no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from lightning_prof.analysis.thresholds import Thresholds as Thresholds
+    from lightning_prof.callback import ProfilerCallback as ProfilerCallback
+    from lightning_prof.capture.spec import Capture as Capture
+    from lightning_prof.profilers.advanced import AdvancedProfiler as AdvancedProfiler
+    from lightning_prof.profilers.base import Profiler as Profiler
+    from lightning_prof.profilers.pytorch import PyTorchProfiler as PyTorchProfiler
+    from lightning_prof.profilers.simple import SimpleProfiler as SimpleProfiler
+    from lightning_prof.profilers.xla import XLAProfiler as XLAProfiler
+    from lightning_prof.recording.ranges import is_recording as is_recording
+    from lightning_prof.recording.ranges import record as record
+    from lightning_prof.run import Run as Run
+    from lightning_prof.run import load as load
+    from lightning_prof.store.format import RunError as RunError
+
+_HOMES = {
+    "Profiler": "profilers.base",
+    "SimpleProfiler": "profilers.simple",
+    "AdvancedProfiler": "profilers.advanced",
+    "PyTorchProfiler": "profilers.pytorch",
+    "XLAProfiler": "profilers.xla",
+    "ProfilerCallback": "callback",
+    "Capture": "capture.spec",
+    "record": "recording.ranges",
+    "is_recording": "recording.ranges",
+    "load": "run",
+    "Run": "run",
+    "RunError": "store.format",
+    "Thresholds": "analysis.thresholds",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

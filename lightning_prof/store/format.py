@@ -1,0 +1,107 @@
+"""Names, versions and checksums of the run folder. docs/format.md describes it for readers."""
+
+from __future__ import annotations
+
+import json
+import time
+import zlib
+from typing import Any
+
+FORMAT = 1
+RUNS = "profile"
+MANIFEST = "manifest.json"
+STATE = "state.json"
+RESULT = "result.json"
+REQUESTS = "requests"
+
+# Bits of a step row's `flags`.
+CAPTURED = 1
+FIRST_OF_PASS = 2
+
+# Column types by table; a list type is written as "[type]".
+TABLES: dict[str, dict[str, str]] = {
+    "steps": {
+        "loop": "uint8",
+        "step": "int64",
+        "epoch": "int32",
+        "samples": "int32",
+        "flags": "uint8",
+        "start_us": "int64",
+        "wall_ns": "int64",
+        "nodes": "[uint16]",
+        "self_us": "[uint32]",
+    },
+    "system": {
+        "step": "int64",
+        "time_ns": "int64",
+        "batches": "int64",
+        "cpu_ns": "int64",
+        "thread_cpu_ns": "int64",
+        "workers_cpu_ns": "int64",
+        "rss_bytes": "int64",
+        "workers_rss_bytes": "int64",
+        "available_bytes": "int64",
+        "gpu_percent": "int16",
+        "gpu_milliwatts": "int32",
+        "gpu_throttled": "int8",
+    },
+    "cuda": {
+        "loop": "uint8",
+        "step": "int64",
+        "work_us": "int64",
+        "idle_us": "int64",
+        "allocated_bytes": "int64",
+        "reserved_bytes": "int64",
+        "peak_bytes": "int64",
+    },
+    "xla": {
+        "loop": "uint8",
+        "step": "int64",
+        "compiles": "int32",
+        "executions": "int32",
+        "transfers": "int32",
+        "fallbacks": "int32",
+        "transfer_us": "int64",
+    },
+}
+UNMEASURED = -1
+
+
+class RunError(ValueError):
+    """A path holds no run, a damaged one, or one from a newer release."""
+
+
+def part_name(rank: int) -> str:
+    return f"rank-{rank:05d}"
+
+
+def timestamp(unix_ns: int) -> str:
+    """The time in a run folder's name: UTC, to the microsecond."""
+    return time.strftime("%Y%m%d-%H%M%S", time.gmtime(unix_ns // 10**9)) + f"-{unix_ns // 1000 % 10**6:06d}"
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    # Taken over a canonical form, so that a file survives reformatting and changed line ends.
+    return zlib.crc32(json.dumps(content, separators=(",", ":")).encode())
+
+
+def dump_json(content: dict[str, Any]) -> bytes:
+    text = json.dumps(content, separators=(",", ":")).encode()
+    return b'%s,"crc32":%d}\n' % (text[:-1], zlib.crc32(text))
+
+
+def parse_json(data: bytes, path: str) -> dict[str, Any]:
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise RunError(f"{path} is damaged: it is not valid JSON ({error}).") from None
+    if not isinstance(content, dict):
+        raise RunError(f"{path} is damaged: it holds no JSON object.")
+    version = content.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise RunError(
+            f"{path} has format {version}, newer than this release reads ({FORMAT}). Upgrade lightning-prof."
+        )
+    if content.pop("crc32", None) != _checksum(content):
+        raise RunError(f"{path} is damaged: its checksum does not match.")
+    return content
