@@ -1,0 +1,1 @@
+"""The hot path, and everything that measures a running stage."""

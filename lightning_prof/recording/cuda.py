@@ -1,0 +1,84 @@
+"""A CUDA device for the timer, and its gauges from NVML. Make these only for a device that the job already uses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_prof.store.format import UNMEASURED
+
+# NVML's reasons for lower clocks that hurt: the power cap, hardware slowdown, heat (software, hardware), power brake.
+_THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+
+
+class Cuda:
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.name: str = properties.name
+        self.total_bytes: int = properties.total_memory
+        self.uuid: object = getattr(properties, "uuid", None)  # from torch 2.5
+        self._index = index
+
+    def new_event(self) -> Any:
+        return torch.cuda.Event(enable_timing=True)
+
+    def record(self, event: Any) -> None:
+        event.record(torch.cuda.current_stream(self._index))
+
+    def is_done(self, event: Any) -> bool:
+        return bool(event.query())
+
+    def elapsed_ns(self, first: Any, second: Any) -> int:
+        return round(float(first.elapsed_time(second)) * 1e6)
+
+    def is_idle(self) -> bool:
+        return bool(torch.cuda.current_stream(self._index).query())
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self._index):  # it asks the current device, which may have no context yet
+            return bool(torch.cuda.is_current_stream_capturing())
+
+    def memory(self) -> tuple[int, int, int]:
+        # The peak is never reset: the user's own max_memory_allocated() would change.
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        allocated = stats["allocated_bytes"]["all"]
+        return allocated["current"], stats["reserved_bytes"]["all"]["current"], allocated["peak"]
+
+
+class Gauges:
+    """Found by UUID, since NVML's numbers ignore CUDA_VISIBLE_DEVICES. What cannot be read stays unmeasured."""
+
+    def __init__(self, uuid: object) -> None:
+        self._nvml: Any = None
+        self._handle: Any = None
+        try:
+            import pynvml
+        except ImportError:
+            return
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            self._nvml = pynvml
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{str(uuid).removeprefix('GPU-')}")
+
+    def read(self) -> tuple[int, int, int]:
+        """Utilisation in percent, power in milliwatts, and 1 if throttled."""
+        nvml, handle = self._nvml, self._handle
+        return (
+            self._ask(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+            self._ask(lambda: nvml.nvmlDeviceGetPowerUsage(handle)),
+            self._ask(lambda: bool(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & _THROTTLED)),
+        )
+
+    def _ask(self, question: Callable[[], int]) -> int:
+        if self._handle is not None:
+            with contextlib.suppress(self._nvml.NVMLError):
+                return int(question())
+        return UNMEASURED
+
+    def close(self) -> None:
+        self._handle = None
+        if self._nvml is not None:
+            self._nvml.nvmlShutdown()  # counted, so the user's own nvmlInit stands

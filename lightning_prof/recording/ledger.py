@@ -1,0 +1,230 @@
+"""Fold events into exact totals and a row for each step."""
+
+from __future__ import annotations
+
+import array
+import collections
+import itertools
+
+import numpy as np
+
+from lightning_prof.actions import LOOPS
+from lightning_prof.recording.durations import Durations
+from lightning_prof.recording.nesting import MAX_KINDS, MAX_NODES, Closing, Nesting
+from lightning_prof.recording.spans import SpanKeeper
+from lightning_prof.store.run import Record
+from lightning_prof.store.table import Array, Table
+
+NO_BATCH = 255  # the loop of a step that turned out to have no batch
+MARK_FIELDS = ("loop", "step", "epoch", "samples", "flags")
+_LONGEST_SEQUENCE = 512
+_LONG_INTERVAL_NS = 1_000_000
+_SLIGHT = 500  # in a step's row, an action with less than this part of it counts as the step's own time
+_MAX_US = np.iinfo(np.uint32).max
+
+
+class Ledger:
+    """Times are nanoseconds from the start of the stage. Not thread-safe: the recorder holds a lock."""
+
+    def __init__(self, nesting: Nesting) -> None:
+        self.nesting = nesting
+        self.durations = Durations()
+        self.loops: dict[str, Record] = {}
+        self.typical_step_ns: dict[str, int] = {}
+        self.last_ns = 0
+        self.last_progress_ns = 0
+        self._state = nesting.start
+        self.opened_ns: list[int] = []
+        self._last_batch_event = -1
+        self._self_ns = np.zeros(MAX_NODES, np.int64)
+        self._calls = np.zeros(MAX_NODES, np.int64)
+        self._known_kinds = 0
+        self._is_batch = np.zeros(2 * MAX_KINDS, bool)
+        self._is_gc = np.zeros(2 * MAX_KINDS, bool)
+        self._step_start_ns: int | None = None
+        self._step_so_far: dict[int, int] = {}
+        self._recent_walls: dict[str, collections.deque[int]] = {}
+        self._long_intervals: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=64)
+        self._spans = SpanKeeper()
+
+    def fold(self, events: Array, times_ns: Array, marks: list[int]) -> Table:
+        """Take in events, and return the steps that they finished. Each of those takes its values from `marks`."""
+        self._learn_kinds()
+        elapsed = self._elapsed(times_ns)
+        edges = np.flatnonzero(events <= self._last_batch_event)
+        edges = edges[self._is_batch[events[edges]]]
+        owners, (starts_ns, stops, series, nodes, recursive) = self._apply_plans(events, times_ns, edges)
+        durations_ns = times_ns[stops] - starts_ns
+        self._calls[: len(self.nesting.nodes)] += np.bincount(nodes, minlength=len(self.nesting.nodes))
+        self.durations.grow(self.nesting.slot_of_series)
+        self.durations.add(series, durations_ns, recursive)
+        long = np.flatnonzero(elapsed >= _LONG_INTERVAL_NS)[-64:]
+        self._long_intervals.extend(
+            zip(times_ns[long].tolist(), owners[long].tolist(), elapsed[long].tolist(), strict=True)
+        )
+        self.last_ns = int(times_ns[-1])
+        progress = next((i for i in reversed(range(len(events))) if not self._is_gc[events[i]]), None)
+        self.last_progress_ns = self.last_progress_ns if progress is None else int(times_ns[progress])
+        if self._step_start_ns is None and not len(edges):
+            np.add.at(self._self_ns, owners, elapsed)
+            steps = Table.of("steps")
+        else:
+            steps, edges = self._step_rows(edges, times_ns, owners, elapsed, marks)
+        self._spans.add(steps, np.searchsorted(stops, edges, "right"), nodes, starts_ns, durations_ns)
+        steps = steps.where(steps["loop"] != NO_BATCH)
+        self._count_steps(steps)
+        return steps
+
+    def _elapsed(self, times_ns: Array) -> Array:
+        """The time up to each event. Another thread's pause can slip in between reading the clock and storing it."""
+        elapsed = np.empty_like(times_ns)
+        elapsed[0] = times_ns[0] - self.last_ns
+        np.subtract(times_ns[1:], times_ns[:-1], out=elapsed[1:])
+        if elapsed.min() >= 0:
+            return elapsed
+        times_ns[:] = np.maximum.accumulate(np.maximum(times_ns, self.last_ns))
+        return self._elapsed(times_ns)
+
+    def _learn_kinds(self) -> None:
+        for kind in self.nesting.kinds[self._known_kinds :]:
+            both = slice(2 * self._known_kinds, 2 * self._known_kinds + 2)
+            self._is_batch[both], self._is_gc[both] = kind.action.is_batch, kind.action.phase == "gc"
+            self._last_batch_event = both.stop - 1 if kind.action.is_batch else self._last_batch_event
+            self._known_kinds += 1
+
+    def _apply_plans(self, events: Array, times_ns: Array, edges: Array) -> tuple[Array, list[Array]]:
+        """The owner of the time up to each event; and the closings as columns, with times for their origins."""
+        cuts = [0, *(edges[events[edges] & 1 == 1] + 1).tolist(), len(events)]
+        if np.diff(cuts).max() > _LONGEST_SEQUENCE:
+            cuts = [cut for a, b in itertools.pairwise(cuts) for cut in range(a, b, _LONGEST_SEQUENCE)] + cuts[-1:]
+        raw, state, opened_ns = events.tobytes(), self._state, self.opened_ns
+        plans, carried = [], []
+        for start, end in itertools.pairwise(cuts):
+            sequence = raw[2 * start : 2 * end]
+            plan = state.plans.get(sequence) or self.nesting.plan(state, sequence)
+            plans.append(plan)
+            state = plan.after
+            if plan.origins is not None:
+                carried += [(opened_ns[~origin], start + stop, *rest) for origin, stop, *rest in plan.carried]
+                opened_ns = [
+                    opened_ns[~origin] if origin < 0 else int(times_ns[start + origin]) for origin in plan.origins
+                ]
+        self._state, self.opened_ns = state, opened_ns
+        # Not zip(*plans): its thousand iterators would set off the user's garbage collector.
+        columns: list[Array] = [
+            np.frombuffer(b"".join([plan.closings[field] for plan in plans]), np.int16)
+            for field in range(len(Closing._fields))
+        ]
+        offsets = np.repeat(cuts[:-1], [plan.closed for plan in plans])
+        columns[:2] = times_ns[columns[0] + offsets], columns[1] + offsets
+        if carried:
+            extra = np.array(sorted(carried, key=lambda closing: closing[1])).T
+            places = np.searchsorted(columns[1], extra[1])
+            columns = [np.insert(column, places, more) for column, more in zip(columns, extra, strict=True)]
+        return np.frombuffer(b"".join([plan.owners for plan in plans]), np.int16), columns
+
+    def _step_rows(
+        self, edges: Array, times_ns: Array, owners: Array, elapsed: Array, marks: list[int]
+    ) -> tuple[Table, Array]:
+        """The finished steps, and the edges, now starting with a step's start. Steps never nest, so they alternate."""
+        edge_ns = times_ns[edges]
+        if self._step_start_ns is not None:
+            edges, edge_ns = np.append(-1, edges), np.append(self._step_start_ns, edge_ns)
+        finished = len(edges) // 2
+        used = np.bincount(owners, minlength=len(self.nesting.nodes)) > 0
+        used[list(self._step_so_far)] = True
+        nodes, column = np.flatnonzero(used), np.cumsum(used) - 1
+        # Row 0 of the matrix takes the time between steps, and its last row the step that is still open.
+        rows = np.zeros(len(edges) + 1, np.int64)
+        rows[1::2] = np.arange(1, len(rows) // 2 + 1) * len(nodes)
+        cells = np.repeat(rows, np.diff(edges, prepend=-1, append=len(owners) - 1))
+        cells += column[owners]
+        matrix = np.zeros((finished + 2, len(nodes)), np.int64)
+        np.add.at(matrix.reshape(-1), cells, elapsed)
+        self._self_ns[nodes] += matrix.sum(axis=0)
+        matrix[1, column[list(self._step_so_far)]] += np.array(list(self._step_so_far.values()), np.int64)
+        self._step_so_far = {node: ns for node, ns in zip(nodes.tolist(), matrix[-1].tolist(), strict=True) if ns}
+        self._step_start_ns = int(edge_ns[-1]) if len(edges) % 2 else None
+
+        values = np.array(array.array("q", marks[: finished * len(MARK_FIELDS)])).reshape(-1, len(MARK_FIELDS)).T
+        del marks[: values.size]
+        matrix, begins_ns = matrix[1:-1], edge_ns[: 2 * finished : 2]
+        # Two thirds of a step's actions are empty hooks, and their jitter would fill the disk.
+        walls_ns = edge_ns[1::2] - begins_ns
+        matrix *= matrix >= walls_ns[:, None] // _SLIGHT
+        matrix[np.arange(finished), column[owners[edges[1::2]]]] += walls_ns - matrix.sum(axis=1)
+        present = matrix > 0
+        steps = Table.of(
+            "steps",
+            **dict(zip(MARK_FIELDS, values, strict=True)),
+            start_us=begins_ns // 1000,
+            wall_ns=walls_ns,
+            sizes=np.count_nonzero(present, axis=1),
+            nodes=np.broadcast_to(nodes.astype(np.uint16), matrix.shape)[present],
+            self_us=np.minimum((matrix[present] + 500) // 1000, _MAX_US),
+        )
+        return steps, edges
+
+    def _count_steps(self, steps: Table) -> None:
+        for index in set(steps["loop"].tolist()):
+            mine, loop = steps["loop"] == index, LOOPS[index]
+            walls, samples = steps["wall_ns"][mine], steps["samples"][mine]
+            totals = self.loops.setdefault(loop, {"count": 0, "samples": 0, "wall_ns": 0})
+            totals["count"] += len(walls)
+            totals["wall_ns"] += int(walls.sum())
+            known = totals["samples"] is not None and samples.min() >= 0
+            totals["samples"] = totals["samples"] + int(samples.sum()) if known else None
+            recent = self._recent_walls.setdefault(loop, collections.deque(maxlen=64))
+            recent.extend(walls[-64:].tolist())
+            self.typical_step_ns[loop] = sorted(recent)[len(recent) // 2]
+
+    def reassign(self, kind: int, amount_ns: int, since_ns: int) -> None:
+        """Move time that is only known afterwards, such as XLA's compiling, out of the longest recent intervals."""
+        moved_ns = 0
+        for end_ns, node, length_ns in sorted(self._long_intervals, key=lambda interval: -interval[2]):
+            if end_ns <= since_ns or not (share_ns := min(length_ns, amount_ns - moved_ns)):
+                continue
+            child = self.nesting.node(node, kind)
+            self._self_ns[node] -= share_ns
+            self._self_ns[child] += share_ns
+            self._calls[child] += 1
+            series = self.nesting.series(self.nesting.kinds[kind].slot, child)
+            self.durations.grow(self.nesting.slot_of_series)
+            self.durations.add(np.array([series]), np.array([share_ns]), np.zeros(1, bool))
+            if self._step_start_ns is not None and end_ns > self._step_start_ns:
+                self._step_so_far[node] -= share_ns
+                self._step_so_far[child] = self._step_so_far.get(child, 0) + share_ns
+            moved_ns += share_ns
+
+    def phases_ns(self) -> collections.Counter[str]:
+        totals: collections.Counter[str] = collections.Counter()
+        for node, self_ns in zip(self.nesting.nodes, self._self_ns[: len(self.nesting.nodes)].tolist(), strict=False):
+            totals[node.phase] += self_ns
+        return totals
+
+    def open_kinds(self) -> list[int]:
+        """What is open, outermost first."""
+        return [entry.kind for entry in self._state.entries]
+
+    def snapshot(self, now_ns: int) -> Record:
+        """The totals as they stand, with open actions counted up to now. Changes nothing."""
+        now_ns, nesting = max(now_ns, self.last_ns), self.nesting
+        self_ns = self._self_ns[: len(nesting.nodes)].tolist()
+        self_ns[self._state.top] += now_ns - self.last_ns
+        by_action, by_series = self.durations.by_action(len(nesting.names)), self.durations.by_series()
+        slots = [nesting.kinds[kind].slot for kind in self.open_kinds()]
+        for slot, start_ns in dict(zip(slots[::-1], self.opened_ns[::-1], strict=True)).items():
+            by_action[slot][1] += now_ns - start_ns
+        nodes = []
+        for index, (node, calls) in enumerate(zip(nesting.nodes, self._calls.tolist(), strict=False)):
+            series = nesting.known_series(index)
+            alone = series is not None and by_series[series][0] == calls  # else the figures are other nodes' too
+            shape_ns = by_series[series][2:] if series is not None and alone else None
+            nodes.append([node.parent, node.slot, node.phase, calls, self_ns[index], shape_ns])
+        return {
+            "wall_ns": now_ns,
+            "actions": [[name, *figures] for name, figures in zip(nesting.names, by_action, strict=False)],
+            "nodes": nodes,
+            "loops": {loop: dict(totals) for loop, totals in self.loops.items()},
+            **self._spans.snapshot(),
+        }

@@ -1,0 +1,104 @@
+"""Pauses that no action of Lightning's shows: garbage collection and `torch.compile`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import threading
+from typing import Any
+
+from lightning_prof import actions
+from lightning_prof.recording.session import Session
+from lightning_prof.store.run import Record
+
+MAX_COMPILES = 200
+
+
+class Collections:
+    """Times the collector on whichever thread it runs, since it holds the interpreter lock against all."""
+
+    def __init__(self, session: Session) -> None:
+        self._span = session.recorder.plain_span(actions.GC)
+        gc.callbacks.append(self._on_collection)
+
+    def _on_collection(self, moment: str, info: dict[str, int]) -> None:
+        if moment == "start":
+            self._span.__enter__()
+        else:
+            self._span.__exit__(None, None, None)
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(self._on_collection)
+
+
+class CompileLog:
+    """When something compiled, for how long and why. The first and the latest are kept."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._events: list[Record] = []
+        self._counts = {"count": 0, "again": 0}
+        session.sections["compiles"] = lambda: {**self._counts, "events": self._events[:]}
+
+    def add(self, duration_ns: int, again: bool, reason: str = "", function: str = "") -> None:
+        event = {"duration_ns": duration_ns, "again": again, "reason": reason[:300], "function": function}
+        self._events.append({**self._session.position(), **event})
+        self._counts["count"] += 1
+        self._counts["again"] += again
+        if len(self._events) > MAX_COMPILES:
+            del self._events[MAX_COMPILES // 2]
+
+
+class Dynamo:
+    """Times `torch.compile`. All use of torch._dynamo's private names is here."""
+
+    def __init__(self, session: Session, log: CompileLog) -> None:
+        self._session, self._log = session, log
+        self._span = session.recorder.plain_span(actions.COMPILE)
+        self._started_ns: int | None = None
+        self._failures = {code: len(reasons) for code, reasons in self._guard_failures().items()}
+        self._closed = False
+        self.hook()
+
+    def hook(self) -> None:
+        """Safe to repeat, and repeated: `torch.compiler.reset()` drops all callbacks."""
+        handler = self._handler()
+        if handler is not None and not self._closed and self._on_start not in handler.start_callbacks:
+            handler.register_end_callback(self._on_end)
+            handler.register_start_callback(self._on_start)
+
+    def close(self) -> None:
+        self._closed = True
+        if (handler := self._handler()) is not None:
+            handler.start_callbacks[:] = [each for each in handler.start_callbacks if each != self._on_start]
+            handler.end_callbacks[:] = [each for each in handler.end_callbacks if each != self._on_end]
+
+    @staticmethod
+    def _handler() -> Any:
+        return getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+
+    @staticmethod
+    def _guard_failures() -> dict[Any, list[Any]]:
+        return dict(getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {}))
+
+    def _on_start(self, args: Any = None) -> None:
+        # A backward graph compiles on autograd's own thread, while the training thread waits for it.
+        trigger = getattr(getattr(args, "callback_trigger", None), "name", "")
+        if threading.get_ident() == self._session.thread or trigger == "LAZY_BACKWARD":
+            self._started_ns = self._session.recorder.clock()
+            self._span.__enter__()
+
+    def _on_end(self, args: Any = None) -> None:
+        if self._started_ns is None:
+            return
+        self._span.__exit__(None, None, None)
+        duration_ns, self._started_ns = self._session.recorder.clock() - self._started_ns, None
+        with self._session.faults.guard("Reading why torch.compile ran"):
+            reason = function = ""
+            for code, reasons in self._guard_failures().items():
+                if len(reasons) > (seen := self._failures.get(code, 0)):
+                    reason, function = str(reasons[seen]).partition("  #")[0].strip(), code.co_name
+                self._failures[code] = len(reasons)
+            self._log.add(duration_ns, bool(function), reason.partition("\n")[0], function)

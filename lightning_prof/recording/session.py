@@ -1,0 +1,161 @@
+"""One stage on one rank: its steps, its recorder, and a snapshot of all that it measured."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import psutil
+
+from lightning_prof.actions import LOOPS, loop_action
+from lightning_prof.recording.faults import Faults
+from lightning_prof.recording.ledger import NO_BATCH
+from lightning_prof.recording.recorder import FOLD_BETWEEN_STEPS, Clock, Recorder, Span
+from lightning_prof.recording.threads import OtherThreads
+from lightning_prof.store.format import CAPTURED, FIRST_OF_PASS, TABLES, UNMEASURED
+from lightning_prof.store.reader import pid_space
+from lightning_prof.store.run import Record
+from lightning_prof.store.table import Table, extend_sample
+
+NEVER = 1 << 62
+
+
+@dataclass(slots=True)
+class Loop:
+    name: str
+    index: int
+    batch: Span
+    count: int = 0
+    gate_at: int = NEVER  # the first step that the gate must hear of
+    flags: int = 0
+
+
+class Gate(Protocol):
+    """Acts between steps. It sets `Loop.gate_at`, so that steps before that cost it nothing."""
+
+    def before_step(self, loop: Loop) -> bool:
+        """Whether the step is captured."""
+
+    def after_step(self, loop: Loop, had_batch: bool) -> None: ...
+
+
+class Session:
+    def __init__(self, clock: Clock, rank: int = 0, root_phase: str = "other", starts_now: bool = True) -> None:
+        self.rank, self.thread = rank, threading.get_ident()
+        self.faults = Faults()
+        self.started_unix_ns = time.time_ns()
+        self.recorder = Recorder(clock, root_phase, self.faults, origin_ns=clock() if starts_now else None)
+        self.other_threads = OtherThreads(self.recorder.now_ns)
+        self.loops = {
+            name: Loop(name, index, self.recorder.plain_span(loop_action(name, "batch")))
+            for index, name in enumerate(LOOPS)
+        }
+        self._starts_now = starts_now
+        self.gate: Gate | None = None
+        self.status, self.error = "running", ""
+        self.epoch = 0
+        self.step: Loop | None = None  # the loop whose step is open
+        self.step_started_ns = 0  # on the clock, not from the origin
+        self.samples: int | None = None  # None until the open step has a batch
+        # Further keys of the state: what each gives is asked for at every snapshot, on any thread.
+        self.sections: dict[str, Callable[[], object]] = {}
+        self._gated = False
+        self._rows: dict[str, list[tuple[int, ...]]] = {name: [] for name in TABLES}
+        self._row_counts = dict.fromkeys(TABLES, 0)
+        self._kept = {name: Table.of(name) for name in TABLES}
+        self._unsaved: list[Table] = []
+        self._process = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "pid_space": pid_space(),
+            "pid_started": psutil.Process().create_time(),
+        }
+
+    def on_training_thread(self) -> bool:
+        return threading.get_ident() == self.thread
+
+    def begin_pass(self, loop: Loop) -> None:
+        """The loop starts over on its data."""
+        loop.flags = FIRST_OF_PASS
+
+    def begin_step(self, loop: Loop) -> bool:
+        """Open a step, unless one is open: a loop that runs inside a step is part of it."""
+        if self.step is not None:
+            return False
+        self._gated = loop.count >= loop.gate_at
+        if self._gated and self.gate is not None and self.gate.before_step(loop):
+            loop.flags |= CAPTURED
+        recorder = self.recorder
+        self.samples, self.step_started_ns = None, recorder.clock()
+        self.step = loop
+        recorder.events.append(self.step_started_ns + loop.batch.start)
+        for observer in recorder.observers:
+            recorder.notify(observer, observer.begin_step, loop.name, loop.count)
+        return True
+
+    def end_step(self) -> None:
+        loop, recorder, samples = self.step, self.recorder, self.samples
+        if loop is None:
+            return
+        for observer in recorder.observers:
+            recorder.notify(observer, observer.end_step, loop.name, loop.count)
+        self.step = None
+        if samples is None:
+            recorder.marks.extend((NO_BATCH, 0, 0, UNMEASURED, 0))
+            loop.flags &= ~CAPTURED
+        else:
+            recorder.marks.extend((loop.index, loop.count, self.epoch, samples, loop.flags))
+            loop.count += 1
+            loop.flags = 0
+        recorder.events.append(recorder.clock() + loop.batch.stop)
+        if self._gated and self.gate is not None:
+            self.gate.after_step(loop, samples is not None)
+        if len(recorder.events) > FOLD_BETWEEN_STEPS:
+            recorder.fold(wait=False)
+
+    def position(self) -> Record:
+        """Where training is, for events to carry. Between steps it is the last step of the busiest loop."""
+        step = self.step
+        loop = step or max(self.loops.values(), key=lambda loop: (loop.count > 0, -loop.index))
+        return {"loop": loop.name, "step": loop.count if step else loop.count - 1, "in_step": step is not None}
+
+    def add_row(self, table: str, *values: int) -> None:
+        self._rows[table].append(values)
+
+    def snapshot(self) -> tuple[Record, dict[str, Table]]:
+        """The state as it is stored, and the sample of each table that stays in memory."""
+        with self.recorder.lock:
+            state = self.recorder.snapshot(until_now=self._starts_now)
+            self._collect_rows()
+            state.update(self._process, rank=self.rank, status=self.status, error=self.error)
+            state.update(started_unix_ns=self.started_unix_ns, updated_unix_ns=time.time_ns())
+            state.update(self.other_threads.snapshot(), rows=dict(self._row_counts))
+            for key, section in list(self.sections.items()):
+                with self.faults.guard(f"Reading {key}"):
+                    state[key] = section()
+            state["notes"] = list(self.faults.notes.values())
+            return state, dict(self._kept)
+
+    def take_unsaved(self) -> tuple[Record, list[Table]]:
+        """The state, and the rows that are new since the last call."""
+        with self.recorder.lock:
+            state, _ = self.snapshot()
+            unsaved, self._unsaved = self._unsaved, []
+            return state, unsaved
+
+    def _collect_rows(self) -> None:
+        steps, self.recorder.finished_steps = self.recorder.finished_steps, []
+        tables = [Table.concat("steps", steps)]
+        for name, rows in self._rows.items():
+            taken = rows[:]
+            del rows[: len(taken)]
+            tables.append(Table.from_rows(name, taken))
+        for table in filter(len, tables):
+            self._row_counts[table.name] += len(table)
+            self._kept[table.name] = extend_sample(self._kept[table.name], table)
+            self._unsaved.append(table)

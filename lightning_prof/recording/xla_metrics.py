@@ -1,0 +1,122 @@
+"""torch_xla's counters, for each step: compiles, executions, host transfers and fallback operators."""
+
+from __future__ import annotations
+
+import collections
+
+from lightning_prof import actions
+from lightning_prof.actions import Action
+from lightning_prof.recording.pauses import CompileLog
+from lightning_prof.recording.recorder import Hooks, Observer
+from lightning_prof.recording.session import Session
+from lightning_prof.store.run import Record
+
+
+class XlaMetrics(Observer):
+    """A counter costs 0.4 us to read and a timer up to 100 us, so timers are read only once a counter has moved."""
+
+    name = "Reading XLA's metrics"
+
+    def __init__(self, session: Session, compiles: CompileLog) -> None:
+        from torch_xla.debug import metrics
+
+        self._session, self._compiles, self._metrics = session, compiles, metrics
+        self._seen: dict[str, int] = {}
+        self._totals = collections.Counter(dict.fromkeys(("compiles", "executions", "transfers", "fallbacks"), 0))
+        self._at_step_start: collections.Counter[str] = collections.Counter()
+        self._fallbacks: collections.Counter[str] = collections.Counter()
+        self._waits_ns: collections.Counter[str] = collections.Counter()
+        self._transfers: collections.Counter[str] = collections.Counter()
+        self._compiled_in: set[str] = set()
+        self._since_ns = session.recorder.now_ns()
+        self._started = False  # what earlier stages counted is only read, to have a baseline
+        self._settle("")
+        self._read_counters()
+        for counter in (self._fallbacks, self._waits_ns, self._transfers):
+            counter.clear()
+        self._totals.subtract(self._totals.copy())
+        self._started = True
+        session.sections["xla"] = self._snapshot
+
+    def _rise(self, name: str, value: float | None) -> int:
+        """By how much a metric rose. A user may clear the metrics at any time, which starts them from 0."""
+        now, before = int(value or 0), self._seen.get(name, 0)
+        self._seen[name] = now
+        return now - before if now >= before else now
+
+    def _timer(self, name: str) -> tuple[int, int]:
+        count, total_ns, _ = self._metrics.metric_data(name) or (0, 0, ())
+        return self._rise(f"{name} count", count), self._rise(name, total_ns)
+
+    def watch(self, action: Action) -> Hooks:
+        counter = self._metrics.counter_value
+
+        def stopped(token: object) -> None:
+            if (counter("CachedCompile"), counter("xla::_to_cpu")) != self._watched:
+                self._settle(action.name)
+
+        return _nothing, stopped
+
+    def _settle(self, action: str | None) -> None:
+        """Give the waits since the last look to the action that has just ended."""
+        self._watched = (self._metrics.counter_value("CachedCompile"), self._metrics.counter_value("xla::_to_cpu"))
+        transfers, transfer_ns = self._timer("TransferFromDeviceTime")
+        self._totals.update(transfers=transfers, transfer_us=transfer_ns // 1000)
+        if action is not None:
+            self._waits_ns[action] += transfer_ns + self._timer("DeviceLockWait")[1]
+            self._transfers[action] += transfers
+
+    def _read_counters(self, between_steps: bool = False) -> None:
+        counter = self._metrics.counter_value
+        compiles = self._rise("UncachedCompile", counter("UncachedCompile"))
+        # ExecuteComputation is counted later, on another thread. Each of these two is one graph that was sent off.
+        self._totals.update(
+            compiles=compiles, executions=compiles + self._rise("CachedCompile", counter("CachedCompile"))
+        )
+        for operator in self._metrics.executed_fallback_ops():
+            if count := self._rise(operator, counter(operator)):
+                self._fallbacks[operator] += count
+                self._totals["fallbacks"] += count
+        if compiles:
+            _, compile_ns = self._timer("CompileTime")
+            if self._started:
+                self._count_compile(compile_ns, between_steps)
+        self._since_ns = self._session.recorder.now_ns()
+
+    def _count_compile(self, compile_ns: int, between_steps: bool) -> None:
+        recorder, position = self._session.recorder, self._session.position()
+        with recorder.lock:
+            recorder.fold()
+            recorder.ledger.reassign(recorder.kind(actions.COMPILE), compile_ns, self._since_ns)
+        # Each loop, and what follows its last step, has graphs of its own.
+        place = "between steps" if between_steps else position["loop"]
+        self._compiles.add(compile_ns, again=place in self._compiled_in and not between_steps)
+        self._compiled_in.add(place)
+
+    def begin_step(self, loop: str, step: int) -> None:
+        self._read_counters(between_steps=True)
+        self._at_step_start = self._totals.copy()
+
+    def end_step(self, loop: str, step: int) -> None:
+        self._settle(actions.loop_action(loop, "batch"))
+        self._read_counters()
+        if self._session.samples is not None:
+            columns = ("compiles", "executions", "transfers", "fallbacks", "transfer_us")
+            rises = [self._totals[key] - self._at_step_start[key] for key in columns]
+            self._session.add_row("xla", actions.LOOPS.index(loop), step, *rises)
+
+    def close(self) -> None:
+        self._settle(None)
+        self._read_counters(between_steps=True)
+
+    def _snapshot(self) -> Record:
+        return {
+            "totals": dict(self._totals),
+            "fallbacks": dict(self._fallbacks),
+            "waits": {name: ns for name, ns in dict(self._waits_ns).items() if ns >= 1000},
+            "transfers": {name: count for name, count in dict(self._transfers).items() if count},
+        }
+
+
+def _nothing() -> None:
+    return None
