@@ -1,0 +1,82 @@
+"""What a rule of diagnosis reads, and what it returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lightning_prof.analysis import steps as step_statistics
+from lightning_prof.analysis.account import Tree
+from lightning_prof.analysis.steps import Steps
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.analysis.units import duration
+from lightning_prof.store.run import Part, Record, RunData
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    culprit: str
+    evidence: str
+    advice: str
+    saving_s: float | None
+    rank: int | None = None  # None: the job as a whole
+    capture: str | None = None  # the path of a capture that shows more
+    causes: frozenset[str] = frozenset()  # the actions whose time it explains, so that no other finding repeats it
+    occurrences: int = 0  # of a stall
+
+    def to_dict(self) -> Record:
+        return {name: value for name, value in vars(self).items() if name not in ("causes", "occurrences")}
+
+
+class Job:
+    """One rank of a run, with what several rules need worked out once."""
+
+    def __init__(self, run: RunData, part: Part, limits: Thresholds) -> None:
+        self.run, self.part, self.limits = run, part, limits
+        self.settings = part.settings
+        self.wall_s = part.wall_s
+        self.rank = part.rank if run.world_size > 1 else None
+
+    @functools.cached_property
+    def tree(self) -> Tree:
+        return Tree(self.part)
+
+    @functools.cached_property
+    def loops(self) -> dict[str, Steps]:
+        """The loops that are the job's real work."""
+        found = step_statistics.of_each_loop(self.part)
+        return {loop: steps for loop, steps in found.items() if loop not in ("sanity", "tune") and len(steps.rows)}
+
+    @functools.cached_property
+    def working_s(self) -> float:
+        """Wall time without what happens once, or only while profiling: a long start must not hide a slow loop."""
+        once = self.tree.select(lambda node: node.phase in ("setup", "compile") or node.action.kind == "Profiler")
+        return self.wall_s - self.tree.self_s(once)
+
+    def matters(self, seconds: float, share: float | None = None) -> bool:
+        share = self.limits.min_share if share is None else share
+        return seconds >= self.limits.min_saving_s and seconds >= share * self.working_s
+
+    def share(self, seconds: float) -> str:
+        return f"{seconds / self.wall_s:.0%} of the run" if seconds >= 0.01 * self.wall_s else duration(seconds)
+
+    def cost_s(self, nodes: Iterable[int]) -> float:
+        """Time in these nodes that held the job up. Host time while a GPU still works off its queue did not."""
+        nodes = list(nodes)
+        device = self.part.state.get("cuda") or {}
+        total_s = self.tree.self_s(nodes)
+        for name in self.causes(nodes) & device.get("actions", {}).keys():
+            figures = device["actions"][name]
+            in_action_s = self.tree.self_s(index for index in nodes if self.tree.nodes[index].name == name)
+            total_s -= in_action_s * figures["queued_ns"] / max(figures["host_ns"], 1)
+        return total_s
+
+    def causes(self, nodes: Iterable[int]) -> frozenset[str]:
+        return frozenset(self.tree.nodes[index].name for index in nodes)
+
+    def python_capture(self, loop: str | None = "train", start: int = 10) -> str:
+        """The Capture that shows which functions take the time."""
+        where = "" if loop in ("train", None) else f', loop="{loop}"'
+        return f'Capture("sample", start={min(start, self.part.count(loop or "train") // 2)}, steps=20{where})'

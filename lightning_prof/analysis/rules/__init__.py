@@ -1,0 +1,1 @@
+"""The rules of diagnosis: each is a function from a `Job` to findings."""

@@ -1,0 +1,97 @@
+"""A device that waits for the host, and a host that waits for the device."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_prof.actions import LOOPS, parse
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.units import duration, listed, number
+from lightning_prof.store.run import Record
+
+_MOST_STEPS = 0.8
+
+
+def _name(job: Job, action: str) -> str:
+    nodes = job.tree.select(lambda node: node.name == action)
+    return job.tree.own_name(job.tree.largest(nodes)) if nodes else parse(action).short
+
+
+def _launch_bound(device: Record) -> bool:
+    """The device has caught up at the end of nearly every forward and backward, so it is faster than the launches."""
+    compute = [each for each in device["actions"].values() if each["phase"] in ("forward", "backward")]
+    return bool(compute) and all(each["drained"] >= _MOST_STEPS * each["stretches"] for each in compute)
+
+
+def cuda(job: Job) -> Iterator[Finding]:
+    device = job.part.state.get("cuda")
+    if not device or not device["wall_ns"]:
+        return
+    limits, by_action = job.limits, device["actions"]
+    steps_s = sum(totals["wall_ns"] for totals in job.part.state["loops"].values()) / 1e9
+    scale = steps_s / device["wall_ns"]  # from the nanoseconds of the timed steps to the seconds of all
+    idle_s = sum(each["idle_ns"] for each in by_action.values()) * scale
+    name, worst = max(by_action.items(), key=lambda item: item[1]["waited_ns"])
+    if worst["syncs"] >= device["timed_steps"] / 2 and not _launch_bound(device):
+        # The wait itself is the device's work. What it costs is the idle time that a full queue would have hidden.
+        saving_s = min(idle_s, worst["waited_ns"] * scale)
+        if job.matters(saving_s, limits.host_sync_idle_share):
+            culprit = _name(job, name)
+            evidence = (
+                f"{culprit} waits {duration(worst['waited_ns'] / worst['syncs'] / 1e9)} for the GPU in most steps. "
+                f"The queue is then empty, and the GPU idles for {job.share(idle_s)}."
+            )
+            advice = "Remove .item(), .cpu(), print and `if tensor:` there, or do them only every so many steps."
+            yield Finding("host_sync", culprit, evidence, advice, saving_s, causes=frozenset([name]))
+            idle_s -= saving_s
+    if job.matters(idle_s, limits.device_idle_share):
+        name, worst = max(by_action.items(), key=lambda item: item[1]["idle_ns"])
+        culprit = _name(job, name)
+        evidence = f"The GPU has nothing to do for {job.share(idle_s)}, mostly during {worst['phase']}: {culprit}."
+        advice = f"Shorten that, or overlap it with the step. {job.python_capture()} shows what the host does."
+        yield Finding("device_idle", culprit, evidence, advice, idle_s, causes=frozenset([name]))
+    elif _launch_bound(device) and device["timed_steps"] >= limits.trend_steps and job.matters(steps_s):
+        yield from _small_batches(job, steps_s)
+
+
+def _small_batches(job: Job, steps_s: float) -> Iterator[Finding]:
+    system, _ = job.part.sample("system")
+    busy = system["gpu_percent"][(system["gpu_percent"] >= 0) & (system["batches"] > 0)]
+    idle = 1 - float(np.median(busy)) / 100 if len(busy) else None
+    if idle is not None and idle < 2 * job.limits.device_idle_share:
+        return
+    culprit, batch = (
+        f"{job.settings.get('model', 'the model')}.training_step",
+        job.tree.loader("train").get("batch_size"),
+    )
+    evidence = f"The GPU finishes the kernels of {culprit} and of backward as fast as the host launches them"
+    evidence += "." if idle is None else f", and is busy only {1 - idle:.0%} of the time."
+    advice = (
+        f"Raise the batch size{f' (it is {batch})' if batch else ''}, or use torch.compile to launch fewer kernels."
+    )
+    yield Finding("device_idle", culprit, evidence, advice, None if idle is None else idle * steps_s)
+
+
+def xla(job: Job) -> Iterator[Finding]:
+    steps, (rows, weights) = job.loops.get(job.run.main_loop), job.part.sample("xla")
+    if steps is None or job.run.main_loop == "predict":  # predictions are meant to come to the host
+        return
+    steady = (rows["loop"] == LOOPS.index(steps.loop)) & (rows["step"] >= max(2, steps.warm_up))
+    rows, weights = rows.where(steady), weights[steady]
+    if len(rows) < 5 or ((rows["transfers"] > 0) | (rows["fallbacks"] > 0)).mean() < _MOST_STEPS:
+        return
+    figures = job.part.state["xla"]
+    fallbacks = [name for name, _ in collections.Counter(figures["fallbacks"]).most_common()]
+    place = _name(job, max(figures["transfers"], key=figures["transfers"].get)) if figures["transfers"] else "The step"
+    evidence = (
+        f"{place} makes the host wait for the device in each step: {number(rows['transfers'].mean())} transfers and "
+        f"{number(rows['executions'].mean())} executions a step"
+    )
+    evidence += f", and {listed(fallbacks, 4)} ran on the host." if fallbacks else "."
+    advice = "Remove .item(), print and `if tensor:` from the step, or defer them with xm.add_step_closure."
+    if others := [name for name in fallbacks if name != "aten::_local_scalar_dense"]:
+        advice = f"Replace {listed(others, 4)} with operators that XLA can lower, with fixed shapes. {advice}"
+    yield Finding("host_sync", place, evidence, advice, float(rows["transfer_us"] @ weights) / 1e6)

@@ -1,0 +1,73 @@
+"""Garbage collection, and compiling again."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from lightning_prof import actions
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.units import duration, listed, plural
+
+_WARM_UP_STEPS = 2  # an optimiser's state appears in the first step, and changes the graph of the second
+
+
+def gc(job: Job) -> Iterator[Finding]:
+    tree = job.tree
+    # Collections while compiling, setting up or capturing are theirs, and do not recur.
+    nodes = [
+        index
+        for index in tree.select(lambda node: node.phase == "gc")
+        if tree.loop[index]
+        and not tree.enclosing(index, lambda node: node.phase == "compile" or node.action.kind == "Profiler")
+    ]
+    seconds = tree.self_s(nodes)
+    longest_s = max(((stats.max_ns or 0) / 1e9 for stats in job.part.actions if stats.name == actions.GC), default=0)
+    if not job.matters(seconds) or seconds < 2.5 * longest_s:  # one or two full collections are normal
+        return
+    culprit = tree.own_name(tree.nodes[tree.largest(nodes)].parent)
+    evidence = (
+        f"Garbage collection takes {job.share(seconds)}, in pauses of up to {duration(longest_s)}, "
+        f"mostly inside {culprit}."
+    )
+    advice = (
+        "Remove any gc.collect() from the loop. Call gc.freeze() after set-up, so that long-lived objects are not "
+        "scanned again, and keep large tables in arrays instead of lists."
+    )
+    yield Finding("gc", culprit, evidence, advice, seconds, causes=job.causes(nodes))
+
+
+def recompile(job: Job) -> Iterator[Finding]:
+    log = job.part.state.get("compiles") or {"events": []}
+    late = [
+        event
+        for event in log["events"]
+        if event["again"] and event["step"] >= _WARM_UP_STEPS and event["loop"] not in ("sanity", "tune")
+    ]
+    if not late:
+        return
+    count = len(late) + log["count"] - len(log["events"])  # the log drops its middle, which is after warm-up
+    seconds = sum(event["duration_ns"] for event in late) / 1e9 * count / len(late)
+    in_one_loop = max(collections.Counter(event["loop"] for event in late if event["in_step"]).values(), default=0)
+    if count < job.limits.recompiles and in_one_loop < job.limits.recompiles - 1:
+        return
+    if seconds < job.limits.min_saving_s / 2 or seconds < job.limits.recompile_share * job.wall_s:
+        return
+    function = collections.Counter(event["function"] for event in late).most_common(1)[0][0]
+    on_xla = job.settings.get("device") == "xla"
+    culprit = function or f"{job.settings.get('model', 'the model')}.training_step"
+    loop = late[0]["loop"]
+    where = listed(list(dict.fromkeys(event["step"] for event in late if event["loop"] == loop)), 8)
+    evidence = (
+        f"Compiling again takes {job.share(seconds)}: {'XLA' if on_xla else 'torch.compile'} compiled {culprit} "
+        f"{plural(count, 'more time')} after warm-up, at {loop} steps {where}."
+    )
+    if reason := next((event["reason"] for event in reversed(late) if event["reason"]), ""):
+        evidence += f" The last reason: {reason}"
+    if on_xla:
+        advice = "Pad batches to a few fixed shapes, and keep Python numbers that change in tensors."
+    elif "size mismatch" in reason or "shape" in reason or "stride" in reason:
+        advice = "Pad batches to a fixed shape, or mark the dimension that varies with torch._dynamo.mark_dynamic."
+    else:
+        advice = "Keep what changes in a tensor, or out of the compiled code. TORCH_LOGS=recompiles gives each reason."
+    yield Finding("recompile", culprit, evidence, advice, seconds, causes=frozenset([actions.COMPILE]))

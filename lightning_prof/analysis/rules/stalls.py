@@ -1,0 +1,128 @@
+"""Rare, very slow steps, and a job that does not move at all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_prof.actions import parse
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.steps import Steps, quantile
+from lightning_prof.analysis.units import duration, listed, plural
+from lightning_prof.store.format import FIRST_OF_PASS
+from lightning_prof.store.run import Part, Record
+
+_LEAST_STEPS = 8
+_RARE = 0.1  # of all steps
+
+
+def stall(job: Job) -> Iterator[Finding]:
+    explained: set[tuple[str, int]] = set()
+    for steps in job.loops.values():
+        for node, rows, excess_s in _stalls(job, steps):
+            seconds, limits = float(excess_s @ steps.weights[rows]), job.limits
+            enough = seconds >= limits.stalls_total_s and seconds >= limits.stalls_share * job.working_s
+            if enough or excess_s.max() >= limits.stall_always_s:
+                explained |= {(steps.loop, step) for step in steps.index[rows].tolist()}
+                yield _stall(job, steps, node, rows, rows[excess_s.argmax()], seconds)
+    # A hang that ended is a stall wherever it fell, and whatever share of the run it was.
+    for seen in job.part.state.get("stalls", ()):
+        waiting = parse(seen["actions"][-1]).phase in ("communication", "compile") if seen["actions"] else False
+        if seen["hang"] and not waiting and not (seen["in_step"] and (seen["loop"], seen["step"]) in explained):
+            culprit, seconds = _stuck_in(job, seen), seen["duration_ns"] / 1e9
+            evidence = f"Nothing moved for {duration(seconds)} {_position(seen)}, in {culprit}, at {seen['where']}."
+            advice = f"Look at what {seen['where']} waits for. The job then went on."
+            yield Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=frozenset(seen["actions"][-1:]))
+
+
+def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For each node that stalled: the rows, and the time that it took beyond its usual."""
+    if steps.steady.sum() < _LEAST_STEPS:
+        return
+    nodes, matrix = steps.by_node
+    # Waiting for another rank is that rank's stall. Compiling and checkpoints are slow by nature, and have rules.
+    own = np.array([job.tree.nodes[node].phase not in ("communication", "compile", "checkpoint") for node in nodes])
+    nodes, matrix = nodes[own], matrix[:, own]
+    own_s, weights = matrix.sum(axis=1), steps.weights[steps.steady]
+    usual_s, upper_s = (quantile(own_s[steps.steady], weights, share) for share in (0.5, 1 - _RARE))
+    limit_s = max(job.limits.stall_factor * usual_s, 3 * upper_s, usual_s + job.limits.stall_s)
+    rows = np.flatnonzero(steps.steady & (own_s > limit_s))
+    if not len(rows):
+        return
+    excess_s = matrix[rows] - np.median(matrix[steps.steady], axis=0)
+    columns = excess_s.argmax(axis=1)
+    for column in np.unique(columns):
+        mine = columns == column
+        if job.tree.nodes[nodes[column]].action.is_fetch:  # a loader's start has a rule of its own
+            mine &= steps.rows["flags"][rows] & FIRST_OF_PASS == 0
+        if mine.any():
+            yield int(nodes[column]), rows[mine], excess_s[mine, column]
+
+
+def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seconds: float) -> Finding:
+    culprit, step = job.tree.own_name(node), int(steps.index[worst])
+    usual = duration(float(np.median(steps.wall_s[steps.steady])))
+    took = duration(steps.wall_s[worst])
+    evidence = f"{steps.loop.capitalize()} step {step} took {took} against the usual {usual}, in {culprit}"
+    seen = [each for each in job.part.state.get("stalls", ()) if each["in_step"] and each["loop"] == steps.loop]
+    seen = [each for each in seen if each["step"] in steps.index[rows]]
+    where = min(seen, key=lambda each: each["step"] != step)["where"] if seen else None
+    evidence += f", at {where}." if where else "."
+    if len(rows) > 1:
+        count = round(steps.weights[rows].sum())
+        evidence += f" In all {plural(count, 'step')} stalled there: {listed(steps.index[rows].tolist())}."
+    advice = f"Look at what {where or culprit} waits for, and move it off the training thread."
+    if not where:
+        loop = "" if steps.loop == "train" else f', loop="{steps.loop}"'
+        advice += f' If it recurs at that step, Capture("sample", start={step}, steps=1{loop}) shows the line.'
+    return Finding(
+        "stall", culprit, evidence, advice, seconds, job.rank, causes=job.causes([node]), occurrences=len(rows)
+    )
+
+
+def hang(job: Job) -> Iterator[Finding]:
+    """Of all ranks: the one to blame is the one that is not waiting for the others."""
+    run = job.run
+    hung = [part for part in run.parts if part.state.get("hang")]
+    if not hung:
+        return
+    absent = run.missing_ranks or [part.rank for part in run.parts if part not in hung and not part.complete]
+    stuck = [part for part in hung if not _waits_for_ranks(part)]
+    part = min(stuck or hung, key=lambda part: (part.state["hang"]["step"], part.rank))
+    seen, rank = part.state["hang"], part.rank if run.world_size > 1 else None
+    culprit = _stuck_in(Job(run, part, job.limits), seen)
+    evidence = (
+        f"Nothing has moved for {duration(seen['duration_ns'] / 1e9)} {_position(seen)}: {culprit}, at {seen['where']}."
+    )
+    advice = f"Look at what {seen['where']} waits for. All threads' stacks are in {seen['file']}."
+    waiting = [other.rank for other in hung if other not in stuck]
+    if stuck and rank is not None:
+        evidence = f"Rank {rank} on {part.state['host']} never arrived. {evidence}"
+        evidence += f" Waiting for it: rank {listed(waiting)}." if waiting else ""
+    elif absent:
+        rank, culprit = absent[0], f"rank {absent[0]}"
+        evidence = f"Rank {listed(absent)} never arrived, and rank {listed(waiting)} waits. {evidence}"
+        advice = f"Read the log of rank {rank}: it died, or took another path through the code."
+    elif rank is not None:
+        advice = (
+            f"All ranks wait, so they disagree on a collective: check code that runs on some only. See {seen['file']}."
+        )
+    yield Finding("hang", culprit, evidence, advice, None, rank)
+
+
+def _waits_for_ranks(part: Part) -> bool:
+    seen = part.state["hang"]
+    return bool(seen["in_collective"] or (seen["actions"] and parse(seen["actions"][-1]).phase == "communication"))
+
+
+def _stuck_in(job: Job, seen: Record) -> str:
+    name = seen["actions"][-1] if seen["actions"] else ""
+    nodes = job.tree.select(lambda node: node.name == name)
+    return job.tree.own_name(job.tree.largest(nodes)) if nodes else parse(name).short
+
+
+def _position(seen: Record) -> str:
+    if seen["step"] < 0:
+        return "before the first step"
+    return f"{'in' if seen['in_step'] else 'after'} {seen['loop']} step {seen['step']}"

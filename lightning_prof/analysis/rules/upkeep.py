@@ -1,0 +1,173 @@
+"""Work around the steps that is too slow or too frequent."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator
+
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.units import duration, plural
+from lightning_prof.store.run import Node, Record
+
+
+def callback(job: Job) -> Iterator[Finding]:
+    tree, owners = job.tree, collections.defaultdict(list)
+    for index in tree.select(lambda node: node.phase == "callbacks"):
+        hook = tree.enclosing(index, lambda node: node.action.phase == "callbacks") or index
+        action = tree.nodes[hook].action
+        owners[action.owner if action.kind == "Callback" else action.name].append((hook, index))
+    for pairs in owners.values():
+        nodes = [index for _, index in pairs]
+        hook, largest = max(pairs, key=lambda pair: tree.nodes[pair[1]].self_ns)
+        seconds, calls, action = job.cost_s(nodes), max(tree.nodes[hook].calls, 1), tree.nodes[hook].action
+        if not job.matters(seconds) or seconds / calls < job.limits.min_per_batch_s / 2:
+            continue
+        culprit = tree.own_name(hook) + (f" ({tree.own_name(largest)})" if largest != hook else "")
+        evidence = f"{culprit} takes {job.share(seconds)}: {plural(calls, 'call')} of {duration(seconds / calls)}."
+        if action.owner.endswith("ProgressBar"):
+            advice = "Give the progress bar a larger refresh_rate, or set enable_progress_bar=False."
+        else:
+            look = job.python_capture(tree.loop[hook]) if "epoch" not in action.hook else 'Capture("sample")'
+            advice = f"Run it less often, or off the training thread. {look} shows which of its lines are slow."
+        yield Finding("callback", culprit, evidence, advice, seconds, causes=job.causes(nodes))
+
+
+def _rarer(job: Job, seconds: float, goal: float, times: int) -> int:
+    """By what factor to do something less often, to meet the goal and still do it once."""
+    factor = math.ceil(seconds / (goal * max(job.working_s - seconds, 1e-9)))
+    return max(2, min(factor, times))
+
+
+def _rounded(count: float) -> int:
+    """Up to two significant digits, as someone would type it."""
+    unit = 10 ** max(0, len(str(int(count))) - 2)
+    return int(math.ceil(count / unit) * unit)
+
+
+def checkpoint(job: Job) -> Iterator[Finding]:
+    tree = job.tree
+    nodes = tree.select(lambda node: node.phase == "checkpoint")
+    if not job.matters(seconds := job.cost_s(nodes)):
+        return
+    largest = tree.largest(nodes)
+    caller = tree.enclosing(
+        largest, lambda node: node.action.kind == "Callback" and node.action.hook != "on_save_checkpoint"
+    )
+    culprit = tree.nodes[caller].action.owner if caller else "trainer.save_checkpoint"
+    saves = max(1, sum(tree.nodes[i].calls for i in tree.select(lambda node: node.name == "save_checkpoint")))
+    evidence = (
+        f"Checkpoints take {job.share(seconds)}: {culprit}, {plural(saves, 'save')} of {duration(seconds / saves)}"
+    )
+    if tree.nodes[largest].action.hook in ("on_save_checkpoint", "state_dict") or tree.nodes[largest].action.is_users:
+        culprit = f"{tree.own_name(largest)}, through {culprit}"
+        evidence += f", most of it in {tree.own_name(largest)}"
+    factor = _rarer(job, seconds, job.limits.upkeep_goal, saves)
+    candidates = [each for each in job.settings.get("checkpoints", []) if each["name"] in culprit]
+    chosen: Record = min(candidates, key=lambda each: each["every_n_train_steps"] or math.inf, default={})
+    if saves == 1:
+        advice, factor = "Save to a faster disk, or save less with save_weights_only=True.", 0
+    elif steps := chosen.get("every_n_train_steps"):
+        advice = f"Set every_n_train_steps={_rounded(steps * factor)} (it is {steps})."
+    elif interval_s := chosen.get("train_time_interval_s"):
+        advice = f"Raise train_time_interval to {duration(interval_s * factor)} (it is {duration(interval_s)})."
+    elif chosen and caller and "validation" in tree.nodes[caller].action.hook and _validates_within_epochs(job):
+        advice = f"It saves after each validation: set every_n_train_steps={_rounded(_updates(job) * factor / saves)}."
+    elif epochs := chosen.get("every_n_epochs"):
+        advice = f"Set every_n_epochs={epochs * factor} (it is {epochs})."
+    else:
+        advice = f"Save once in {factor} times."
+    if job.settings.get("checkpoint_io") == "TorchCheckpointIO":
+        advice += " plugins=[AsyncCheckpointIO()] writes in the background."
+    saving_s = seconds * (1 - 1 / factor) if factor else seconds
+    yield Finding("checkpoint", culprit, evidence + ".", advice, saving_s, causes=job.causes(nodes))
+
+
+def _updates(job: Job) -> float:
+    return job.part.count("train") / int(job.settings.get("accumulate_grad_batches", 1))
+
+
+def _validates_within_epochs(job: Job) -> bool:
+    every, epoch = job.settings.get("val_check_batch"), job.settings.get("batches_per_epoch")
+    return bool(every and (epoch is None or every < epoch))
+
+
+def logging(job: Job) -> Iterator[Finding]:
+    tree = job.tree
+    nodes = [index for index in tree.select(lambda node: node.phase == "logging") if tree.loop[index]]
+    if not job.matters(seconds := job.cost_s(nodes)):
+        return
+    largest = tree.largest(nodes)
+    action, calls = tree.nodes[largest].action, max(tree.nodes[largest].calls, 1)
+    culprit = action.short
+    each_s = tree.self_s([largest]) / calls
+    evidence = f"Logging takes {job.share(seconds)}: {culprit}, {plural(calls, 'call')} of {duration(each_s)}."
+    factor, every = _rarer(job, seconds, job.limits.upkeep_goal, calls), job.settings.get("log_every_n_steps")
+    caller = tree.nodes[tree.nodes[largest].parent].action
+    if action.kind == "Logger" and caller.is_batch and caller.owner == "train" and every:
+        advice = f"Set log_every_n_steps={_rounded(every * factor)} (it is {every})."
+    elif action.kind == "Logger" and caller.is_batch:
+        advice = f"The {caller.owner} loop logs in every step: use self.log(..., on_step=False, on_epoch=True) there."
+    else:
+        advice = f"It is called from {tree.own_name(tree.nodes[largest].parent)}: log once in {factor} times there."
+    yield Finding("logging", culprit, evidence, advice, seconds * (1 - 1 / factor), causes=job.causes(nodes))
+
+
+def validation(job: Job) -> Iterator[Finding]:
+    tree = job.tree
+    nodes = tree.select(lambda node: node.phase == "validation", "validate")
+    passes = sum(tree.nodes[i].calls for i in tree.select(lambda node: node.action.hook == "run", "validate"))
+    seconds = tree.self_s(nodes)
+    # Where the loader is the cause, the rules for loading name it.
+    loading_s = tree.self_s(set(nodes) & set(tree.below(tree.select(lambda node: node.action.phase == "data"))))
+    if not passes or loading_s > seconds / 2 or not job.matters(seconds, job.limits.validation_share):
+        return
+    culprit, batches = tree.own_name(tree.largest(nodes)), job.part.count("validate") // passes
+    evidence = (
+        f"Validation takes {job.share(seconds)}: {culprit}, {plural(passes, 'pass')} of {plural(batches, 'batch')} "
+        f"and {duration(seconds / passes)}, one in every {plural(job.part.count('train') // passes, 'training batch')}."
+    )
+    advice, kept = _validate_less(job, _rarer(job, seconds, job.limits.validation_goal, 10**9), passes, batches)
+    yield Finding("validation", culprit, evidence, advice, seconds * (1 - kept), causes=job.causes(nodes))
+
+
+def _validate_less(job: Job, factor: int, passes: int, batches: int) -> tuple[str, float]:
+    """The advice, and the share of validation that would remain."""
+    settings = job.settings
+    given, epochs = settings.get("val_check_interval"), settings.get("check_val_every_n_epoch")
+    every, epoch = settings.get("val_check_batch"), settings.get("batches_per_epoch")
+    fewer = max(1, batches // factor)
+    shorter = f"limit_val_batches={fewer} (each pass has {batches})"
+    if passes == 1:
+        return f"Set {shorter}.", fewer / max(batches, 1)
+    factor = min(factor, passes)
+    if every and (_validates_within_epochs(job) or epochs is None):
+        wanted = _rounded(every * factor)
+        wanted = min(wanted, epoch) if epoch and epochs is not None else wanted  # Lightning refuses more than an epoch
+        return f"Set val_check_interval={wanted} (it is {given}).", every / wanted
+    if not every and epoch:
+        return f"Make val_check_interval {factor} times as long, or set {shorter}.", 1 / factor
+    return f"Set check_val_every_n_epoch={(epochs or 1) * factor} (it is {epochs}), or {shorter}.", 1 / factor
+
+
+def setup(job: Job) -> Iterator[Finding]:
+    tree, limits = job.tree, job.limits
+    nodes = [index for index in tree.select(lambda node: node.phase == "setup") if not _reloads(tree.nodes[index])]
+    seconds = tree.self_s(nodes)
+    if seconds < limits.setup_s or seconds < limits.setup_share * job.wall_s:
+        return
+    largest = tree.largest(nodes)
+    own_s, action = tree.self_s([largest]), tree.nodes[largest].action
+    if own_s < (limits.setup_s * 2 / 3 if largest else limits.framework_setup_s):
+        return
+    culprit = tree.own_name(largest)
+    evidence = f"Setting up takes {job.share(seconds)}: {culprit}, {duration(own_s)}."
+    advice = "Cache its result on disk, or load lazily." if largest else "The model is moved and wrapped here."
+    if action.hook == "teardown":
+        advice = "Do this after the job."
+    look = ' Capture("sample", steps=1) shows which functions the start-up runs.'
+    yield Finding("setup", culprit, evidence, advice + look, own_s, causes=job.causes(nodes))
+
+
+def _reloads(node: Node) -> bool:
+    return node.action.hook == "train_dataloader" and node.calls > 1

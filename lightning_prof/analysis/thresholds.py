@@ -1,0 +1,48 @@
+"""Every threshold of the diagnosis. A false alarm costs more trust than a miss, so each rule has two floors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    # Any finding must save this many seconds, and this share of the run.
+    min_saving_s: float = 0.5
+    min_share: float = 0.10
+    # Less than this a batch is the framework's own cost, which neither workers nor a rewrite would remove.
+    min_per_batch_s: float = 0.001
+    # Validation is wanted work: a usual held-out split costs about a tenth of the run.
+    validation_share: float = 0.25
+    # What the advice aims to bring validation, and checkpoints or logging, down to, as a share of training.
+    validation_goal: float = 0.10
+    upkeep_goal: float = 0.02
+    # Every job starts up, and on a short run that is a large share; it matters only when it is also long.
+    setup_s: float = 3.0
+    setup_share: float = 0.30
+    # Lightning's and torch's own start-up, such as creating a CUDA context, takes seconds on any job.
+    framework_setup_s: float = 15.0
+    # An uneven last batch makes torch.compile recompile once for each loop, and then it is done.
+    recompiles: int = 3
+    recompile_share: float = 0.05
+    # A busy machine pauses a process for some tenths of a second, and uneven batches differ a few times over.
+    stall_factor: float = 5.0
+    stall_s: float = 0.5
+    stalls_total_s: float = 1.0
+    stalls_share: float = 0.02
+    stall_always_s: float = 60.0
+    # Trends need this many steady steps; the last steps must take this many times as long as the first.
+    trend_steps: int = 40
+    slowdown_factor: float = 1.3
+    # Allocators and caches take some tens of megabytes to settle.
+    leak_bytes: float = 64e6
+    # A module's unexplained time, as a share of a traced step and in seconds a step.
+    hotspot_share: float = 0.25
+    hotspot_s: float = 0.003
+    # What one rank takes longer than the typical one, as a share of the latter's step. Jitter alone makes some
+    # rank the last in every step, so lateness that moves between ranks has to be larger.
+    straggler_share: float = 0.20
+    moving_straggler_share: float = 0.40
+    # Shares of step time in which the device has nothing to do.
+    device_idle_share: float = 0.15
+    host_sync_idle_share: float = 0.05
