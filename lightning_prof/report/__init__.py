@@ -1,0 +1,1 @@
+"""Reports, each made from a stored run. Nothing here imports torch."""

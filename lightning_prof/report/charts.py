@@ -1,0 +1,150 @@
+"""The data behind the HTML report's charts, at a size that does not grow with the run."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lightning_prof.actions import LOOPS, PHASES
+from lightning_prof.analysis.account import Tree, phase_of_node
+from lightning_prof.analysis.steps import Steps
+from lightning_prof.report.capture_text import call_tree
+from lightning_prof.store.run import Part, Record, RunData
+from lightning_prof.store.table import Array
+
+MOST_POINTS = 5000
+_MOST_MARKS = 200
+_MOST_SYSTEM_POINTS = 1000
+_HEAT_COLUMNS = 60
+_SMALLEST_FRAME = 0.002
+_STALL_FACTOR = 5
+
+
+def _numbers(values: Array) -> list[float | None]:
+    return [None if value != value else float(f"{value:.4g}") for value in values.tolist()]
+
+
+def step_times(run: RunData, median_s: float) -> Record | None:
+    """Each point is a step, or the mean of a group of them together with its slowest, so that spikes remain."""
+    part, loop = run.lead, run.main_loop
+    if part.count(loop) < 2:
+        return None
+    group = -(-part.count(loop) // MOST_POINTS)
+    points, phase_of = -(-part.count(loop) // group), phase_of_node(part)
+    sums, counts, slowest_s = np.zeros(points * len(PHASES)), np.zeros(points), np.zeros(points)
+    epochs: dict[int, int] = {}
+    stalls: list[tuple[float, int]] = []
+    for chunk in part.rows("steps"):
+        rows = chunk.where(chunk["loop"] == LOOPS.index(loop))
+        point, wall_s = rows["step"] // group, rows["wall_ns"] / 1e9
+        sums += np.bincount(
+            np.repeat(point * len(PHASES), rows["sizes"]) + phase_of[rows["nodes"]], rows["self_us"], len(sums)
+        )
+        counts += np.bincount(point, minlength=points)
+        np.maximum.at(slowest_s, point, wall_s)
+        found, firsts = np.unique(rows["epoch"], return_index=True)
+        epochs = dict(zip(found.tolist(), rows["step"][firsts].tolist(), strict=True)) | epochs
+        slow = (wall_s > _STALL_FACTOR * median_s) & (rows["step"] > 0)
+        stalls = sorted([*stalls, *zip(wall_s[slow].tolist(), rows["step"][slow].tolist(), strict=True)])[-_MOST_MARKS:]
+    counts[counts == 0] = np.nan
+    means_ms = sums.reshape(points, len(PHASES)).T / counts / 1e3
+    return {
+        "loop": loop,
+        "group": group,
+        "phases": {phase: _numbers(ms) for phase, ms in zip(PHASES, means_ms, strict=True) if np.nansum(ms)},
+        "slowest": _numbers(slowest_s * 1e3) if group > 1 else None,
+        "median_ms": median_s * 1e3,
+        "epochs": sorted(epochs.items())[1 :: -(-len(epochs) // _MOST_MARKS) or 1],
+        "stalls": [step for _, step in stalls],
+        "captures": [
+            [each["start"], each["steps"], each["tool"]]
+            for each in part.state.get("captures", ())
+            if each["loop"] == loop and each["steps"] < part.count(loop)
+        ],
+    }
+
+
+def opened_steps(run: RunData, median_s: float) -> Record | None:
+    """The slowest steps and a typical one, each as spans of `[depth, start_ms, duration_ms, name, phase]`."""
+    part, tree = run.lead, Tree(run.lead)
+    steps = [step for step in part.state["detailed_steps"] if step["loop"] == run.main_loop]
+    if len(steps) < 2:
+        return None
+    depths = [0] * len(part.nodes)
+    for index, node in enumerate(part.nodes[1:], 1):
+        depths[index] = 0 if node.action.is_batch else depths[node.parent] + 1
+
+    def opened(step: Record) -> Record:
+        spans = [
+            [depths[node], round(start_ns / 1e6, 3), round(ns / 1e6, 3), tree.own_name(node), part.nodes[node].phase]
+            for node, start_ns, ns in np.reshape(step["spans"], (-1, 3)).tolist()
+            if ns >= step["wall_ns"] * _SMALLEST_FRAME
+        ]
+        return {"step": step["step"], "ms": step["wall_ns"] / 1e6, "spans": spans}
+
+    typical = min(steps, key=lambda step: abs(step["wall_ns"] - median_s * 1e9))
+    slow = sorted(
+        (step for step in steps if step is not typical), key=lambda step: (step["step"] == 0, -step["wall_ns"])
+    )
+    return {"typical": opened(typical), "slow": [opened(step) for step in slow[:8]]}
+
+
+def rank_heat(run: RunData) -> Record | None:
+    """Each rank's own time a step, without its waits, in stretches of the run."""
+    count = run.lead.count(run.main_loop)
+    if len(run.parts) < 2 or count < 2:
+        return None
+    group = -(-count // _HEAT_COLUMNS)
+    columns, rows = -(-count // group), []
+    for part in run.parts:
+        steps = Steps(part, run.main_loop)
+        own_s = steps.wall_s - steps.time_in([i for i, node in enumerate(part.nodes) if node.phase == "communication"])
+        column, weights = np.minimum(steps.index // group, columns - 1), steps.weights * (steps.index >= steps.warm_up)
+        counts = np.bincount(column, weights, columns)
+        rows.append(_numbers(np.bincount(column, own_s * weights, columns) * 1e3 / np.where(counts, counts, np.nan)))
+        if part is not run.lead:
+            part.forget_tables()
+    return {"ranks": [part.rank for part in run.parts], "group": group, "ms": rows}
+
+
+def gauges(part: Part) -> list[Record]:
+    """Charts of memory and utilisation."""
+    rows, _ = part.sample("system")
+    rows = rows.where(np.arange(len(rows)) % -(-max(len(rows), 1) // _MOST_SYSTEM_POINTS) == 0)
+    if len(rows) < 3:
+        return []
+    elapsed_ns = np.maximum(np.diff(rows["time_ns"]), 1)
+
+    def cores(column: str) -> Array:
+        return np.append(np.nan, np.diff(rows[column]) / elapsed_ns)
+
+    found = {
+        "Memory, MB": {"process": rows["rss_bytes"] / 1e6, "workers": rows["workers_rss_bytes"] / 1e6},
+        "CPU, cores": {"process": cores("cpu_ns"), "workers": cores("workers_cpu_ns")},
+        "GPU utilisation, %": {"GPU": np.where(rows["gpu_percent"] < 0, np.nan, rows["gpu_percent"])},
+    }
+    charts = [_gauge(title, "seconds", rows["time_ns"] / 1e9, series) for title, series in found.items()]
+    device, _ = part.sample("cuda")
+    device = device.where(
+        (device["loop"] == device["loop"].min(initial=255))
+        & (np.arange(len(device)) % (len(device) // _MOST_SYSTEM_POINTS + 1) == 0)
+    )
+    memory = {key: device[f"{key}_bytes"] / 1e6 for key in ("allocated", "peak", "reserved")}
+    return [chart for chart in [*charts, _gauge("GPU memory, MB", "step", device["step"], memory)] if chart["series"]]
+
+
+def _gauge(title: str, axis: str, x: Array, series: dict[str, Array]) -> Record:
+    shown = {name: _numbers(values) for name, values in series.items() if (values > 0).any()}
+    return {"title": title, "axis": axis, "x": np.round(x, 2).tolist(), "series": shown}
+
+
+def flame(result: Record) -> list[object] | None:
+    """Nested `[name, seconds, children]`."""
+    root = call_tree(result)
+
+    def nested(node: Record) -> list[object]:
+        children = [
+            child for child in node["children"].values() if child["total_s"] >= _SMALLEST_FRAME * root["total_s"]
+        ]
+        return [node["name"], round(node["total_s"], 6), [nested(child) for child in children]]
+
+    return nested(root) if root["total_s"] else None

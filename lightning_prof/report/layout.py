@@ -1,0 +1,52 @@
+"""Plain text within 100 columns, in which users' names cannot act as terminal codes."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Sequence
+
+WIDTH = 100
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+ASCII = str.maketrans({"█": "#", "…": "~", **dict.fromkeys(_EIGHTHS[1:], "|")})
+
+
+def clean(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _cells(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def fit(text: str, width: int) -> str:
+    """Exactly this wide. A long name loses its middle, since names differ at their ends."""
+    whole = text = clean(text)
+    keep = width - 1
+    while _cells(text) > width:
+        text = f"{whole[: keep * 2 // 5]}…{whole[len(whole) - (keep - keep * 2 // 5) :]}"
+        keep -= 1
+    return text + " " * (width - _cells(text))
+
+
+def bar(share: float, width: int) -> str:
+    full, rest = divmod(round(min(max(share, 0), 1) * width * 8), 8)
+    return ("█" * full + _EIGHTHS[rest]).ljust(width)[:width]
+
+
+def paragraph(text: str, first: str = "  ", rest: str | None = None) -> list[str]:
+    indent = " " * len(first) if rest is None else rest
+    return textwrap.wrap(clean(text), WIDTH, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], gap: int = 2) -> list[str]:
+    """The first column is names, and gives way. A row with a single cell is a line of its own."""
+    whole = [row for row in (headings, *rows) if len(row) > 1]
+    widths = [max(len(row[column]) for row in whole) + gap for column in range(1, len(headings))]
+    first = min(max(_cells(clean(row[0])) for row in whole), WIDTH - sum(widths))
+    return [
+        (fit(row[0], first if len(row) > 1 else WIDTH) + "".join(map(str.rjust, row[1:], widths))).rstrip()
+        for row in (headings, *rows)
+    ]
