@@ -1,0 +1,172 @@
+"""The `xla` tool, and the markers and the server that XLAProfiler carries. torch_xla's private names stand here."""
+
+from __future__ import annotations
+
+import importlib
+import socket
+import sys
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_prof.actions import STEP_HOOKS, Action
+from lightning_prof.capture.tool import Tool, Unavailable
+from lightning_prof.recording.recorder import Hooks, Observer
+from lightning_prof.store.run import Record
+
+INSTALL = "torch_xla is not installed. Install it with: pip install torch_xla (in the version of your torch)."
+STEP_FUNCTIONS = frozenset(STEP_HOOKS)
+RECORD_FUNCTIONS = STEP_FUNCTIONS | {"backward", "optimizer_step", "batch_to_device", "train_dataloader_next"}
+_HOOK_OF_LOOP = dict(zip(("train", "validate", "test", "predict"), STEP_HOOKS, strict=True))
+
+
+def profiler_module() -> Any:
+    try:
+        return importlib.import_module("torch_xla.debug.profiler")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(INSTALL, name="torch_xla") from error
+
+
+def start_server(port: int) -> Any:
+    """The server runs until its last reference goes. torch_xla says nothing about a busy port, so try it first."""
+    with socket.socket() as probe:
+        if sys.platform != "win32":
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections that just ended do not count
+        try:
+            probe.bind(("", port))
+        except OSError as error:
+            advice = "Choose another with XLAProfiler(port=...), or port=None for no server."
+            raise OSError(error.errno, f"XLAProfiler cannot use port {port}: {error.strerror}. {advice}") from None
+    return profiler_module().start_server(port, only_on_master=False)  # the default would initialise the runtime
+
+
+class Markers(Observer):
+    """Ranges and step markers for whoever is tracing, from this process or through the server.
+
+    They are bare TraceMe objects. xp.Trace costs 78 us and names the graph's scopes; xp.StepTrace cuts the graph.
+    """
+
+    name = "XLA's markers"
+
+    def __init__(self, owner: Any, on_use: Callable[[], object] = lambda: None) -> None:
+        """`owner` has Lightning's two sets of names, its map of open recordings and its step counter."""
+        profiler_module()
+        self._owner, self._on_use = owner, on_use
+        self._trace_me = sys.modules["torch_xla"]._XLAC.profiler.TraceMe
+        self._in_step = False
+        self._step: Any = None
+
+    def watch(self, action: Action) -> Hooks | None:
+        owner, name, trace_me, is_enabled = self._owner, action.name, self._trace_me, self._trace_me.is_enabled
+        function = name.rpartition(".")[2]
+        counted = function in owner.STEP_FUNCTIONS
+        if not (counted or function in owner.RECORD_FUNCTIONS or action.is_users):
+            return None
+        if counted or function in owner.RECORD_FUNCTIONS:
+            self._on_use()
+        recordings, whole_batch = owner._recording_map, function in STEP_HOOKS
+
+        def started() -> Any:
+            step = owner._get_step_num(name) if counted else None
+            recording = None
+            if is_enabled():
+                plain = step is None or (whole_batch and self._in_step)
+                recording = trace_me(name) if plain else trace_me(name, _r=1, step_num=step)
+                recording.__enter__()
+            recordings[name] = recording
+            return recording
+
+        def stopped(recording: Any) -> None:
+            recordings.pop(name, None)
+            if recording is not None:
+                recording.__exit__(None, None, None)
+
+        return started, stopped
+
+    def begin_step(self, loop: str, step: int) -> None:
+        # The marker spans the batch: the graph runs in the optimiser's step, after training_step has returned.
+        self._in_step = True
+        if _HOOK_OF_LOOP.get(loop) in self._owner.STEP_FUNCTIONS and self._trace_me.is_enabled():
+            self._step = self._trace_me(_HOOK_OF_LOOP[loop], _r=1, step_num=step)
+            self._step.__enter__()
+
+    def end_step(self, loop: str, step: int) -> None:
+        self._in_step = False
+        marker, self._step = self._step, None
+        if marker is not None:
+            marker.__exit__(None, None, None)
+
+    def make_way(self, tool: Observer | None) -> None:
+        if isinstance(tool, XlaTrace):
+            tool.markers = Observer()  # ours are already in its trace
+
+    def close(self) -> None:
+        self._owner._recording_map.clear()
+
+
+class MarkerSettings:
+    """What Lightning's XLAProfiler has, and its subclasses use."""
+
+    STEP_FUNCTIONS: Collection[str] = set(STEP_FUNCTIONS)
+    RECORD_FUNCTIONS: Collection[str] = set(RECORD_FUNCTIONS)
+
+    def __init__(self) -> None:
+        self._recording_map: dict[str, Any] = {}
+        self._step_recoding_map: dict[str, int] = {}  # Lightning's spelling
+
+    def _get_step_num(self, action_name: str) -> int:
+        step = self._step_recoding_map[action_name] = self._step_recoding_map.get(action_name, 0) + 1
+        return step
+
+
+class XlaTrace(Tool):
+    def __init__(self, options: Mapping[str, Any], folder: Path, model: Any) -> None:
+        super().__init__(options, folder, model)
+        self.markers: Observer = Markers(MarkerSettings())
+        self._pieces = 0
+
+    @classmethod
+    def check(cls) -> None:
+        try:
+            profiler_module()
+        except ImportError as error:
+            raise Unavailable(f"The xla tool cannot run here: {error}") from None
+
+    def start(self) -> None:
+        if sys.modules["torch_xla"]._XLAC.profiler.TraceMe.is_enabled():
+            raise Unavailable("another XLA trace is being taken, and there is room for one.")
+        profiler_module().start_trace(self.folder / f"piece-{self._pieces}")
+
+    def watch(self, action: Action) -> Hooks | None:
+        return self.markers.watch(action)
+
+    def begin_step(self, loop: str, step: int) -> None:
+        self.markers.begin_step(loop, step)
+
+    def end_step(self, loop: str, step: int) -> None:
+        self.markers.end_step(loop, step)
+
+    def stop(self, keep: bool) -> None:
+        try:
+            if sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized():
+                # For the window's last execution. It cuts no graph.
+                importlib.import_module("torch_xla.core.xla_model").wait_device_ops()
+            profiler_module().stop_trace()
+        finally:
+            profiler_module()._profile_state.reset()  # after a failed export it would refuse every later trace
+        # torch_xla names a trace by the second, so two pieces of one window could land on each other.
+        for made in (self.folder / f"piece-{self._pieces}").glob("plugins/profile/*"):
+            target = self.folder / "plugins" / "profile" / (made.name + (f"_{self._pieces}" if self._pieces else ""))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            made.rename(target)
+        self._pieces += 1
+
+    def finish(self, run_ended: bool) -> tuple[str | None, Record]:
+        planes = sorted(self.folder.rglob("*.xplane.pb"))
+        if not planes:
+            raise RuntimeError("torch_xla wrote no trace.")
+        text = "Open the folder that holds plugins/ with xprof --logdir or tensorboard --logdir."
+        return planes[0].relative_to(self.folder).as_posix(), {"text": text}
+
+
+TOOL = XlaTrace
