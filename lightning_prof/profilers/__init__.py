@@ -1,0 +1,1 @@
+"""Thin adapters between Lightning and the layers below."""

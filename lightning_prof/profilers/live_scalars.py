@@ -1,0 +1,39 @@
+"""Send the account to a Trainer's loggers while it runs."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from lightning_prof.analysis import scalars
+from lightning_prof.profilers import boundaries
+from lightning_prof.profilers.stage import Stage
+from lightning_prof.recording.recorder import Observer
+
+
+class LiveScalars(Observer):
+    name = "Logging the profiler's scalars"
+
+    def __init__(self, trainer: Any, stage: Stage) -> None:
+        self._trainer, self._stage = trainer, stage
+        self._phases_ns: collections.Counter[str] | None = None
+        self._steps = self._samples = 0
+
+    def begin_step(self, loop: str, step: int) -> None:
+        if self._phases_ns is None and loop == "train":
+            self._phases_ns = self._stage.session.recorder.phases_ns()
+
+    def end_step(self, loop: str, step: int) -> None:
+        samples = self._stage.session.samples
+        if loop != "train" or samples is None or self._phases_ns is None:
+            return
+        self._steps += 1
+        self._samples += max(samples, 0)
+        if (at_step := boundaries.logs_this_step(self._trainer)) is None:
+            return
+        before, self._phases_ns = self._phases_ns, self._stage.session.recorder.phases_ns()
+        phases_s = {phase: ns / 1e9 for phase, ns in (self._phases_ns - before).items()}
+        values = scalars.of_interval(phases_s, self._steps, self._samples, self._stage.system.rss_bytes)
+        self._steps = self._samples = 0
+        for logger in self._trainer.loggers:
+            logger.log_metrics(values, step=at_step)

@@ -1,0 +1,62 @@
+"""`XLAProfiler`: the account, torch_xla's server, and markers for its traces."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning_prof.capture import xla
+from lightning_prof.capture.spec import Capture
+from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
+from lightning_prof.profilers.stage import Stage
+
+
+class XLAProfiler(Profiler, xla.MarkerSettings):
+    """Drop-in for Lightning's class.
+
+    Args:
+        port: Where torch_xla's profiler server listens, on every interface and without authentication.
+            None starts no server; ``Capture("xla")`` works without one. For the rest, see `Profiler`.
+    """
+
+    def __init__(
+        self,
+        port: int | None = 9012,
+        *,
+        dirpath: str | Path | None = None,
+        filename: str | None = None,
+        captures: list[Capture] | None = None,
+        config: str | Path | None = None,
+        hang_after_s: float | None = HANG_AFTER_S,
+        save: bool = True,
+    ) -> None:
+        if port is not None and (isinstance(port, bool) or not isinstance(port, int) or not 0 < port < 65536):
+            raise ValueError(f"port must be a whole number from 1 to 65535, or None; it is {port!r}.")
+        xla.profiler_module()
+        super().__init__(dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save)
+        self.port = port
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.server: Any = None
+        xla.MarkerSettings.__init__(self)
+        # Without a Trainer the server starts, as in Lightning, at the first marked action.
+        self._outside.session.recorder.attach(xla.Markers(self, lambda: None if self._current else self._serve()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "server": None, "_recording_map": {}}
+
+    def _serve(self) -> None:
+        if self.server is None and self.port is not None and not self._local_rank:
+            self.server = xla.start_server(self.port)
+
+    def _equip(self, stage: Stage) -> None:
+        super()._equip(stage)
+        stage.on_finish(self._release)
+        self._serve()
+        stage.session.recorder.attach(xla.Markers(self))
+
+    def _release(self) -> None:
+        self.server = None
+
+    def teardown(self, stage: str | None = None) -> None:
+        super().teardown(stage)
+        self._release()
