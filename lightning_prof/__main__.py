@@ -1,0 +1,3 @@
+from lightning_prof.cli.main import main
+
+raise SystemExit(main())

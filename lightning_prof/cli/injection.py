@@ -1,0 +1,68 @@
+"""Inside a script under `lightning-prof run`: give each Trainer a profiler. It imports nothing until there is one."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+SETTINGS = "LIGHTNING_PROF_RUN"
+_TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
+
+
+def install() -> None:
+    if SETTINGS in os.environ:
+        sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    """Lets the usual finders load a Trainer's module, and then adds to its class."""
+
+    def __init__(self) -> None:
+        self._waiting_for = set(_TRAINERS)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._waiting_for:
+            return None
+        self._waiting_for.remove(name)
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_extend(module: Any) -> None:
+                execute(module)
+                _extend(module.Trainer)
+
+            spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
+        return spec
+
+
+def _extend(trainer_class: Any) -> None:
+    init = trainer_class.__init__
+
+    @functools.wraps(init)
+    def init_with_profiler(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        init(trainer, *args, **kwargs)
+        _equip(trainer)
+
+    trainer_class.__init__ = init_with_profiler
+
+
+def _equip(trainer: Any) -> None:
+    import json
+
+    from lightning_prof.callback import ProfilerCallback
+    from lightning_prof.profilers import pair
+    from lightning_prof.profilers.simple import SimpleProfiler
+
+    settings = json.loads(os.environ.get(SETTINGS, "{}"))
+    profiler = pair.ours_in(trainer.profiler)
+    if profiler is None:  # the script's own profiler is kept, so that the stage is recorded once
+        callbacks = [each for each in trainer.callbacks if isinstance(each, ProfilerCallback)]
+        profiler = callbacks[0].profiler if callbacks else SimpleProfiler()
+        trainer.profiler = pair.beside(trainer.profiler, profiler)
+    profiler.dirpath = profiler.dirpath or settings.get("dirpath")
+    profiler.hang_after_s = settings.get("hang_after_s", profiler.hang_after_s)

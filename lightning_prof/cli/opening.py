@@ -1,0 +1,59 @@
+"""What the reading commands share: choosing a run, and writing a file."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gzip
+import os
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.capture.spec import unknown
+from lightning_prof.cli import terminal
+from lightning_prof.run import Run, open_run
+from lightning_prof.store.reader import find_runs
+
+_MOST_LISTED = 10
+
+
+def choose(path: str, settings: Sequence[tuple[str, str]] = ()) -> Run:
+    chosen, *others = find_runs(path)
+    if others:
+        more = [f"  and {len(others) - _MOST_LISTED} more"] * (len(others) > _MOST_LISTED)
+        terminal.say(
+            "\n".join([f"Using {chosen}", "Other runs there:", *(f"  {run}" for run in others[:_MOST_LISTED]), *more])
+        )
+    return open_run(chosen, _thresholds(settings))
+
+
+def _thresholds(settings: Sequence[tuple[str, str]]) -> Thresholds:
+    values = dataclasses.asdict(Thresholds())
+    for name, text in settings:
+        if name not in values:
+            raise unknown("threshold", name, values)
+        try:
+            values[name] = type(values[name])(text)
+        except ValueError:
+            raise ValueError(f"The threshold {name} must be a number like {values[name]}; it is {text!r}.") from None
+    return Thresholds(**values)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[IO[str]]:
+    """A text file, gzipped by its suffix. If writing fails, what was there before stays."""
+    in_place = os.path.exists(path) and not os.path.isfile(path)  # /dev/stdout, or a folder to be refused
+    draft = path if in_place else f"{path}.{os.getpid()}.tmp"
+    try:
+        os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+        with gzip.open(draft, "wt", 4, "utf-8") if path.endswith(".gz") else open(draft, "w", encoding="utf-8") as file:
+            yield file
+        if not in_place:
+            os.replace(draft, path)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror or error}") from None
+    finally:
+        if not in_place and os.path.exists(draft):
+            os.remove(draft)
+    terminal.say(f"Wrote {path}")

@@ -1,0 +1,81 @@
+"""`lightning-prof report`."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+from lightning_prof.cli import opening, terminal
+from lightning_prof.report import tensorboard, text, timeline
+from lightning_prof.run import Run, open_run
+
+_WATCH_EVERY_S = 2.0
+
+
+def main(arguments: argparse.Namespace) -> None:
+    files = arguments.html or arguments.timeline or arguments.tensorboard
+    if (arguments.ranks or arguments.steps) and not arguments.timeline:
+        raise ValueError("--ranks and --steps narrow the timeline: add --timeline FILE.")
+    if arguments.watch and (files or arguments.json):
+        raise ValueError("--watch shows the text report; leave out the other formats.")
+    with terminal.working("Reading the run"):
+        run = opening.choose(arguments.path, arguments.threshold)
+        report = json.dumps(run.to_dict(), indent=1) + "\n" if arguments.json else "" if files else run.summary()
+    if arguments.watch:
+        _watch(run)
+    elif arguments.json:
+        sys.stdout.write(report)
+    else:
+        terminal.show(report)
+    if files:
+        _write_files(run, arguments)
+
+
+def _write_files(run: Run, arguments: argparse.Namespace) -> None:
+    if arguments.html:
+        with opening.writing(arguments.html) as file, terminal.working("Drawing the page"):
+            file.write(run.to_html())
+    if arguments.timeline:
+        done = itertools.count(1)
+        with opening.writing(arguments.timeline) as file, terminal.working("Writing the timeline") as tell:
+            timeline.write(run, file, arguments.ranks, arguments.steps, lambda: tell(f"Ranks written: {next(done)}"))
+    if arguments.tensorboard:
+        with terminal.working("Writing scalars"):
+            tensorboard.write(run, text.verdict(run, run.to_dict()), arguments.tensorboard)
+        terminal.say(f"Wrote {arguments.tensorboard}")
+    for note in [*run.notes, *sorted({note for part in run.parts for note in part.damage})]:
+        terminal.say(f"Note: {note}")
+
+
+def _updates(run: Run) -> Iterator[str]:
+    """The report whenever it has changed, until no rank is running."""
+    shown = None
+    while True:
+        if (updated := [(part.status, part.state["updated_unix_ns"]) for part in run.parts]) != shown:
+            shown = updated
+            yield run.summary()
+        if not any(part.status == "running" for part in run.parts):
+            return
+        time.sleep(_WATCH_EVERY_S)
+        assert run.folder is not None
+        run = open_run(run.folder, run.thresholds)
+
+
+def _watch(run: Run) -> None:
+    if not sys.stdout.isatty():
+        for report in _updates(run):
+            terminal.show(report + "\n")
+        return
+    from rich.live import Live
+
+    report = ""
+    try:
+        with Live(auto_refresh=False, transient=True, vertical_overflow="ellipsis") as live:
+            for report in _updates(run):
+                live.update(terminal.styled(report), refresh=True)
+    finally:
+        terminal.show(report)

@@ -1,0 +1,73 @@
+"""Results go to standard output and all else to standard error. Colour and motion are for terminals only."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_prof.report.layout import ASCII, clean
+
+_HEADINGS = ".*Profiler Report|Where the|Steady|Actions|Phases|Ranks|XLA|A step on|Capture:|Beside|What diff|Findings"
+_STYLES = {
+    rf"(?m)^(?:{_HEADINGS}).*$": "bold",
+    r"(?m)^\d+\. .*$|^B is slower": "yellow",
+    r"Saves\s+about[\s\w.]+?of[\s\w.]+?(?:s|min)\.|Nothing stands out\.|^B is faster": "green",
+    r"[█▏▎▍▌▋▊▉]+": "blue",
+    r"(?m)^(?:Note|Run|Warning): ": "dim",
+}
+
+
+def say(message: str) -> None:
+    print("\n".join(map(clean, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "ascii"
+    if not encoding.lower().startswith("utf"):
+        text = text.translate(ASCII)
+    return text.encode(encoding, errors="backslashreplace").decode(encoding)
+
+
+def styled(report: str) -> Any:
+    from rich.text import Text
+
+    text = Text(encodable(report))  # as Text, so that names with brackets are not read as markup
+    if not os.environ.get("NO_COLOR"):
+        for pattern, style in _STYLES.items():
+            text.highlight_regex(pattern, style)
+    return text
+
+
+def show(report: str) -> None:
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        from rich.console import Console
+
+        Console().print(styled(report), soft_wrap=True, end="")
+    else:
+        sys.stdout.write(encodable(report))
+    sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def working(message: str, also_in_logs: bool = False) -> Iterator[Callable[[str], object]]:
+    """A spinner on a terminal. Yields a function that changes its message."""
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status(Text(message)) as status:
+            yield lambda news: status.update(Text(news))
+        return
+    said = set()
+
+    def tell(news: str) -> None:
+        if (also_in_logs or sys.stderr.isatty()) and news not in said:
+            said.add(news)
+            say(news)
+
+    if also_in_logs:
+        tell(message)
+    yield tell
