@@ -120,7 +120,7 @@ def parse(name: str) -> Action:
     match = _NAME.fullmatch(name)
     kind, rest = match.groups() if match else ("", "")
     owner, _, hook = rest.rpartition(".")
-    owner = owner.partition("{")[0]  # a callback's state key follows its class name
+    owner = owner.partition("{")[0].rpartition("<locals>.")[2]  # a callback's state follows its qualified name
     if kind in _FETCHERS:
         phase: str | None = "data"
     elif kind in _BY_KIND:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.rules import devices, loading, modules, pauses, ranks, stalls, trends, upkeep
@@ -38,7 +39,13 @@ def diagnose(run: RunData, limits: Thresholds) -> list[Finding]:
     job = Job(run, run.lead, limits)
     if job.wall_s <= 0:
         return []
-    found = [finding for rule in _RULES for finding in rule(job)] + _worst_leaks(run, limits)
+    found: list[Finding] = []
+    for rule in (*_RULES, _worst_leaks):
+        try:
+            found += rule(job)
+        except Exception as error:  # one rule's fault must not cost the user the account and the other findings
+            if (note := f"The check {rule.__name__!r} failed: {error!r}") not in run.notes:
+                run.notes.append(note)
     kept: list[Finding] = []
     for finding in sorted(found, key=lambda finding: _precedence(finding, found)):
         if not any(_same_cause(finding, other) for other in kept):
@@ -57,8 +64,9 @@ def checked(run: RunData) -> list[str]:
     )
 
 
-def _worst_leaks(run: RunData, limits: Thresholds) -> list[Finding]:
+def _worst_leaks(job: Job) -> Iterator[Finding]:
     """The first rank that leaks host memory, and the first that leaks device memory."""
+    run, limits = job.run, job.limits
     found: dict[object, Finding] = {}
     for part in run.parts:
         for rule in {trends.memory_leak, trends.device_memory_leak} - found.keys():
@@ -66,7 +74,7 @@ def _worst_leaks(run: RunData, limits: Thresholds) -> list[Finding]:
                 found[rule] = finding
         if part is not run.lead:
             part.forget_tables()
-    return sorted(found.values(), key=lambda finding: finding.evidence)
+    yield from sorted(found.values(), key=lambda finding: finding.evidence)
 
 
 def _same_cause(one: Finding, other: Finding) -> bool:

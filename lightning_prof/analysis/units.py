@@ -31,7 +31,7 @@ def brief_duration(seconds: float | None) -> str:
 def size(count_bytes: float) -> str:
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if abs(count_bytes) >= factor:
-            return f"{'-' * (count_bytes < 0)}{_three_digits(abs(count_bytes) / factor)} {unit}"
+            return f"{'-' if count_bytes < 0 else ''}{_three_digits(abs(count_bytes) / factor)} {unit}"
     return f"{count_bytes:.0f} B"
 
 

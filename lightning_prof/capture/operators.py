@@ -91,7 +91,6 @@ class Digest:
         self._operators: dict[tuple[str, str], _Operator] = {}
         self._modules: dict[str, _Module] = {}
         self._collectives: dict[str, Record] = {}
-        self._stacks: dict[str, int] | None = collections.Counter() if options.get("export_to_flame_graph") else None
         self._unexplained_ns: list[dict[str, float]] = []  # for each step, by module
         self._step_ns: list[int] = []
         self._backward_ns = self._named_backward_ns = 0
@@ -120,8 +119,10 @@ class Digest:
         self._kernel_ns, self._makers = {}, {}
 
     def _host_calls(self, events: Sequence[Any]) -> list[_Call]:
-        calls = []
+        calls, with_stack = [], self._options.get("with_stack") or self._options.get("export_to_flame_graph")
         for event in events:
+            if with_stack and event.is_python_function():  # frames do not nest with the ranges that they open
+                continue
             call = _Call(event)
             if _COLLECTIVE.match(call.name) and event.device_type().name == "CPU":
                 self._add_collective(call)
@@ -176,8 +177,6 @@ class Digest:
 
     def _close_until(self, stack: list[_Call], time_ns: float) -> None:
         while stack and stack[-1].end <= time_ns:
-            if self._stacks is not None:
-                path = ";".join(call.name.replace(";", ",").replace("\n", " ") for call in stack)
             call = stack.pop()
             event, row, total_ns = call.event, call.row, call.end - call.start
             self_ns, flops = total_ns - call.inner_ns, event.flops()
@@ -201,8 +200,6 @@ class Digest:
                 self._named_backward_ns += self_ns if call.module else 0
             if call.module is not None:
                 self._charge(call, call.module, self_ns, kernel_ns, flops)
-            if self._stacks is not None:
-                self._stacks[path] += self_ns if "cpu" in self._options.get("metric", "cpu") else kernel_ns
 
     def _charge(self, call: _Call, module: _Module, self_ns: int, kernel_ns: int, flops: int) -> None:
         module.flops += flops
@@ -231,9 +228,6 @@ class Digest:
             setattr(stack[-1].row, f"self_{side}", getattr(stack[-1].row, f"self_{side}") + size)
             if stack[-1].module is not None and size > 0:
                 stack[-1].module.bytes += size
-
-    def folded_stacks(self) -> str:
-        return "".join(f"{path} {ns // 1000}\n" for path, ns in (self._stacks or {}).items() if ns >= 1000)
 
     def result(self) -> Record:
         options = self._options

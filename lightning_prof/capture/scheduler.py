@@ -216,12 +216,10 @@ class Scheduler:
             self._session.recorder.yield_to(None)
         if shot is not None:
             with self._tool_fault(shot.window, shot):
+                self._running = shot
                 self._session.recorder.yield_to(shot.tool)
                 shot.tool.start()
                 self._session.recorder.attach(shot.tool)
-                self._running = shot
-            if self._running is None:
-                self._session.recorder.yield_to(None)
 
     def _retire(self, warm_up: Shot) -> None:
         if not warm_up.window.trigger.keeps_warm_up:

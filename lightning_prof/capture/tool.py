@@ -36,7 +36,7 @@ class Tool(Observer):
         raise NotImplementedError
 
     def stop(self, keep: bool) -> None:
-        """Unhook everything. With `keep` false, nobody will ask for the result."""
+        """Unhook everything, also after a `start` that failed. With `keep` false, nobody will ask for the result."""
         raise NotImplementedError
 
     def finish(self, run_ended: bool) -> tuple[str | None, Record]:

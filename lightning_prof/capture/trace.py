@@ -16,8 +16,10 @@ from torch.nn.modules import module as all_modules
 from torch.profiler import ProfilerActivity
 
 from lightning_prof.actions import Action
+from lightning_prof.capture.folded import folded_stacks
 from lightning_prof.capture.operators import ACTION, MODULE, STEP, Digest
 from lightning_prof.capture.tool import Tool, Unavailable
+from lightning_prof.recording.pauses import CompileCallbacks
 from lightning_prof.recording.recorder import Hooks
 from lightning_prof.store.run import Record
 
@@ -55,10 +57,21 @@ class ModuleRanges:
         self._open: dict[int, list[tuple[int, Any]]] = {}
         warnings.filterwarnings("ignore", _HOOK_WARNING)
         self._filter = warnings.filters[0]
-        self._handles = [
+        self._handles: list[Any] = []
+        self._hook()
+        # Code that is compiled while global hooks exist is guarded on them, and would compile again without them.
+        self._compiles = CompileCallbacks(self._unhook, self._hook)
+
+    def _hook(self, *_: object) -> None:
+        self._unhook()
+        self._handles += [
             all_modules.register_module_forward_pre_hook(self._enter),
             all_modules.register_module_forward_hook(self._leave, always_call=True),
         ]
+
+    def _unhook(self, *_: object) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
     def _name(self, root: torch.nn.Module, root_name: str) -> None:
         for name, module in root.named_modules():
@@ -83,8 +96,8 @@ class ModuleRanges:
                 stack.pop()[1].__exit__(None, None, None)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._compiles.close()
+        self._unhook()
         if self._filter in warnings.filters:
             warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
 
@@ -157,6 +170,8 @@ class Trace(Tool):
 
     def stop(self, keep: bool) -> None:
         profile, self._profile = self._profile, None
+        if profile is None:
+            return
         try:
             self.close()
         finally:
@@ -189,7 +204,9 @@ class Trace(Tool):
                 sort_by=result["sort_by"], row_limit=result["row_limit"], **self.options["table_kwargs"]
             )
         if self.options.get("export_to_flame_graph"):
-            (self.folder / STACKS).write_text(self._digest.folded_stacks(), encoding="utf-8")
+            traces = (piece.profiler.kineto_results.events() for piece in self.pieces)
+            stacks = folded_stacks(traces, on_device="cpu" not in self.options.get("metric", "cpu"))
+            (self.folder / STACKS).write_text(stacks, encoding="utf-8")
         pieces = sorted(self.folder.glob("piece-*"))
         if pieces:
             _join(pieces, self.folder / TRACE)

@@ -17,6 +17,7 @@ from lightning_prof.store.run import Record
 INSTALL = "torch_xla is not installed. Install it with: pip install torch_xla (in the version of your torch)."
 STEP_FUNCTIONS = frozenset(STEP_HOOKS)
 RECORD_FUNCTIONS = STEP_FUNCTIONS | {"backward", "optimizer_step", "batch_to_device", "train_dataloader_next"}
+_LEVEL = 1  # the level of detail at which a TraceMe is recorded
 _HOOK_OF_LOOP = dict(zip(("train", "validate", "test", "predict"), STEP_HOOKS, strict=True))
 
 
@@ -69,7 +70,7 @@ class Markers(Observer):
         def started() -> Any:
             step = owner._get_step_num(name) if counted else None
             recording = None
-            if is_enabled():
+            if is_enabled(_LEVEL):
                 plain = step is None or (whole_batch and self._in_step)
                 recording = trace_me(name) if plain else trace_me(name, _r=1, step_num=step)
                 recording.__enter__()
@@ -86,7 +87,7 @@ class Markers(Observer):
     def begin_step(self, loop: str, step: int) -> None:
         # The marker spans the batch: the graph runs in the optimiser's step, after training_step has returned.
         self._in_step = True
-        if _HOOK_OF_LOOP.get(loop) in self._owner.STEP_FUNCTIONS and self._trace_me.is_enabled():
+        if _HOOK_OF_LOOP.get(loop) in self._owner.STEP_FUNCTIONS and self._trace_me.is_enabled(_LEVEL):
             self._step = self._trace_me(_HOOK_OF_LOOP[loop], _r=1, step_num=step)
             self._step.__enter__()
 
@@ -124,6 +125,7 @@ class XlaTrace(Tool):
         super().__init__(options, folder, model)
         self.markers: Observer = Markers(MarkerSettings())
         self._pieces = 0
+        self._tracing = False
 
     @classmethod
     def check(cls) -> None:
@@ -133,9 +135,10 @@ class XlaTrace(Tool):
             raise Unavailable(f"The xla tool cannot run here: {error}") from None
 
     def start(self) -> None:
-        if sys.modules["torch_xla"]._XLAC.profiler.TraceMe.is_enabled():
+        if sys.modules["torch_xla"]._XLAC.profiler.TraceMe.is_enabled(_LEVEL):
             raise Unavailable("another XLA trace is being taken, and there is room for one.")
         profiler_module().start_trace(self.folder / f"piece-{self._pieces}")
+        self._tracing = True
 
     def watch(self, action: Action) -> Hooks | None:
         return self.markers.watch(action)
@@ -147,6 +150,9 @@ class XlaTrace(Tool):
         self.markers.end_step(loop, step)
 
     def stop(self, keep: bool) -> None:
+        if not self._tracing:
+            return
+        self._tracing = False
         try:
             if sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized():
                 # For the window's last execution. It cuts no graph.

@@ -22,7 +22,7 @@ from lightning_prof.recording.background import Background
 from lightning_prof.recording.cuda import Cuda, Gauges
 from lightning_prof.recording.device_timer import DeviceTimer
 from lightning_prof.recording.memory_probe import MemoryProbe
-from lightning_prof.recording.pauses import Collections, CompileLog, Dynamo
+from lightning_prof.recording.pauses import Collections, CompileCallbacks, CompileLog, Dynamo
 from lightning_prof.recording.recorder import Clock
 from lightning_prof.recording.saving import SAVE_EVERY_S, Saver
 from lightning_prof.recording.session import Session
@@ -61,7 +61,7 @@ class Stage:
         self.session.sections["settings"] = self.settings.copy
         self._versions = settings.versions()
         self._peers = Peers(folder, rank, world_size)
-        self._dynamo: Dynamo | None = None
+        self._dynamo: CompileCallbacks | None = None
         self._on_finish: list[Callable[[], object]] = []
         self._watchdog = Watchdog(self.session, self.saver)
         self._followed: set[str] = set()
@@ -85,7 +85,7 @@ class Stage:
         with session.faults.guard("Timing garbage collection"):
             self.on_finish(Collections(session).close)
         with session.faults.guard("Timing torch.compile"):
-            self._dynamo = Dynamo(session, self.compiles)
+            self._dynamo = Dynamo(session, self.compiles).callbacks
             self.on_finish(self._dynamo.close)
             self.monitor.every(1.0, "Timing torch.compile", self._dynamo.hook)
         probe = MemoryProbe(session, self.scheduler.post)
@@ -147,7 +147,10 @@ class Stage:
         session, recorder = self.session, self.session.recorder
         atexit.unregister(self._at_exit)
         loops = ("train", "validate") if self.main_loop == "train" else (self.main_loop,)
-        steps: list[Callable[[], object]] = [lambda: self.monitor.stop(5.0), self.system.sample, session.end_step]
+        self.monitor.stop(5.0)
+        with session.faults.guard("Sampling CPU and memory"):
+            self.system.sample()
+        steps: list[Callable[[], object]] = [session.end_step]
         steps += [lambda: self.scheduler.close(loops), self._close_observers, *reversed(self._on_finish)]
         steps += [recorder.close, lambda: self._watchdog.close(failed=error is not None)]
         for step in steps:
@@ -160,8 +163,7 @@ class Stage:
         else:
             session.status = "failed" if isinstance(error, Exception) else "interrupted"
             session.error = f"{type(error).__name__}: {error}".rstrip(": ")[:_MAX_ERROR]
-        with session.faults.guard("Saving"):
-            self.saver.save()
+        self.saver.save()
         if self.saver.close() and session.rank == 0:
             self._peers.wait(patient=error is None)
 

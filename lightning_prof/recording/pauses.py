@@ -6,6 +6,7 @@ import contextlib
 import gc
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from lightning_prof import actions
@@ -51,14 +52,11 @@ class CompileLog:
             del self._events[MAX_COMPILES // 2]
 
 
-class Dynamo:
-    """Times `torch.compile`. All use of torch._dynamo's private names is here."""
+class CompileCallbacks:
+    """Two functions that run around each compile. torch._dynamo's private names stand only in this file."""
 
-    def __init__(self, session: Session, log: CompileLog) -> None:
-        self._session, self._log = session, log
-        self._span = session.recorder.plain_span(actions.COMPILE)
-        self._started_ns: int | None = None
-        self._failures = {code: len(reasons) for code, reasons in self._guard_failures().items()}
+    def __init__(self, on_start: Callable[..., None], on_end: Callable[..., None]) -> None:
+        self._on_start, self._on_end = on_start, on_end
         self._closed = False
         self.hook()
 
@@ -78,6 +76,17 @@ class Dynamo:
     @staticmethod
     def _handler() -> Any:
         return getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+
+
+class Dynamo:
+    """Times `torch.compile`."""
+
+    def __init__(self, session: Session, log: CompileLog) -> None:
+        self._session, self._log = session, log
+        self._span = session.recorder.plain_span(actions.COMPILE)
+        self._started_ns: int | None = None
+        self._failures = {code: len(reasons) for code, reasons in self._guard_failures().items()}
+        self.callbacks = CompileCallbacks(self._on_start, self._on_end)
 
     @staticmethod
     def _guard_failures() -> dict[Any, list[Any]]:

@@ -32,7 +32,7 @@ class Saver:
 
     def save(self) -> None:
         """Queue the session as it stands."""
-        with self._submitting:
+        with self._session.faults.guard("Saving"), self._submitting:
             state, tables = self._session.take_unsaved()
             if self._writer is not None:
                 self._writer.submit(self._manifest(), state, tables)

@@ -129,4 +129,4 @@ class RunData:
         """The loop that the stage is about."""
         if self.stage in LOOPS:
             return str(self.stage)
-        return next((loop for loop in LOOPS if self.lead.count(loop)), "train")
+        return next((loop for loop in LOOPS[:4] if self.lead.count(loop)), "train")  # a plain loop may only test

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import threading
 from collections.abc import Iterable
 
@@ -54,7 +55,8 @@ class PartWriter:
             raise
 
     def _write(self, manifest: Record, state: Record, waiting: collections.deque[tuple[str, bytes]]) -> None:
-        if self._written_manifest is None:
+        if self._written_manifest is None or (self.run.is_local and not os.path.isdir(self._folder.path)):
+            self._written_manifest = None
             self._folder.make()
         # Every node needs a manifest, in case the nodes share no disk. Where they do, rank 0's stands.
         if manifest != self._written_manifest and (self._rank == 0 or MANIFEST not in self.run.entries()):

@@ -75,7 +75,9 @@ def _more_workers(job: Job, steps: Steps, wait_s: float, workers: int | None) ->
         ), 0
     # Workers that need a core take it from the step, once there are no spare ones.
     step_s = max(rest_s, batch_s / wanted, (rest_s + batch_s) / cores if most == cores else 0)
-    advice = f"Set num_workers={wanted} (it is {workers}; {machine}{', but loading mostly waits' * (wanted > cores)})"
+    advice = (
+        f"Set num_workers={wanted} (it is {workers}; {machine}{', but loading mostly waits' if wanted > cores else ''})"
+    )
     loader = job.tree.loader(steps.loop)
     if not loader["persistent_workers"] and _passes(steps) > 1:
         advice += ", with persistent_workers=True"
