@@ -1,0 +1,70 @@
+import random
+
+import pytest
+from synthetic import BACKWARD, FETCH, FORWARD, Script
+
+from lightning_prof import RunError, Thresholds
+from lightning_prof.analysis.comparison import compare
+
+HOOK = "[Callback]Plots.on_train_batch_end"
+
+
+def drifting(seed, extra=()):
+    """Steps whose speed wanders, as a real machine's does, so that neighbours are alike."""
+    chance, level = random.Random(seed), 0.0
+
+    def backward(step):
+        nonlocal level
+        level = 0.9 * level + chance.gauss(0, 0.05)
+        return 0.013 * (1 + level)
+
+    return Script().train(300, {BACKWARD: backward, **dict(extra)}).run()
+
+
+def versus(a, b, fail_above=0.1):
+    return compare(a, b, Thresholds(), fail_above)
+
+
+def test_the_interval_covers_the_truth_despite_correlation():
+    results = [versus(drifting(seed), drifting(seed + 100))["per_step"] for seed in range(40)]
+    assert sum(each["low"] <= 0 <= each["high"] for each in results) >= 37
+
+
+def test_a_slowdown_fails_the_gate_and_is_named():
+    result = versus(drifting(1), drifting(2, {HOOK: 0.006}))
+    assert (result["verdict"], result["regression"], result["culprit"]) == ("slower", True, "Plots.on_train_batch_end")
+    assert result["findings_new"] == [{"kind": "callback", "culprit": "Plots.on_train_batch_end"}]
+    assert not versus(drifting(1), drifting(2, {HOOK: 0.006}), fail_above=0.3)["regression"]
+    assert versus(drifting(2, {HOOK: 0.006}), drifting(1))["verdict"] == "faster"
+
+
+def test_warm_up_and_one_pause_do_not_count():
+    paused = Script().train(100, {FORWARD: lambda step: 5 if step in (0, 50) else 0.0065})
+    assert versus(Script().train(100).run(), paused.run())["per_step"]["change"] == pytest.approx(0)
+
+
+def test_with_another_batch_size_time_per_sample_decides():
+    larger = Script(loader={"batch_size": 128}).train(100, {FORWARD: 0.0265})
+    result = versus(Script().train(100).run(), larger.run())
+    assert (result["per_step"]["change"], result["per_sample"]["change"]) == pytest.approx((1, -0.5))
+    assert (result["verdict"], result["regression"]) == ("faster", False)
+    assert {"name": "loaders.train.batch_size", "a": 32, "b": 128} in result["differences"]
+
+
+def test_a_slower_machine_is_no_regression():
+    def on_machine(factor):
+        costs = {FETCH["train"]: 0.0005, FORWARD: 0.0065, BACKWARD: 0.013, "run_training_batch": 0.0005}
+        return Script().train(100, {name: seconds * factor for name, seconds in costs.items()}).run()
+
+    result = versus(on_machine(1), on_machine(1.4))
+    assert (result["verdict"], result["regression"]) == ("no clear difference", False)
+    assert "40% slower" in result["warnings"][0]
+
+
+def test_runs_of_other_models_get_a_warning_and_short_ones_an_error():
+    assert (
+        "model is Net in A and Other in B"
+        in versus(Script().train().run(), Script(model="Other").train().run())["warnings"][0]
+    )
+    with pytest.raises(RunError, match="Run B has 4 steady"):
+        versus(Script().train().run(), Script().train(5).run())

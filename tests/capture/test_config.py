@@ -1,0 +1,114 @@
+import codecs
+import os
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import doing, eventually, fit, windows
+
+from lightning_prof import Capture, ProfilerCallback, SimpleProfiler
+from lightning_prof.capture import config, files
+from lightning_prof.capture.spec import CaptureError
+
+CLEAN = "captures:\n  - tool: torch\n    start: 1000\n    ranks: [0, 1]\n    options:\n      with_stack: true\n"
+JSON = '{\n\t"captures":[{"tool":"torch","start":1e3,"steps":null,"ranks":[0,1],"options":{"with_stack":true}}]\n}'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode(),
+        JSON.encode(),
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.upper().encode(),
+        CLEAN.replace("1000", '" 1000 "').replace("true", "'Yes'").replace("[0, 1]", "0, 1").encode(),
+        CLEAN.replace("1000", "1e3\t# réglé\n    steps:\n    loop: ''").encode("cp1252"),
+        CLEAN.replace("1000", "1000.0").replace("with_stack", "with-stack").replace(": ", ":\xa0").encode(),
+    ],
+)
+def test_files_as_people_save_them(data):
+    assert files.parse(data, "a.yaml") == [Capture("torch", start=1000, ranks=[0, 1], options={"with_stack": True})]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("start", "strat"), "line 3: .*Did you mean 'start'"),
+        (CLEAN.replace("1000", "1,000"), "line 3: start must be a plain number"),
+        (CLEAN.replace("1000", "1.000"), "line 3: start must be a plain number"),
+        (CLEAN.replace("1000", "-4"), "line 3: start must be 0 or more"),
+        (CLEAN.replace("torch", "trch"), "line 2: .*Did you mean 'torch'"),
+        (CLEAN + "    start: 5\n", "line 7: start is given twice"),
+        (CLEAN.replace("with_stack", "on_trace_ready"), "line 6: Unknown option"),
+        (CLEAN.replace("captures", "capture"), "line 1: .*Did you mean 'captures'"),
+        (CLEAN.replace("[0, 1]", "[0, 1"), "not valid YAML"),
+        ("captures: !!python/object/apply:os.mkdir [made]", "tag .* is not allowed"),
+        ("captures: [{start: 1}]", "needs a tool"),
+        ("captures: &a [*a]", "expected lines"),
+        ("[" * 60_000, "nested deeper"),
+        ("#" * 70_000, "larger than the limit"),
+    ],
+    ids=lambda value: value[-25:],
+)
+def test_a_bad_file_raises_at_construction_with_its_line(text, message):
+    Path("bad.yaml").write_text(text)
+    with pytest.raises(ValueError, match=f"bad.yaml.*{message}"):
+        SimpleProfiler(config="bad.yaml")
+    assert os.listdir() == ["bad.yaml"]
+
+
+@given(
+    st.integers(0, len(CLEAN)),
+    st.integers(0, 9),
+    st.binary(max_size=6) | st.text("[]{}:-&*!?'\"\n\t 0e.", max_size=6).map(str.encode),
+)
+def test_any_edit_gives_captures_or_a_clear_error(at, cut, inserted):
+    try:
+        found = files.parse(CLEAN[:at].encode() + inserted + CLEAN[at + cut :].encode(), "a.yaml")
+    except CaptureError as error:
+        assert str(error).startswith("a.yaml")
+    else:
+        assert all(isinstance(capture, Capture) for capture in found or [])
+
+
+def test_the_variable_and_the_callback_name_a_file(monkeypatch):
+    Path("a.json").write_text('{"captures": [{"tool": "sample", "start": 1, "steps": 2}]}')
+    fit(None, callbacks=[callback := ProfilerCallback(config="a.json")])
+    monkeypatch.setenv("LIGHTNING_PROF_CONFIG", "a.json")
+    fit(profiler := SimpleProfiler())
+    assert windows(profiler.run) == windows(callback.profiler.run) == [("train", 1, 2)]
+    monkeypatch.setenv("LIGHTNING_PROF_CONFIG", "absent.json")
+    with pytest.raises(ValueError, match=r"absent\.json"):
+        fit(SimpleProfiler())
+
+
+def test_changes_in_mid_run(monkeypatch, recwarn):
+    monkeypatch.setattr(config, "POLL_S", 0.05)
+    file = Path("live.yaml")
+    first = "captures:\n- {tool: sample, start: 1, steps: 1}\n"
+    second = first + "- {tool: python, start: 8, steps: 1}\n- {tool: python, steps: 1}\n"
+    file.write_text(first + "- {tool: torch, start: 7}\n")
+
+    def work(loop, index):
+        if index in (3, 4, 5):
+            file.write_text(text := {3: second, 4: "captures: [{tool: ", 5: ""}[index])
+            eventually(
+                lambda: (
+                    profiler._config_files[0].content == text.encode()
+                    and (index > 3 or profiler._current.scheduler._inbox)
+                )
+            )
+        elif index == 6:
+            file.unlink()
+            time.sleep(0.3)
+
+    fit(profiler := SimpleProfiler(config=file), doing(work), batches=10)
+    assert windows(profiler.run) == [("train", 1, 1), ("train", 4, 1), ("train", 8, 1)]
+    assert ["live.yaml, line 1" in str(each.message) for each in recwarn if "lightning_prof:" in str(each.message)] == [
+        True
+    ]

@@ -1,0 +1,95 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from synthetic import Script
+from toys import environment, python
+
+from lightning_prof import load
+from lightning_prof.cli.main import main
+
+
+def test_report_prints_the_summary_or_json(capsys):
+    run = load(Script().train().save("run"))
+    assert main(["report", "run"]) == 0
+    assert capsys.readouterr().out == run.summary()
+    assert main(["report", ".", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == run.to_dict()
+
+
+def test_among_several_runs_it_says_which_on_standard_error(capsys):
+    for name in ("older", "newer"):
+        Script().train(5).save(name)
+    main(["report", ".", "--json"])
+    out, err = capsys.readouterr()
+    assert json.loads(out)["path"].endswith("newer")
+    assert err.index("newer") < err.index("Other runs") < err.index("older")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("report absent", "does not exist"),
+        ("report run --html run", "Cannot write run"),
+        ("report run --steps 1-2", "add --timeline"),
+        ("report run --threshold min_shar=1", "Did you mean 'min_share'"),
+        ("compare run absent", "does not exist"),
+        ("capture run", "has ended"),
+        ("run absent.py", "does not exist"),
+        ("run", "Name a script"),
+    ],
+)
+def test_bad_input_exits_with_2_and_a_cause(arguments, message, capsys):
+    Script().train(5).save("run")
+    assert main(arguments.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("limit", "status"), [([], 0), (["--fail-above", "10%"], 1), (["--fail-above", "60"], 0)])
+def test_compare_exits_with_1_only_past_its_limit(limit, status, capsys):
+    a, b = Script().train().save("a"), Script().train(200, {"extra": 0.01}).save("b")
+    assert main(["compare", a, b, *limit]) == status
+    assert capsys.readouterr().out.startswith("B is slower: +50.0% per step")
+
+
+def test_a_threshold_can_be_given(capsys):
+    main(
+        [
+            "report",
+            Script().train(200, {"[Callback]C.on_train_batch_end": 0.01}).save("run"),
+            "--threshold",
+            "min_share=0.5",
+        ]
+    )
+    assert "Nothing stands out" in capsys.readouterr().out
+
+
+def test_output_suits_a_closed_pipe_and_a_plain_encoding():
+    Script().train().save("run")
+    assert "####" in python("-m", "lightning_prof", "report", "run", PYTHONIOENCODING="ascii").stdout
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "lightning_prof", "report", "run"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=environment())
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("no_colour", ["", "1"])
+def test_colour_is_for_terminals_without_no_color(no_colour):
+    Script().train(5).save("run")
+    ours, theirs = pty.openpty()
+    env = environment(NO_COLOR=no_colour, TERM="xterm")
+    subprocess.run([sys.executable, "-m", "lightning_prof", "report", "run"], stdout=theirs, env=env, check=True)
+    assert (b"\x1b[" in os.read(ours, 4096)) != bool(no_colour)
+
+
+def test_the_demo_finds_its_fault_and_the_fix_removes_it():
+    pytest.importorskip("sklearn")
+    assert "Where the time went" in python("-m", "lightning_prof", "demo").stdout
+    slow, fixed = (
+        [each["kind"] for each in load(f"demo_runs/{name}").to_dict()["findings"]] for name in ("slow", "fixed")
+    )
+    assert "checkpoint" in set(slow) - set(fixed)

@@ -1,0 +1,44 @@
+import importlib.util
+import os
+import shutil
+
+# Wherever torch_xla is installed, a Trainer would otherwise ask a cloud metadata server.
+HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+if HAS_XLA:
+    os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
+os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+AVAILABLE = {
+    "gpu": torch.cuda.is_available(),
+    "xla": HAS_XLA,
+    "browser": bool(shutil.which("chromium") and importlib.util.find_spec("playwright")),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require", action="append", default=[], choices=AVAILABLE, help="fail if these tests cannot run")
+
+
+def pytest_configure(config):
+    for marker in config.getoption("require"):
+        if not AVAILABLE[marker]:
+            raise pytest.UsageError(f"The {marker} tests are required, and cannot run here.")
+
+
+def pytest_runtest_setup(item):
+    for marker, available in AVAILABLE.items():
+        if item.get_closest_marker(marker) and not available:
+            pytest.skip(f"no {marker} here")
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,122 @@
+"""On a real GPU: `pytest -m gpu`. It needs no network, and a few minutes at most."""
+
+import json
+import time
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from toys import Toy, capture_file, fit, python, script, trainer, weights
+
+from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, record
+
+pytestmark = pytest.mark.gpu
+
+
+class Heavy(pl.LightningModule):
+    """Some tens of milliseconds of kernels in a step, launched in about one."""
+
+    def __init__(self, width=4096):
+        super().__init__()
+        self.net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4)))
+        self.register_buffer("rows", torch.randn(width, width))
+
+    def training_step(self, batch, index):
+        return self.net(self.rows).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+
+class Ticks(torch.utils.data.Dataset):
+    def __init__(self, count, wait_s=0.0):
+        self.count, self.wait_s = count, wait_s
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        time.sleep(self.wait_s)
+        return "no tensor, so no copy"
+
+
+def run_on_gpu(model, ticks, *callbacks, captures=None):
+    profiler = SimpleProfiler(captures=captures)
+    trainer(profiler, accelerator="cuda", callbacks=list(callbacks)).fit(model, torch.utils.data.DataLoader(ticks))
+    assert profiler.run.to_dict()["notes"] == []
+    return profiler.run
+
+
+class Drain(pl.Callback):
+    def on_train_end(self, *_):
+        torch.cuda.synchronize()
+
+
+def test_event_times_match_a_torch_trace_of_the_same_steps():
+    run = run_on_gpu(Heavy(), Ticks(60), Drain(), captures=[Capture("torch", start=20, steps=10)])
+    events = json.loads(capture_file(run).read_text())["traceEvents"]
+    kernels_s = sum(event["dur"] for event in events if event.get("cat") == "kernel") / 1e6 / 10
+    rows = run.table("cuda").to_pydict()
+    timed_s = [us / 1e6 for step, us in zip(rows["step"], rows["work_us"], strict=True) if 20 <= step < 30]
+    assert sorted(timed_s)[len(timed_s) // 2] == pytest.approx(kernels_s, rel=0.15)
+    assert all(module["backward_device_s"] > 0 for module in run.to_dict()["modules"] if module["name"] != "net")
+
+
+def test_nothing_synchronises_inside_the_loop():
+    class Strict(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            torch.cuda.set_sync_debug_mode("error" if 2 <= index < 58 else "default")
+
+    try:
+        assert run_on_gpu(Heavy(), Ticks(60), Strict(), Drain()).to_dict()["cuda"]["timed_steps"] > 0
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_planted_idle_device_is_found():
+    data = run_on_gpu(Heavy(2048), Ticks(60, wait_s=0.1)).to_dict()
+    assert data["findings"][0]["kind"] == "data"
+    assert data["cuda"]["phases"]["data"]["idle_s"] > 2
+
+
+def test_a_planted_sync_is_found_and_is_no_slow_callback():
+    class Printer(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, *_):
+            outputs["loss"].item()
+
+    findings = run_on_gpu(Heavy(), Ticks(300, wait_s=0.008), Printer()).to_dict()["findings"]
+    assert ("host_sync", "Printer.on_train_batch_end") in [(each["kind"], each["culprit"]) for each in findings]
+    assert "callback" not in [each["kind"] for each in findings]
+
+
+def test_graph_capture_in_a_step_works():
+    class Graphed(Heavy):
+        def on_train_batch_start(self, batch, index):
+            if index == 3:
+                self.graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(self.graph), record("inside"):
+                    self.rows.mul_(1.0)
+            elif index > 3:
+                self.graph.replay()
+
+    assert run_on_gpu(Graphed(1024), Ticks(20, wait_s=0.01), Drain()).to_dict()["cuda"]["timed_steps"] > 10
+
+
+def test_nvtx_windows_open_and_can_end_training():
+    run = run_on_gpu(Heavy(256), Ticks(20), captures=[Capture("nvtx", start=2, steps=3, stop_after=True)])
+    assert run.to_dict()["steps"]["train"]["count"] == 5
+    assert "ranges went to nsys" in run.summary()
+
+
+def test_nvml_finds_the_device_by_its_uuid():
+    pytest.importorskip("pynvml")
+    assert run_on_gpu(Heavy(), Ticks(200), Drain()).to_dict()["system"]["gpu_watts"] > 0
+
+
+@pytest.mark.parametrize("make", [SimpleProfiler, PyTorchProfiler, lambda: PyTorchProfiler(emit_nvtx=True)])
+def test_weights_are_the_same(make):
+    assert weights(fit(make(), Toy(), accelerator="cuda")) == weights(fit(None, Toy(), accelerator="cuda"))
+
+
+def test_a_job_on_the_cpu_gets_no_cuda_context():
+    assert python(script("fit(PyTorchProfiler()); print(torch.cuda.is_initialized())")).stdout.strip() == "False"

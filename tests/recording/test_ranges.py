@@ -1,0 +1,98 @@
+import asyncio
+import threading
+
+import pytest
+import torch
+from toys import Toy, actions, doing, fit, loader, trainer
+
+from lightning_prof import SimpleProfiler, is_recording, record
+
+
+def test_without_a_profiler_it_only_runs_the_code():
+    with record("a"):
+        record("b").end()
+        assert record("c")(lambda x: x + 1)(1) == 2
+    assert not is_recording()
+
+
+@pytest.mark.parametrize(("arguments", "message"), [((len,), "needs a name"), (("a", "loading"), "Choose from")])
+def test_wrong_arguments_raise(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        record(*arguments)
+
+
+def test_every_form_is_counted():
+    @record("recursive")
+    def countdown(n):
+        return n and countdown(n - 1)
+
+    @record("generator")
+    def echo():
+        return (yield (yield 1))
+
+    @record("coroutine")
+    async def answer():
+        return 42
+
+    def work(loop, index):
+        with record("block"):
+            countdown(2)
+        record("by hand").begin().end()
+        items = echo()
+        assert (next(items), items.send("sent"), asyncio.run(answer()), is_recording()) == (1, "sent", 42, True)
+
+    fit(profiler := SimpleProfiler(), doing(work), batches=2)
+    counts = {name: row["count"] for name, row in actions(profiler.run).items()}
+    assert [counts[name] for name in ("block", "recursive", "by hand", "generator", "coroutine")] == [2, 6, 2, 6, 2]
+    assert not is_recording()
+
+
+def test_other_threads_are_kept_beside_the_account():
+    shared = record("upload")
+
+    def upload():
+        for _ in range(500):
+            with shared:
+                pass
+
+    def work(loop, index):
+        threads = [threading.Thread(target=upload) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    fit(profiler := SimpleProfiler(), doing(work), batches=2)
+    row = actions(profiler.run)["upload"]
+    assert (row["count"], row["self_s"], row["where"]) == (4000, 0, "other threads")
+
+
+def collate(rows):
+    with record("in a worker"):
+        return torch.stack(rows) * (not is_recording())
+
+
+def test_in_a_worker_it_keeps_nothing():
+    class Checking(Toy):
+        def training_step(self, batch, index):
+            assert batch.abs().sum() > 0
+            return super().training_step(batch, index)
+
+    trainer(profiler := SimpleProfiler()).fit(Checking(), loader(4, num_workers=1, collate_fn=collate))
+    assert "in a worker" not in actions(profiler.run)
+
+
+def test_it_adds_no_graph_to_compiled_code():
+    class Marked(torch.nn.Linear):
+        @record("outer")
+        def forward(self, rows):
+            with record("inner"):
+                rows = rows.sin()
+            return super().forward(rows)
+
+    graphs = []
+    torch.compiler.reset()
+    net = torch.compile(Marked(8, 2), backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+    fit(None, Toy(net))
+    fit(SimpleProfiler(), Toy(net))
+    assert len(graphs) == 1

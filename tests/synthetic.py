@@ -1,0 +1,127 @@
+"""Exact runs: the real recorder, driven by a clock that moves only when told to."""
+
+import contextlib
+
+from lightning_prof.recording.session import Session
+from lightning_prof.run import Run
+from lightning_prof.store.folder import Folder
+from lightning_prof.store.format import FORMAT
+from lightning_prof.store.run import Part
+from lightning_prof.store.writer import PartWriter
+
+FETCH = {"train": "[_TrainingEpochLoop].train_dataloader_next", "validate": "[_EvaluationLoop].val_next"}
+FORWARD, BACKWARD, VALIDATE = (f"[Strategy]S.{hook}" for hook in ("training_step", "backward", "validation_step"))
+LOADER = {
+    "dataset": "Crops",
+    "method": "__getitem__",
+    "batch_size": 32,
+    "num_workers": 0,
+    "persistent_workers": False,
+    "pin_memory": False,
+    "collate_fn": None,
+}
+
+
+class Clock:
+    def __init__(self, now_ns=5 * 10**15):
+        self.now_ns = now_ns
+
+    def __call__(self):
+        return self.now_ns
+
+    def wait(self, seconds):
+        self.now_ns += round(seconds * 1e9)
+
+
+class Script:
+    def __init__(self, rank=0, world_size=1, loader=(), **settings):
+        self.clock, self.world_size = Clock(), world_size
+        self.session = Session(self.clock, rank, "setup")
+        loaders = {loop: [LOADER | dict(loader)] for loop in FETCH}
+        self.settings = {"model": "Net", "cores": 8, "loaders": loaders, "log_every_n_steps": 50, **settings}
+        self.session.sections["settings"] = self.settings.copy
+        self.inside = self.session.recorder.span
+
+    def spend(self, names, seconds):
+        """Time in one action, or in a tuple of them, each inside the one before."""
+        with contextlib.ExitStack() as stack:
+            for name in [names] if isinstance(names, str) else names:
+                stack.enter_context(self.inside(name))
+            self.clock.wait(seconds)
+
+    def steps(self, loop, count, costs):
+        """One pass. A cost is seconds, or a function from the step's number to seconds; 0 leaves the action out."""
+        state = self.session.loops[loop]
+        self.session.begin_pass(state)
+        for _ in range(count):
+            self.session.begin_step(state)
+            self.session.samples = self.settings["loaders"][loop][0]["batch_size"]
+            for names, cost in costs.items():
+                if seconds := cost(state.count) if callable(cost) else cost:
+                    self.spend(names, seconds)
+            self.session.end_step()
+
+    def train(self, count=200, extra=(), epochs=1, after_epoch=lambda: None):
+        """Healthy steps of 20 ms, with `extra` costs on top of or in place of the usual ones."""
+        with self.inside("[Loop]train.run"):
+            for self.session.epoch in range(epochs):
+                self.steps("train", count, {FETCH["train"]: 0.0005, FORWARD: 0.0065, BACKWARD: 0.013, **dict(extra)})
+                after_epoch()
+        return self
+
+    def validate(self, count, extra=()):
+        with self.inside("[Loop]validate.run"):
+            self.steps("validate", count, {FETCH["validate"]: 0.0005, VALIDATE: 0.0065, **dict(extra)})
+
+    def memory(self, rss_mb, samples=50):
+        """System samples over the run so far; `rss_mb` is a function of the share of it that has passed."""
+        steps, wall_ns = self.session.loops["train"].count, self.session.recorder.now_ns()
+        for i in range(samples):
+            share = i / (samples - 1)
+            time_ns = int(share * wall_ns)
+            row = (
+                i,
+                time_ns,
+                int(share * steps),
+                time_ns,
+                time_ns,
+                0,
+                int(rss_mb(share) * 1e6),
+                0,
+                int(8e9),
+                -1,
+                -1,
+                -1,
+            )
+            self.session.add_row("system", *row)
+        return self
+
+    def manifest(self):
+        started = {"started_unix_ns": self.session.started_unix_ns}
+        return {"format": FORMAT, "stage": "fit", "world_size": self.world_size, "versions": {}, **started}
+
+    def part(self):
+        self.session.status = "finished"
+        state, tables = self.session.snapshot()
+        return Part(state, lambda name: [tables[name]])
+
+    def run(self):
+        return Run(self.manifest(), [self.part()])
+
+    def findings(self):
+        data = self.run().to_dict()
+        assert not any("failed" in note for note in data["notes"])
+        return data["findings"]
+
+    def flush(self, writer):
+        writer.submit(self.manifest(), *self.session.take_unsaved())
+        writer.flush()
+
+    def save(self, path):
+        self.session.status = "finished"
+        self.flush(PartWriter(Folder.at(path), self.session.rank))
+        return str(path)
+
+
+def together(*scripts):
+    return Run(scripts[0].manifest(), [script.part() for script in scripts])
