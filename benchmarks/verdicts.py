@@ -5,6 +5,7 @@ python verdicts.py --advice       follow the advice for three of them, and measu
 """
 
 import gc
+import multiprocessing
 import re
 import sys
 import tempfile
@@ -113,8 +114,8 @@ def saving_every(steps):
     return fit(model, callbacks=[ModelCheckpoint(every_n_train_steps=steps)], enable_checkpointing=True)
 
 
-def loading_with(workers):
-    return fit(train=DataLoader(Patches(wait_s=0.0015), 24, num_workers=workers, persistent_workers=workers > 0))
+def loading_with(workers, wait_s=0.0015):
+    return fit(train=DataLoader(Patches(wait_s=wait_s), 24, num_workers=workers, persistent_workers=workers > 0))
 
 
 def validating_every(batches):
@@ -125,7 +126,7 @@ def validating_every(batches):
 JOBS = {
     "healthy": (fit, None),
     "short": (lambda: fit(max_steps=5), None),
-    "defaults": (lambda: fit(logger=True, enable_checkpointing=True, enable_model_summary=True), None),
+    "defaults": (lambda: fit(logger=True, enable_checkpointing=True), None),
     "uneven_batches": (lambda: fit(train=of_sizes([8, 24, 12, 6, 32, 16, 10] * 7)), None),
     "accumulation": (lambda: fit(accumulate_grad_batches=8), None),
     "persistent_workers": (lambda: fit(train=DataLoader(Patches(), 24, num_workers=1, persistent_workers=True)), None),
@@ -134,7 +135,7 @@ JOBS = {
     "traced_resnet18": (lambda: fit(jobs.resnet(), profiler=PyTorchProfiler, max_steps=30), None),
     "traced_distilgpt2": (lambda: fit(jobs.distilgpt2(), profiler=PyTorchProfiler, max_steps=12), None),
     "slow_dataset": (lambda: loading_with(0), ("data", "Patches")),
-    "too_few_workers": (lambda: loading_with(1), ("data", "Patches")),
+    "too_few_workers": (lambda: loading_with(1, 0.003), ("data", "Patches")),
     "workers_each_epoch": (
         lambda: fit(train=DataLoader(Patches(10), 24, num_workers=1, worker_init_fn=slow_to_start), max_epochs=10),
         ("loader_startup", "Patches"),
@@ -185,6 +186,14 @@ def judge(name):
     return right
 
 
+def judge_apart(name):
+    """In a process of its own: the heap that one job leaves behind would hide the next one's leak."""
+    process = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not judge(name)))
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
 def follow_advice():
     for setting, (job, value) in ADVISED.items():
         before = job(value)
@@ -200,6 +209,6 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--advice"]:
         follow_advice()
     else:
-        results = [judge(name) for name in sys.argv[1:] or JOBS]
+        results = [judge_apart(name) for name in sys.argv[1:] or JOBS]
         print(f"{sum(results)} of {len(results)} right")
         sys.exit(not all(results))

@@ -37,7 +37,8 @@ def test_reading_imports_no_torch():
 import sys, lightning_prof
 from lightning_prof.cli.main import main
 lightning_prof.Capture("torch"), lightning_prof.load("run").to_dict()
-assert main(["report", "run", "--json", "--html", "a.html", "--timeline", "a.json"]) == main(["compare", "run", "run"]) == 0
+assert main(["report", "run", "--json", "--html", "a.html", "--timeline", "a.json"]) == 0
+assert main(["compare", "run", "run"]) == 0
 assert main(["capture", "run"]) == 2
 sys.exit("torch" in sys.modules or "pytorch_lightning" in sys.modules)
 """

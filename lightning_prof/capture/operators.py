@@ -121,7 +121,7 @@ class Digest:
     def _host_calls(self, events: Sequence[Any]) -> list[_Call]:
         calls, with_stack = [], self._options.get("with_stack") or self._options.get("export_to_flame_graph")
         for event in events:
-            if with_stack and event.is_python_function():  # frames do not nest with the ranges that they open
+            if with_stack and is_python_frame(event):  # frames do not nest with the ranges that they open
                 continue
             call = _Call(event)
             if _COLLECTIVE.match(call.name) and event.device_type().name == "CPU":
@@ -129,7 +129,7 @@ class Digest:
             if call.name == "[memory]" or event.device_type().name == "CPU":
                 if call.name == "[memory]" or not event.is_async():
                     calls.append(call)
-            elif not event.is_user_annotation():
+            elif not is_range(event):
                 self._has_device = True
                 launcher, row = event.linked_correlation_id(), self._row(call.name, "")
                 self._kernel_ns[launcher] = self._kernel_ns.get(launcher, 0) + call.end - call.start
@@ -261,6 +261,16 @@ class Digest:
         if module.operators > _SWARM_OPS_PER_CALL * module.calls and total_s * 1e9 < _SWARM_OP_NS * module.operators:
             return total_s / len(self._unexplained_ns)  # a Python loop of tiny operators is all overhead
         return statistics.median_low(step.get(module.name, 0.0) for step in self._unexplained_ns) / 1e9
+
+
+def is_python_frame(event: Any) -> bool:
+    return hasattr(event, "is_python_function") and bool(event.is_python_function())
+
+
+def is_range(event: Any) -> bool:
+    if hasattr(event, "is_user_annotation"):
+        return bool(event.is_user_annotation())
+    return bool(event.name().startswith((ACTION, MODULE, STEP, "Optimizer.", "nccl:")))
 
 
 def _is_op(name: str) -> bool:

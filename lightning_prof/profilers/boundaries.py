@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from lightning_prof.actions import loop_action
 from lightning_prof.profilers import settings
 from lightning_prof.profilers.batches import batch_size
@@ -62,7 +64,7 @@ class Boundaries:
 
         def timed(method: Method) -> Method:
             def call(*args: Any, **kwargs: Any) -> Any:
-                if not session.on_training_thread():
+                if is_dynamo_compiling() or not session.on_training_thread():
                     return method(*args, **kwargs)
                 with span(action):
                     return method(*args, **kwargs)
@@ -75,9 +77,12 @@ class Boundaries:
         # In a spawned process nothing else hears of an exception.
         def call() -> Any:
             with self._session.faults.guard("Timing the device and communication"):
-                self._stage.use_device(self._trainer.strategy.root_device)
+                strategy = self._trainer.strategy
+                if not self._trainer.lightning_module.automatic_optimization:  # manual_backward is no action
+                    self._time(strategy, "backward", f"[Strategy]{type(strategy).__name__}.backward")
+                self._stage.use_device(strategy.root_device)
                 if self._trainer.world_size > 1:
-                    time_gradient_sync(self._trainer.strategy, self._session, self._wrappers, self._time)
+                    time_gradient_sync(strategy, self._session, self._wrappers, self._time)
             try:
                 return run_stage()
             except BaseException as error:

@@ -120,7 +120,8 @@ class Stage:
             self.saver.thread.every(config.POLL_S, "Reading the capture file", watcher.poll)
 
     def describe_loaders(self, loop: str, loaders: list[Record]) -> None:
-        self.settings["loaders"] = {**self.settings.get("loaders", {}), loop: loaders}
+        if loop not in ("sanity", "tune"):  # they use the loaders of other loops
+            self.settings["loaders"] = {**self.settings.get("loaders", {}), loop: loaders}
 
     def on_finish(self, undo: Callable[[], object]) -> None:
         self._on_finish.append(undo)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_prof import actions
+from lightning_prof.recording.frames import is_library
 from lightning_prof.recording.session import Session
 from lightning_prof.store.run import Record
 
@@ -105,9 +106,11 @@ class Dynamo:
         self._span.__exit__(None, None, None)
         duration_ns, self._started_ns = self._session.recorder.clock() - self._started_ns, None
         with self._session.faults.guard("Reading why torch.compile ran"):
-            reason = function = ""
+            again, reason, function = False, "", ""
             for code, reasons in self._guard_failures().items():
                 if len(reasons) > (seen := self._failures.get(code, 0)):
-                    reason, function = str(reasons[seen]).partition("  #")[0].strip(), code.co_name
+                    again, reason = True, str(reasons[seen]).partition("  #")[0].strip()
+                    # A compiled torch.nn module is entered through a function of torch's, which says nothing.
+                    function = "" if is_library(code.co_filename) else getattr(code, "co_qualname", code.co_name)
                 self._failures[code] = len(reasons)
-            self._log.add(duration_ns, bool(function), reason.partition("\n")[0], function)
+            self._log.add(duration_ns, again, reason.partition("\n")[0], function)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import logging
+import os
 import sys
 import threading
 import traceback
@@ -31,6 +32,7 @@ class Watchdog:
         self._hang: Record | None = None
         self._ended_hang: tuple[Record, int] | None = None  # with the number of steps at that time
         self._hangs = 0
+        self._home = os.path.join(os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else "")), "")
         session.sections["stalls"] = lambda: [dict(stall) for stall in self._stalls]
         session.sections["hang"] = lambda: self._hang and dict(self._hang)
 
@@ -64,7 +66,7 @@ class Watchdog:
         seen = {
             **self._session.position(),
             "actions": [action.name for action in self._session.recorder.open_actions() if action.phase != "gc"],
-            "where": f"{frame[0]}:{frame[1]} ({frame[2]})",
+            "where": f"{frame[0].removeprefix(self._home)}:{frame[1]} ({frame[2]})",
             "stack": [f"{file}:{line} ({function})" for file, line, function in stack[:_SHOWN_FRAMES]],
             "in_collective": any("/torch/distributed/" in file.replace("\\", "/") for file, _, _ in stack[:3]),
         }

@@ -94,7 +94,8 @@ def test_a_run_opens_after_kill_9_at_50_random_moments():
     delays = [sorted(random.Random(group).uniform(0, 8 if group == 0 else 1) for _ in range(10)) for group in range(5)]
     body = f"""
         for group, delays in enumerate({delays}):
-            jobs = {{10 * group + i: multiprocessing.get_context("fork").Process(target=job, args=[10 * group + i]) for i in range(10)}}
+            fork = multiprocessing.get_context("fork").Process
+            jobs = {{number: fork(target=job, args=[number]) for number in range(10 * group, 10 * group + 10)}}
             for process in jobs.values():
                 process.start()
             eventually(lambda: all(list(Path(f"job{{n}}").rglob("state.json")) for n in jobs))

@@ -164,6 +164,11 @@ def test_steps_are_counted_in_batches(make, model, data, options, expected):
     assert tuple(counts(profiler.run).values()) == expected
 
 
+def test_manual_backward_is_backward():
+    fit(profiler := SimpleProfiler(), Manual())
+    assert actions(profiler.run)["[Strategy]SingleDeviceStrategy.backward"]["count"] == 6
+
+
 def test_a_resumed_run_counts_its_own_steps():
     job = trainer(max_steps=3, max_epochs=2)
     job.fit(Toy(), loader(5))

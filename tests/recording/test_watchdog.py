@@ -1,9 +1,9 @@
+import mmap
 import threading
 from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
-import torch
 from toys import doing, eventually, fit
 
 from lightning_prof import SimpleProfiler, load
@@ -68,7 +68,8 @@ def test_a_leak_is_found_with_its_action():
         kept = ()
 
         def on_train_batch_end(self, *_):
-            self.kept += (torch.ones(500_000),)
+            self.kept += (mmap.mmap(-1, 2_000_000),)  # fresh pages, whatever earlier tests left in the heap
+            self.kept[-1].write(b"x" * 2_000_000)
             if len(self.kept) % 10 == 0:  # wait for a sample, however fast the machine is
                 rows = profiler.run.lead.state["rows"]["system"]
                 eventually(lambda: profiler.run.lead.state["rows"]["system"] > rows)

@@ -1,0 +1,80 @@
+# Each target does its own set-up. Environments are rebuilt when pyproject.toml changes.
+PYTHON ?= python3
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lightning-prof
+BIN := .venv/bin
+# For development only: the package itself takes any torch from 2.4.
+TORCH := torch==2.13.0
+
+# A Python of the given version from PATH or pyenv, else the default one.
+python = $(shell for p in python$(1) $${PYENV_ROOT:-$$HOME/.pyenv}/versions/$(1).*/bin/python; do \
+	$$p -c '' 2>/dev/null && echo $$p && exit; done; echo $(PYTHON))
+# The environments outside the checkout serve every clone, so they hold the dependencies and not the package.
+define environment
+	test -x $(CACHE)/$(1)/bin/python || $(2) -m venv $(CACHE)/$(1)
+	cmp -s pyproject.toml $(CACHE)/$(1)/pyproject.toml || { $(CACHE)/$(1)/bin/pip install -q $(3) '.[test]' && \
+		$(CACHE)/$(1)/bin/pip uninstall -qy lightning-prof && rm -rf build && cp pyproject.toml $(CACHE)/$(1)/; }
+endef
+# Without these, a Trainer beside torch_xla asks a cloud metadata server.
+XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH=$(CURDIR) $(CACHE)/xla/bin/python
+
+.PHONY: demo test lint test-xla test-oldest test-gpu bench bench-peer bench-xla xla-environment
+
+.venv/demo: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH) -e '.[demo]'
+	touch $@
+
+.venv/dev: .venv/demo
+	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	touch $@
+
+demo: .venv/demo
+	$(BIN)/lightning-prof demo
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -n 2 $(PYTEST)
+
+test-gpu: .venv/dev
+	$(BIN)/pytest -m gpu --require gpu
+	$(BIN)/python benchmarks/gpu.py
+
+xla-environment:
+	$(call environment,xla,$(call python,3.12),torch==2.9.0 torch_xla==2.9.0 xprof)
+
+# The rest of the suite follows, on an older torch and a newer Python. It needs processes of its own: autograd
+# refuses a device that appears after its first backward pass.
+test-xla: xla-environment
+	$(XLA) -m pytest -m xla --require xla $(PYTEST)
+	$(XLA) -m pytest -m "not xla" -n 2 $(PYTEST)
+
+# The least versions that pyproject.toml allows.
+test-oldest:
+	$(call environment,oldest,$(call python,3.10),-c .ci/oldest.txt)
+	PYTHONPATH=$(CURDIR) $(CACHE)/oldest/bin/python -m pytest -n 2 $(PYTEST)
+
+OURS := ours:SimpleProfiler capture:sample capture:python capture:torch
+THEIRS := lightning:SimpleProfiler lightning:AdvancedProfiler lightning:PyTorchProfiler
+
+bench: .venv/dev bench-peer
+	$(BIN)/python benchmarks/action.py
+	for job in trivial small resnet18 distilgpt2; do $(BIN)/python benchmarks/step.py $$job none $(OURS) $(THEIRS); done
+	for profiler in none ours:SimpleProfiler lightning:SimpleProfiler; do $(BIN)/python benchmarks/soak.py $$profiler; done
+	$(BIN)/python benchmarks/soak.py ours:SimpleProfiler --steps 1000000
+	$(BIN)/python benchmarks/launch.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/traces.py
+	$(BIN)/python benchmarks/gate.py
+	$(BIN)/python benchmarks/verdicts.py --advice
+	$(BIN)/python benchmarks/verdicts.py
+
+bench-peer:
+	$(call environment,traceml,$(PYTHON),$(TORCH) traceml-ai transformers)
+	$(CACHE)/traceml/bin/python benchmarks/peer.py
+
+bench-xla: xla-environment
+	$(XLA) benchmarks/action.py

@@ -1,0 +1,9 @@
+"""Needs CUDA. Run it as: nsys profile --capture-range=cudaProfilerApi python capture_nvtx.py"""
+
+import pytorch_lightning as pl
+from toy import Classifier, batches
+
+from lightning_prof import Capture, SimpleProfiler
+
+profiler = SimpleProfiler(captures=[Capture("nvtx", start=10, steps=5, stop_after=True)])
+pl.Trainer(max_epochs=1, profiler=profiler).fit(Classifier(), batches())

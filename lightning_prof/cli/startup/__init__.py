@@ -1,0 +1,1 @@
+"""Put on PYTHONPATH by `lightning-prof run`."""
