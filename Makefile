@@ -2,7 +2,7 @@
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lightning-prof
 BIN := .venv/bin
-# For development only: the package itself takes any torch from 2.4.
+# For development only: the package itself takes any torch from 2.6.
 TORCH := torch==2.13.0
 
 # A Python of the given version from PATH or pyenv, else the default one.

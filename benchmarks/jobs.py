@@ -79,7 +79,7 @@ JOBS = {"trivial": trivial, "small": small, "resnet18": resnet, "distilgpt2": di
 def profiler(name):
     """`none`, `lightning:CLASS`, `ours:CLASS`, or `capture:TOOL` for a window that is open all the time."""
     maker, _, what = name.partition(":")
-    if maker in ("none", "traceml"):
+    if maker == "none":
         return None
     if maker == "lightning":
         return getattr(pl.profilers, what)()

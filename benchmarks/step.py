@@ -31,13 +31,7 @@ def fit(job, name, seconds, barrier, results):
     model.each_step = each_step
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        callbacks = []
-        if name == "traceml":
-            from traceml_ai.integrations import lightning as traceml
-
-            traceml.init()
-            callbacks.append(traceml.TraceMLCallback())
-        pl.Trainer(max_epochs=1, profiler=jobs.profiler(name), callbacks=callbacks, **jobs.QUIET).fit(model)
+        pl.Trainer(max_epochs=1, profiler=jobs.profiler(name), **jobs.QUIET).fit(model)
 
 
 def one_round(context, job, name, seconds):

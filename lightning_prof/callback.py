@@ -34,6 +34,7 @@ class ProfilerCallback(AnyCallback):
                 "Give any other to Trainer(profiler=...), where it keeps working beside the callback."
             )
         self.profiler = self._own = profiler or SimpleProfiler()
+        quiet_hooks(self)
         self._chosen = profiler is not None
         self._config = None if config is None else ConfigFile(config)
         self._log_scalars = log  # Lightning puts the module's own `log` on every callback
@@ -47,6 +48,9 @@ class ProfilerCallback(AnyCallback):
             self._own._join(host, trainer)
         self.profiler, current = self._own if self._chosen else host, host._current
         assert current is not None
+        if current.folder is not None and self._own._trail.in_child:  # the parent's copy of us never hears of `host`
+            with current.session.faults.guard("Telling the parent process where the run is"):
+                self._own._trail.leave(str(current.folder))
         if self._config is not None:
             current.follow(self._config)
         if self._log_scalars and trainer.is_global_zero and trainer.loggers:
@@ -60,6 +64,3 @@ class ProfilerCallback(AnyCallback):
         stage.session.faults.note(_LATE)
         trainer.profiler = pair.beside(present, profiler)
         stage.on_finish(lambda: setattr(trainer, "profiler", present))
-
-
-quiet_hooks(ProfilerCallback)

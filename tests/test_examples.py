@@ -39,13 +39,24 @@ def test_no_example_is_left_out():
 
 
 def test_the_unmodified_example():
-    python("-m", "lightning_prof", "run", "--dir", "runs", "--config", EXAMPLES / "captures.yaml", EXAMPLES / "unmodified.py")
+    python(
+        "-m",
+        "lightning_prof",
+        "run",
+        "--dir",
+        "runs",
+        "--config",
+        EXAMPLES / "captures.yaml",
+        EXAMPLES / "unmodified.py",
+    )
     assert "Capture: sample, train steps 20-29" in load("runs").summary()
 
 
 def test_the_nvtx_example_runs_or_says_why_not():
     on_gpu = torch.cuda.is_available()
-    assert ("went to nsys" if on_gpu else "needs CUDA") in python(EXAMPLES / "capture_nvtx.py", status=int(not on_gpu)).stderr
+    assert ("went to nsys" if on_gpu else "needs CUDA") in python(
+        EXAMPLES / "capture_nvtx.py", status=int(not on_gpu)
+    ).stderr
 
 
 @pytest.mark.xla

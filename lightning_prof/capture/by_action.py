@@ -54,6 +54,8 @@ class ByAction(Observer):
         self._open.clear()
         self.suspend(True)
 
+    forked = close
+
     def _disable(self) -> None:
         if self._enabled is not None:
             self._enabled.disable()

@@ -25,6 +25,7 @@ class ConfigFile:
             self.content = self.read()
         except OSError as error:
             raise CaptureError(f"Cannot read the capture file {self.path}: {error.strerror or error}.") from None
+        self.used = False  # from the first stage on, nothing in the file may end the job
         self.captures = files.parse(self.content, self.path) or []
 
     def read(self) -> bytes:
@@ -40,8 +41,8 @@ class ConfigWatcher:
         self._windows: dict[Capture, Window] = {}
         self._candidate: bytes | None = None
         self._read(settled=True, apply=False)
-        for capture in config.captures:
-            self._add(capture)
+        self._change_to(config.captures, strict=not config.used, in_step=True)
+        config.used = True
 
     def poll(self) -> None:
         self._read(settled=False, apply=True)
@@ -67,16 +68,18 @@ class ConfigWatcher:
             if apply:
                 self._scheduler.post(lambda: self._change_to(captures))
 
-    def _change_to(self, captures: list[Capture]) -> None:
+    def _change_to(self, captures: list[Capture], strict: bool = False, in_step: bool = False) -> None:
         """A capture that stays in the file keeps its state, so a window that is done does not open again."""
         for capture in [each for each in self._windows if each not in captures]:
             self._scheduler.remove(self._windows.pop(capture))
         for capture in captures:
             try:
-                if capture.stop_after and self._world_size > 1 and capture not in self._windows:
+                if capture.stop_after and self._world_size > 1 and not in_step and capture not in self._windows:
                     raise Unavailable("ranks see a change at different steps, so stop_after would hang them.")
                 self._add(capture)
             except Unavailable as error:
+                if strict:
+                    raise
                 self._faults.warn(f"{self._config.path}: {capture} is left out. {error}")
 
     def _add(self, capture: Capture) -> None:

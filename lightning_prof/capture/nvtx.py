@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from lightning_prof.actions import Action
+from lightning_prof.capture.exclusive import refuse_second_profiler
 from lightning_prof.capture.tool import Tool, Unavailable
-from lightning_prof.capture.trace import refuse_second_profiler
 from lightning_prof.recording.recorder import Hooks
 from lightning_prof.store.run import Record
 

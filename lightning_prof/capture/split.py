@@ -29,6 +29,9 @@ class SplitTool(Tool):
         super().__init__(options, folder, model)
         self._part, self._loop, self._step = "startup", "", 0
 
+    def forked(self) -> None:
+        self.close()
+
     def part_ended(self, part: str, loop: str, step: int) -> None:
         raise NotImplementedError
 

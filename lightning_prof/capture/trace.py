@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import sys
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,11 @@ from torch.nn.modules import module as all_modules
 from torch.profiler import ProfilerActivity
 
 from lightning_prof.actions import Action
+from lightning_prof.capture.exclusive import before_any_other, refuse_second_profiler
 from lightning_prof.capture.folded import folded_stacks
 from lightning_prof.capture.operators import ACTION, MODULE, STEP, Digest
-from lightning_prof.capture.tool import Tool, Unavailable
+from lightning_prof.capture.tool import Tool
+from lightning_prof.recording import faults
 from lightning_prof.recording.pauses import CompileCallbacks
 from lightning_prof.recording.recorder import Hooks
 from lightning_prof.store.run import Record
@@ -35,11 +39,6 @@ _PASSED_ON = (
     "acc_events",
 )
 _HOOK_WARNING = "Using `torch.compile.module.` when there are global hooks"
-
-
-def refuse_second_profiler() -> None:
-    if torch._C._autograd._profiler_enabled() or getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
-        raise Unavailable("another torch profiler is running, and a second one would crash the process.")
 
 
 def experimental_config(given: Any) -> Any:
@@ -112,6 +111,7 @@ class Trace(Tool):
         self._ranges: list[Any] = []
         self._step_range: Any = None
         self._step = 0
+        self._stop_watching: Callable[[], None] = lambda: None
 
     def start(self) -> None:
         refuse_second_profiler()
@@ -130,10 +130,22 @@ class Trace(Tool):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*clears events at the end of each cycle")
             profile.start()
-        self._profile = profile
+        self._profile, self._stop_watching = profile, before_any_other(self._give_way)
         profile.add_metadata("Framework", "pytorch-lightning")
         if options.get("record_module_names", True):
             self._modules = ModuleRanges(self.model)
+
+    def _give_way(self) -> None:
+        faults.warn("The torch capture stands back and ends here: another torch profiler is starting.")
+        with contextlib.suppress(Exception):  # this runs inside the user's own call; `finish` reports what is missing
+            self.stop(keep=True)
+
+    def forked(self) -> None:
+        self._stop_watching()
+        if self._modules is not None:
+            self._modules.remove()
+        torch._C._autograd._enable_record_function(False)
+        sys.setprofile(None)  # with_stack's
 
     def _activities(self) -> list[Any]:
         by_name = {name.lower(): activity for name, activity in ProfilerActivity.__members__.items()}
@@ -147,6 +159,8 @@ class Trace(Tool):
         return lambda: self._open_range(ACTION + action.name), self._close_range
 
     def _open_range(self, name: str) -> Any:
+        if self._profile is None:
+            return None
         self._ranges.append(record_function(name).__enter__())
         return self._ranges[-1]
 
@@ -173,6 +187,7 @@ class Trace(Tool):
         if profile is None:
             return
         try:
+            self._stop_watching()
             self.close()
         finally:
             profile.stop()
@@ -180,10 +195,9 @@ class Trace(Tool):
             return
         self.pieces.append(profile)
         self._digest.add(profile.profiler.kineto_results.events())
-        if "on_trace_ready" in self.options:  # torch saves a trace only once, so it is the handler's to save
-            profile.step_num = self._step + 1
-            self.options["on_trace_ready"](profile)
-        elif self.options.get("export_to_chrome", True):
+        profile.step_num = self._step + 1
+        # torch saves a trace only once, so with a handler it is the handler's to save.
+        if "on_trace_ready" not in self.options and self.options.get("export_to_chrome", True):
             profile.export_chrome_trace(str(self.folder / f"piece-{len(self.pieces):06d}"))
 
     def function_events(self) -> EventList:
@@ -198,6 +212,8 @@ class Trace(Tool):
 
     def finish(self, run_ended: bool) -> tuple[str | None, Record]:
         result = self._digest.result()
+        for piece in self.pieces if "on_trace_ready" in self.options else ():
+            self.options["on_trace_ready"](piece)
         if self.options.get("table_kwargs") and self.pieces:
             averages = self.function_events().key_averages(self.options.get("group_by_input_shapes", False))
             result["table"] = averages.table(

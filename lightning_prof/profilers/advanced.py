@@ -12,6 +12,7 @@ from lightning_prof.capture.by_action import ByAction
 from lightning_prof.capture.spec import Capture
 from lightning_prof.capture.split import heaviest
 from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
+from lightning_prof.profilers.outside import show_unsaved
 from lightning_prof.profilers.report_file import distinct, write_files
 from lightning_prof.profilers.stage import Stage
 from lightning_prof.run import Run
@@ -72,13 +73,10 @@ class AdvancedProfiler(Profiler):
     def _keep(self, stage: Stage) -> None:
         if stage.finished and (result := self._result(self._by_action)):
             files = Path(tempfile.mkdtemp(prefix="lightning-prof-"))
-            stage.results.add(self._entry(stage), result, files, None)
+            steps = stage.session.loops[stage.main_loop].count
+            entry = {"tool": "python", "loop": stage.main_loop, "start": 0, "steps": steps, "when": None}
+            stage.results.add({**entry, "request": None}, result, files, None)
         self._alone.suspend(False)
-
-    def _entry(self, stage: Stage | None) -> Record:
-        loop = "train" if stage is None else stage.main_loop
-        steps = 0 if stage is None else stage.session.loops[loop].count
-        return {"tool": "python", "loop": loop, "start": 0, "steps": steps, "when": None, "request": None}
 
     def _result(self, by_action: ByAction, users_only: bool = False) -> Record | None:
         texts, stacks = {}, {}
@@ -99,10 +97,7 @@ class AdvancedProfiler(Profiler):
         if result := self._result(
             self._by_action if running else self._alone, users_only=stage is not None and not running
         ):
-            entry = {**self._entry(stage if running else None), "rank": run.lead.rank, "path": None, "folder": ""}
-            part, stored = run.lead, run.lead.read_result
-            part.state["captures"] = [*part.state.get("captures", []), entry]
-            part.read_result = lambda asked: result if asked is entry else stored(asked)
+            show_unsaved(run, "python", result)
         return run
 
     def _render(self, run: Run) -> str:

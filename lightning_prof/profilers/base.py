@@ -19,10 +19,11 @@ from lightning_prof.profilers.agreement import Trail
 from lightning_prof.profilers.namespaces import AnyProfiler, report_logger_name
 from lightning_prof.profilers.outside import Outside
 from lightning_prof.profilers.placement import place_stage
-from lightning_prof.profilers.plain_loop import PlainLoop
+from lightning_prof.profilers.plain_loop import PlainLoop, Stopped
 from lightning_prof.profilers.report_file import report_name, write_report
 from lightning_prof.profilers.stage import Stage
 from lightning_prof.recording import faults
+from lightning_prof.recording.pauses import settle_imports
 from lightning_prof.recording.recorder import Span
 from lightning_prof.recording.session import Session
 from lightning_prof.report import text
@@ -30,8 +31,11 @@ from lightning_prof.run import Run, load
 from lightning_prof.store.format import RunError
 
 HANG_AFTER_S = 300.0
+_OF_A_STAGE = ("_current", "_session", "_guests", "_stage", "_rank", "_local_rank", "dirpath", "_default_dirpath")
 T = TypeVar("T")
 P = TypeVar("P", bound="Profiler")
+
+settle_imports()
 
 
 class Profiler(AnyProfiler):
@@ -76,6 +80,7 @@ class Profiler(AnyProfiler):
         """Make all that belongs to this process and is left out of a pickle."""
         self._current: Stage | None = None
         self._guests: list[Profiler] = []
+        self._outer: list[dict[str, Any]] = []
         self._plain_loop: PlainLoop | None = None
         self._outside = Outside(self._clock)
         self._started: dict[str, Span] = {}
@@ -89,6 +94,7 @@ class Profiler(AnyProfiler):
         transient = (
             "_current",
             "_guests",
+            "_outer",
             "_plain_loop",
             "_outside",
             "_started",
@@ -160,9 +166,13 @@ class Profiler(AnyProfiler):
         self._begin(stage, boundaries.running_trainer(self), local_rank, log_dir)
 
     def _begin(self, name: str, trainer: Any, local_rank: int | None = None, log_dir: str | None = None) -> Stage:
-        self._finish(None)
+        if self._current is not None and self._current.managed and not self._current.finished:
+            self._outer.append({key: vars(self)[key] for key in _OF_A_STAGE})  # a Trainer inside a Trainer
+        else:
+            self._finish(None)
         name = str(getattr(name, "value", name))
         self._name_stage(name, trainer, local_rank, log_dir)
+        boundaries.open_csv_loggers(trainer)
         given = None if self.dirpath == self._default_dirpath else self.dirpath
         stage = place_stage(name, trainer, local_rank, given, self.dirpath, self.save, self._clock, self._trail)
         self._rank = stage.session.rank if stage.world_size > 1 or local_rank is not None else None
@@ -246,12 +256,14 @@ class Profiler(AnyProfiler):
         self._plain_loop.attach()
         return self
 
-    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
+        stopped = isinstance(error, Stopped)
         loop, self._plain_loop = self._plain_loop, None
         if loop is not None:
             loop.close()
-        self._finish(error)
+        self._finish(None if stopped else error)
         self.describe()
+        return stopped
 
     def iterate(self, loader: Iterable[T], loop: str = "train") -> Iterator[T]:
         """A loader's batches, each of which makes one step of `loop`: train, validate, test or predict."""
@@ -304,6 +316,9 @@ class Profiler(AnyProfiler):
                 guest.describe()
         if ends:
             self.teardown(stage=self._stage)
+            if self._outer:
+                vars(self).update(self._outer.pop())
+                self._record_in(self._session)
 
     def _publish(self) -> None:
         own_summary = type(self).summary is Profiler.summary

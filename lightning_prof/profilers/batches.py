@@ -15,7 +15,7 @@ _MAX_DEPTH, _MAX_ITEMS = 4, 8
 def batch_size(batch: Any, nominal: int | None) -> int:
     """The first dimension of the first tensor. Where that is missing, or is time and not samples, the loader's."""
     try:
-        found = batch.shape[0] if type(batch) is Tensor else _leading_size(batch, nominal, _MAX_DEPTH)
+        found = batch.size(0) if type(batch) is Tensor else _leading_size(batch, nominal, _MAX_DEPTH)
     except Exception:  # a batch can be any object of the user's
         found = None
     if found is None or (nominal and found > nominal):

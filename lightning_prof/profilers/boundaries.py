@@ -7,6 +7,8 @@ The private names of Lightning's loops stand only in this file.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Callable
@@ -39,12 +41,12 @@ class Boundaries:
         trainer, stage = self._trainer, self._stage
         stage.on_finish(self._wrappers.remove)
         stage.scheduler.model = trainer.lightning_module
-        stage.scheduler.stop_training = lambda: setattr(trainer, "should_stop", True)
+        stage.scheduler.stop_training = self._stop_training
         stage.is_ending = _is_last_call
         stage.batches_per_update = self._batches_per_update
         self._wrappers.wrap(trainer, "_run_stage", self._around_stage)
         self._wrappers.wrap(trainer.strategy, "on_exception", self._around_exception)
-        self._wrappers.wrap(trainer._logger_connector, "on_batch_start", self._around_batch_start)
+        self._wrappers.wrap_hot(trainer._logger_connector, "on_batch_start", self._around_batch_start)
         self._wrap_training(trainer.fit_loop)
         self._wrap_evaluation(trainer.fit_loop.epoch_loop.val_loop, "validate", "_evaluation_step")
         self._wrap_evaluation(trainer.validate_loop, "validate", "_evaluation_step")
@@ -133,11 +135,11 @@ class Boundaries:
     def _around_training_step(self, advance: Method) -> Method:
         begin_step, end_step = self._session.begin_step, self._session.end_step
 
-        def call(fetcher: Any) -> Any:
+        def call(loop: Any, fetcher: Any) -> Any:
             if not begin_step(self._loop):
-                return advance(fetcher)
+                return advance(loop, fetcher)
             try:
-                return advance(fetcher)
+                return advance(loop, fetcher)
             finally:
                 end_step()
 
@@ -150,6 +152,8 @@ class Boundaries:
             if not session.begin_step(self._loop) and session.step is not self._loop:  # its fetch may have begun it
                 return step(batch, *args)
             session.samples = batch_size(batch, self._nominal_size)
+            if args and args[0] == 0:  # each of several loaders starts in its own first fetch
+                session.begin_pass(self._loop)
             try:
                 return step(batch, *args)
             finally:
@@ -161,7 +165,7 @@ class Boundaries:
         self._wrappers.wrap(fit_loop, "run", self._around_loop("train"))
         self._time(fit_loop, "setup_data", loop_action("train", "setup_data"))  # holds the first iter(dataloader)
         self._wrappers.wrap(fit_loop.epoch_loop, "on_run_start", self._around_iter(fit_loop))
-        self._wrappers.wrap(fit_loop.epoch_loop, "advance", self._around_training_step)
+        self._wrappers.wrap_hot(fit_loop.epoch_loop, "advance", self._around_training_step)
 
     def _wrap_evaluation(self, loop: Any, name: str, step_name: str) -> None:
         def before_fetch(method: Method) -> Method:
@@ -186,16 +190,24 @@ class Boundaries:
 
         return call
 
+    def _stop_training(self) -> None:
+        fit_loop = self._trainer.fit_loop
+        for owner, least in ((fit_loop, "min_epochs"), (fit_loop.epoch_loop, "min_steps")):
+            if value := getattr(owner, least):
+                self._stage.on_finish(functools.partial(setattr, owner, least, value))
+                setattr(owner, least, 0)
+        self._trainer.should_stop = True
+
     def _batches_per_update(self) -> int:
         return int(min(self._trainer.accumulate_grad_batches, self._trainer.num_training_batches))
 
     def _around_batch_start(self, method: Method) -> Method:
         session = self._session
 
-        def call(batch: Any, *args: Any) -> Any:
+        def call(connector: Any, batch: Any, dataloader_idx: int | None = None) -> Any:
             if session.samples is None:
                 session.samples = batch_size(batch, self._nominal_size)
-            return method(batch, *args)
+            return method(connector, batch, dataloader_idx)
 
         return call
 
@@ -233,6 +245,14 @@ def log_dir(trainer: Any) -> str:
     logger = trainer.loggers[0]
     versioned = any(base.__name__ in ("TensorBoardLogger", "CSVLogger") for base in type(logger).__mro__)
     return str((logger.log_dir if versioned else logger.save_dir) or trainer.default_root_dir)
+
+
+def open_csv_loggers(trainer: Any) -> None:
+    """A CSVLogger warns that it deletes old logs if its folder is not empty, so it has to be there before we are."""
+    for logger in getattr(trainer, "loggers", ()):
+        if any(base.__name__ == "CSVLogger" for base in type(logger).__mro__):
+            with contextlib.suppress(Exception):  # Lightning asks again in a moment, and the error is its to raise
+                _ = logger.experiment
 
 
 def logs_this_step(trainer: Any) -> int | None:

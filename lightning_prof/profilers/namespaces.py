@@ -33,11 +33,11 @@ else:
         pass
 
 
-def quiet_hooks(callback: type) -> None:
+def quiet_hooks(callback: Any) -> None:
     """Lightning skips a hook that is not callable, and otherwise builds a name and an action for it in each step."""
     always_called = ("on_save_checkpoint", "on_load_checkpoint")
-    for name in vars(pytorch_lightning.Callback):
-        if name.startswith("on_") and name not in always_called and name not in vars(callback):
+    for name, default in vars(pytorch_lightning.Callback).items():
+        if name.startswith("on_") and name not in always_called and getattr(type(callback), name) is default:
             setattr(callback, name, None)
 
 

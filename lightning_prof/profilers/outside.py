@@ -16,12 +16,22 @@ from lightning_prof.store.run import Record
 from lightning_prof.store.writer import PartWriter
 
 
+def show_unsaved(run: Run, tool: str, result: Record) -> None:
+    """Put a capture into a report that belongs to no window, and so has no place in a run folder."""
+    entry = {"tool": tool, "rank": run.lead.rank, "loop": run.main_loop, "start": 0, "steps": 0}
+    entry |= {"when": None, "request": None, "path": None, "folder": ""}
+    stored = run.lead.read_result
+    run.lead.state["captures"] = [*run.lead.state.get("captures", []), entry]
+    run.lead.read_result = lambda asked: result if asked is entry else stored(asked)
+
+
 class Outside:
     """It has no thread and hooks nothing, so a profiler that is never given to a Trainer changes nothing."""
 
     def __init__(self, clock: Clock) -> None:
         self.session = Session(clock, starts_now=False)
         self.session.status = "finished"
+        self.capture: tuple[str, Record] | None = None  # its tool and its result
         self._reported: dict[str, tuple[int, int]] = {}  # what an earlier stage's report already had
         self._at_stage_end: dict[str, tuple[int, int]] = {}
 
@@ -53,7 +63,10 @@ class Outside:
         return {"format": FORMAT, "stage": None, "world_size": 1, **started, "versions": settings.versions()}
 
     def run(self) -> Run:
-        return Run(self._manifest(), [part_of(self.session)])
+        run = Run(self._manifest(), [part_of(self.session)])
+        if self.capture is not None:
+            show_unsaved(run, *self.capture)
+        return run
 
     def save(self, root: str | os.PathLike[str]) -> None:
         state, tables = self.session.take_unsaved()

@@ -26,6 +26,11 @@ _FETCHES = {
     "test": "[_EvaluationLoop].test_next",
     "predict": "[_PredictionLoop].predict_next",
 }
+_MOST_EMPTY_PASSES = 1000
+
+
+class Stopped(BaseException):
+    """Leaves the block when, after stop_after, a loop such as `while step < limit` keeps asking for batches."""
 
 
 class PlainLoop:
@@ -38,7 +43,7 @@ class PlainLoop:
         self._body = contextlib.ExitStack()
         self._optimizing: list[Span] = []
         self._started = self._stopped = False
-        self._passes = 0
+        self._passes = self._empty_passes = 0
 
     def attach(self) -> None:
         stage, wrappers = self._stage, Wrappers()
@@ -67,6 +72,9 @@ class PlainLoop:
             session.epoch, self._passes = self._passes - (name != "train"), self._passes + (name == "train")
             session.begin_pass(loop)
             if self._stopped and name == "train":
+                self._empty_passes += 1
+                if self._empty_passes > _MOST_EMPTY_PASSES:
+                    raise Stopped
                 return
             with self._span(loop_action(name, "iter(dataloader)")):
                 batches = iter(loader)

@@ -1,6 +1,8 @@
 """`PyTorchProfiler`: the account, and a torch capture in each loop."""
 
+import functools
 import inspect
+import shutil
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,6 +15,7 @@ from torch.profiler import ProfilerAction, ProfilerActivity
 
 from lightning_prof.actions import STEP_HOOKS
 from lightning_prof.capture import spec, trace
+from lightning_prof.capture.on_first_action import OnFirstAction
 from lightning_prof.capture.results import Export
 from lightning_prof.capture.scheduler import Window
 from lightning_prof.capture.spec import Capture
@@ -20,7 +23,9 @@ from lightning_prof.capture.tool import Tool
 from lightning_prof.capture.triggers import BySchedule, Early, Trigger
 from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
 from lightning_prof.profilers.namespaces import MISCONFIGURATION
+from lightning_prof.profilers.report_file import write_files
 from lightning_prof.profilers.stage import Stage
+from lightning_prof.run import Run
 from lightning_prof.store.folder import Folder
 
 Misconfigured: Any = type("Misconfigured", (*MISCONFIGURATION, ValueError), {"__module__": __name__})
@@ -92,13 +97,34 @@ class PyTorchProfiler(Profiler):
         self._capture = Capture(tool, options={name: given[name] for name in spec.options_of(tool)})
         self._schedule = _checked_schedule(schedule)
         self._enabled = enabled
+        self._trace_alone()
 
-    def _reset(self) -> None:
-        super()._reset()
+    def _trace_alone(self) -> None:
         self._last: trace.Trace | None = None
+        self._alone = OnFirstAction(self._capture.options)
+        if self._enabled and self._capture.tool == "torch":
+            self._outside.session.recorder.attach(self._alone)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_last": None, "_schedule": _portable(self._schedule)}
+        return {**super().__getstate__(), "_last": None, "_alone": None, "_schedule": _portable(self._schedule)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._trace_alone()
+
+    @property
+    def run(self) -> Run:
+        """Without a Trainer, asking for it ends the trace that the first action began."""
+        if (tool := self._alone.take()) is not None:
+            self._last, self._outside.capture = tool, ("torch", tool.finish(True)[1])
+            for file, folder, name in self._copies(tool, None):
+                write_files(str(folder), functools.partial(_copy, file, name), self._session.faults)
+            shutil.rmtree(tool.folder, ignore_errors=True)
+        return super().run
+
+    def teardown(self, stage: str | None = None) -> None:
+        super().teardown(stage)
+        self._alone.close()
 
     @property
     def function_events(self) -> EventList | None:
@@ -107,6 +133,8 @@ class PyTorchProfiler(Profiler):
 
     def _equip(self, stage: Stage) -> None:
         super()._equip(stage)
+        self._outside.session.recorder.detach(self._alone)
+        self._alone.close()
         self._last = None
         for loop in ("train", "validate") if stage.main_loop == "train" else (stage.main_loop,):
             if self._enabled:
@@ -123,16 +151,24 @@ class PyTorchProfiler(Profiler):
         return BySchedule(capture, _from_mapping(schedule) if isinstance(schedule, Mapping) else schedule)
 
     def _exports(self, stage: Stage, tool: Tool, loop: str) -> list[Export]:
-        """Copies beside the report, named as Lightning names them, where TensorBoard's plugin looks."""
         if isinstance(tool, trace.Trace) and (loop == stage.main_loop or self._last is None):
             self._last = tool
+        return self._copies(
+            tool, f"[Strategy]{stage.settings.get('strategy', '')}.{STEP_HOOKS[spec.LOOPS.index(loop)]}"
+        )
+
+    def _copies(self, tool: Tool, action: str | None) -> list[Export]:
+        """Beside the report, named as Lightning names them, where TensorBoard's plugin looks."""
         if not self.dirpath:
             return []
-        step = STEP_HOOKS[spec.LOOPS.index(loop)]
-        name = self._prepare_filename(f"[Strategy]{stage.settings.get('strategy', '')}.{step}", extension="")
+        name = self._prepare_filename(action, extension="")
         names = {trace.TRACE: f"{name}.{time.time_ns()}.pt.trace.json", trace.STACKS: f"{name}.stack"}
         files = {tool.folder / file: copy for file, copy in names.items()}
         return [(file, Folder.at(self.dirpath), copy) for file, copy in files.items() if file.exists()]
+
+
+def _copy(file: Path, name: str, folder: Folder) -> None:
+    folder.copy_in(str(file), name)
 
 
 def _check_table_kwargs(table_kwargs: Mapping[str, Any]) -> None:

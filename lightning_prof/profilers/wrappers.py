@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +36,7 @@ class Wrapper:
 
 class Wrappers:
     def __init__(self) -> None:
-        self._placed: list[tuple[Any, str, bool, Wrapper]] = []
+        self._placed: list[tuple[Any, str, bool, Any]] = []
 
     def wrap(self, owner: Any, name: str, make: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """`make` gets the method, and returns what to call in its place."""
@@ -44,10 +46,24 @@ class Wrappers:
         self._placed.append((owner, name, _is_own_attribute(owner, name), wrapper))
         setattr(owner, name, wrapper)
 
+    def wrap_hot(self, owner: Any, name: str, make: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """The same for a method of each step, at a third of the cost. Both functions take the owner first.
+
+        A bound method with the right name also pickles and copies as the one that it replaces.
+        """
+        if _is_own_attribute(owner, name):
+            self.wrap(owner, name, lambda method: functools.partial(make(lambda _, *args: method(*args)), owner))
+            return
+        function = getattr(type(owner), name)
+        wrapper = types.MethodType(functools.wraps(function)(make(function)), owner)
+        self._placed.append((owner, name, False, wrapper))
+        setattr(owner, name, wrapper)
+
     def remove(self) -> None:
         while self._placed:
             owner, name, was_own, wrapper = self._placed.pop()
-            wrapper.__call__ = wrapper.__wrapped__  # for those who kept a reference to it
+            if isinstance(wrapper, Wrapper):
+                wrapper.__call__ = wrapper.__wrapped__  # for those who kept a reference to it
             if getattr(owner, name) is not wrapper:
                 continue  # someone wrapped ours in turn, and theirs stays
             if was_own:

@@ -17,6 +17,18 @@ from lightning_prof.store.run import Record
 MAX_COMPILES = 200
 
 
+def settle_imports() -> None:
+    """Keep our imports from costing the job a full collection.
+
+    They add some 35,000 objects that live for good, which brings the next one forward into the first steps, where it
+    measured 0.25 s. Freezing and unfreezing files them as old at no cost, and frees or keeps nothing else.
+    """
+    if gc.isenabled() and not gc.get_freeze_count():  # what the user froze must stay so
+        gc.collect(1)
+        gc.freeze()
+        gc.unfreeze()
+
+
 class Collections:
     """Times the collector on whichever thread it runs, since it holds the interpreter lock against all."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -20,8 +21,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The stages that are being recorded, oldest first. A forked DataLoader worker starts with none.
 sessions: list[Session] = []
+
+
+def _after_fork() -> None:
+    while sessions:
+        recorder = sessions.pop().recorder
+        for observer in recorder.observers:
+            recorder.detach(observer)
+            with contextlib.suppress(Exception):
+                observer.forked()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=sessions.clear)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_recording() -> bool:
@@ -44,30 +56,24 @@ class record:
         if phase is not None and phase not in PHASES:
             raise ValueError(f"record({name!r}) got the phase {phase!r}. Choose from: {', '.join(PHASES)}.")
         self.name, self.phase = name, phase
-        self._open: list[tuple[int, Any]] = []
+        self._open: dict[int, list[Any]] = {}  # by thread
 
     def begin(self) -> record:
         if is_dynamo_compiling() or not sessions:
             return self
-        thread, running = get_ident(), sessions[:]
-        span: Any = None
-        for session in running:
-            if session.thread == thread:
-                span = session.recorder.span(self.name, self.phase)
-        if span is None and running:
-            span = running[-1].other_threads.span(self.name)
-        if span is not None:
-            self._open.append((thread, span))
-            span.__enter__()
+        thread, (session,) = get_ident(), sessions[-1:] or (None,)
+        if session is None:  # the stage ended just now, on another thread
+            return self
+        if session.thread != thread:
+            session = next((each for each in sessions if each.thread == thread), session)
+        span = session.recorder.span(self.name, self.phase)
+        self._open.setdefault(thread, []).append(span)
+        span.__enter__()
         return self
 
     def end(self, *_: object) -> None:
-        if is_dynamo_compiling() or not self._open:
-            return
-        entries, thread = self._open[::-1], get_ident()
-        entry = next((entry for entry in entries if entry[0] == thread), entries[0])
-        self._open.remove(entry)
-        entry[1].__exit__(None, None, None)
+        if not is_dynamo_compiling() and self._open and (spans := self._open.get(get_ident())):
+            spans.pop().__exit__(None, None, None)
 
     __enter__ = begin
     __exit__ = end
@@ -91,6 +97,8 @@ class record:
         def generate(*args: Any, **kwargs: Any) -> Any:
             return (yield from _timed(function(*args, **kwargs), record(name, phase)))
 
+        # torch.compile limits its graphs for each code object, so decorated functions must not share one.
+        call.__code__ = call.__code__.replace(co_name=getattr(function, "__name__", "call"))
         if inspect.isgeneratorfunction(function):
             return cast(F, functools.wraps(function)(generate))
         return cast(F, functools.wraps(function)(await_call if inspect.iscoroutinefunction(function) else call))

@@ -1,14 +1,15 @@
 """The hot path: an action's start and stop each append one integer to a list.
 
 It is the clock's reading plus the event's number shifted above it. One append cannot be torn by a signal, the
-collector or another thread. Measured inside a real step, where caches are cold, one small object for each action
-beat closures, pairs of integers and `array.array`.
+collector or another thread. Inside a real step, where caches are cold, it also measured faster than a pair of integers
+and than `array.array`.
 """
 
 from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import functools
 import os
 import threading
@@ -17,11 +18,13 @@ from threading import get_ident
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from torch.compiler import is_dynamo_compiling
 
 from lightning_prof.actions import Action
 from lightning_prof.recording.faults import Faults
 from lightning_prof.recording.ledger import Ledger
 from lightning_prof.recording.nesting import MAX_KINDS, Nesting
+from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store.run import Record
 from lightning_prof.store.table import Table
 
@@ -29,8 +32,8 @@ Clock = Callable[[], int]
 Hooks = tuple[Callable[[], Any], Callable[[Any], object]]
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Lengths of the event list. Steps fold it between them, so that no action pays; the second is for code without steps.
-FOLD_BETWEEN_STEPS = 30_000
+# Numbers of events. Steps fold them between them, so that no action pays; the second is for code without steps.
+_FOLD_BETWEEN_STEPS = 30_000
 _FOLD_AT_ONCE = 34_000
 # Events are told from times by the time of the last fold, which has to be less than 13 days (2**50 ns) back.
 _TIME_BITS = 50
@@ -56,6 +59,9 @@ class Observer:
 
     def make_way(self, tool: Observer | None) -> None:
         """Called before a capture's tool starts, and with None after it has stopped."""
+
+    def forked(self) -> None:
+        """Called in a forked DataLoader worker, which must not stay profiled."""
 
     def close(self) -> None:
         """Called when the stage ends or the observer is dropped."""
@@ -85,22 +91,45 @@ class Span:
         return cast(F, timed)
 
 
-def _plain_span_class(events: list[int], clock: Clock) -> type[Span]:
-    """A class for each recorder, so that its list and its clock are at hand without an attribute look-up."""
+class _PlainSpan(Span):
+    """`with` finds its two methods in slots, as plain functions. That saves binding them: 150 ns of 600."""
 
-    class PlainSpan(Span):
-        __slots__ = ()
+    __slots__ = ("__enter__", "__exit__")
 
-        def __enter__(self) -> str:
-            events.append(clock() + self.start)
-            return self.name
+    def __init__(self, recorder: Recorder, name: str, phase: str | None, kind: int, thread: int | None) -> None:
+        """With `thread`, only that thread's time goes into the account: users may time code on any."""
+        super().__init__(recorder, name, phase, kind)
+        events, clock, start, stop = recorder.events, recorder.clock, self.start, self.stop
 
-        def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
-            events.append(clock() + self.stop)
+        # Defaults lie in one tuple, and a closure's cells all over the heap.
+        def enter(events: list[int] = events, clock: Clock = clock, start: int = start, name: str = name) -> str:
+            events.append(clock() + start)
+            return name
+
+        def leave(
+            kind: Any, error: Any, traceback: Any, events: list[int] = events, clock: Clock = clock, stop: int = stop
+        ) -> None:
+            events.append(clock() + stop)
             if len(events) > _FOLD_AT_ONCE:
-                self.recorder.fold(wait=False)
+                recorder.fold(wait=False)
 
-    return PlainSpan
+        def enter_on_any_thread() -> str:
+            if get_ident() == thread:
+                events.append(clock() + start)
+            else:
+                recorder.other_threads.begin(name)
+            return name
+
+        def leave_on_any_thread(kind: Any, error: Any, traceback: Any) -> None:
+            if get_ident() == thread:
+                events.append(clock() + stop)
+                if len(events) > _FOLD_AT_ONCE:
+                    recorder.fold(wait=False)
+            else:
+                recorder.other_threads.end(name)
+
+        methods = (enter, leave) if thread is None else (enter_on_any_thread, leave_on_any_thread)
+        self.__enter__, self.__exit__ = methods  # type: ignore[method-assign,assignment]
 
 
 class _ObservedSpan(Span):
@@ -137,6 +166,7 @@ class Recorder:
         """Time counts from `origin_ns`, or else from the first event."""
         self.clock, self.faults, self.origin_ns = clock, faults, origin_ns
         self.events: list[int] = []
+        self._packed = array.array("Q")
         self.marks: list[int] = []
         self.finished_steps: list[Table] = []
         self.observers: tuple[Observer, ...] = ()
@@ -147,9 +177,17 @@ class Recorder:
         self._pid = os.getpid()
         self._folding = False
         self._folded_at_ns = clock() if origin_ns is None else origin_ns
-        self._plain_span = _plain_span_class(self.events, clock)
-        # Without a size it is as fast as a dict's __getitem__, and it also takes Lightning's keyword `action_name`.
-        self.span = functools.lru_cache(maxsize=None)(self._make_span)
+        self._is_alone = origin_ns is None  # then no thread is special
+        self.other_threads = OtherThreads(self.now_ns)
+
+        # The cache is as fast as a dict's __getitem__, and it also takes Lightning's keyword `action_name`.
+        @functools.cache
+        def span(action_name: str, phase: str | None = None) -> Span:
+            if is_dynamo_compiling():  # it traces past the cache, and must find a no-op, as with Lightning's default
+                return cast(Span, contextlib.nullcontext(action_name))
+            return self._make_span(action_name, phase)
+
+        self.span = span
 
     def kind(self, name: str, phase: str | None = None) -> int:
         with self.lock:
@@ -158,7 +196,11 @@ class Recorder:
     def plain_span(self, name: str, phase: str | None = None) -> Span:
         """A span that no observer hears of."""
         # In a forked worker the lock may be held by a thread that no longer exists, and nothing is kept anyway.
-        return self._plain_span(self, name, phase, self.kind(name, phase) if os.getpid() == self._pid else 0)
+        if os.getpid() != self._pid:
+            return _PlainSpan(self, name, phase, 0, None)
+        kind = self.kind(name, phase)
+        users = self.ledger.nesting.kinds[kind].action.is_users
+        return _PlainSpan(self, name, phase, kind, self.thread if users and not self._is_alone else None)
 
     def _make_span(self, action_name: str, phase: str | None = None) -> Span:
         if self.span.cache_info().currsize > 2 * MAX_KINDS:
@@ -199,10 +241,26 @@ class Recorder:
     def now_ns(self) -> int:
         return 0 if self.origin_ns is None else self.clock() - self.origin_ns
 
+    def between_steps(self) -> None:
+        """Pack the last steps' events while they are in the cache: later that took three times as long. Fold if due."""
+        if self.lock.acquire(False):
+            try:
+                self._pack()
+            finally:
+                self.lock.release()
+            if len(self._packed) > _FOLD_BETWEEN_STEPS:
+                self.fold(wait=False)
+
+    def _pack(self) -> None:
+        before = len(self._packed)
+        self._packed.fromlist(self.events)
+        del self.events[: len(self._packed) - before]
+
     def fold(self, wait: bool = True) -> None:
         if self.closed or os.getpid() != self._pid:
             self.events.clear()
             self.marks.clear()
+            del self._packed[:]
         elif self.lock.acquire(blocking=wait):
             try:
                 if not self._folding:  # the collector can cut into a fold, and land here
@@ -214,8 +272,8 @@ class Recorder:
         self._folding = True
         try:
             since_ns, self._folded_at_ns = self._folded_at_ns - _SLACK_NS, self.clock()
-            taken = array.array("Q", self.events)  # four times as fast as numpy's own conversion
-            del self.events[: len(taken)]
+            self._pack()
+            taken, self._packed = self._packed, array.array("Q")
             if not taken:
                 return
             values = np.frombuffer(taken, np.int64)

@@ -15,14 +15,14 @@ import psutil
 from lightning_prof.actions import LOOPS, loop_action
 from lightning_prof.recording.faults import Faults
 from lightning_prof.recording.ledger import NO_BATCH
-from lightning_prof.recording.recorder import FOLD_BETWEEN_STEPS, Clock, Recorder, Span
-from lightning_prof.recording.threads import OtherThreads
+from lightning_prof.recording.recorder import Clock, Recorder, Span
 from lightning_prof.store.format import CAPTURED, FIRST_OF_PASS, TABLES, UNMEASURED
 from lightning_prof.store.reader import pid_space
 from lightning_prof.store.run import Record
 from lightning_prof.store.table import Table, extend_sample
 
 NEVER = 1 << 62
+_PACK_EVENTS = 500
 
 
 @dataclass(slots=True)
@@ -50,7 +50,6 @@ class Session:
         self.faults = Faults()
         self.started_unix_ns = time.time_ns()
         self.recorder = Recorder(clock, root_phase, self.faults, origin_ns=clock() if starts_now else None)
-        self.other_threads = OtherThreads(self.recorder.now_ns)
         self.loops = {
             name: Loop(name, index, self.recorder.plain_span(loop_action(name, "batch")))
             for index, name in enumerate(LOOPS)
@@ -81,7 +80,7 @@ class Session:
 
     def begin_pass(self, loop: Loop) -> None:
         """The loop starts over on its data."""
-        loop.flags = FIRST_OF_PASS
+        loop.flags |= FIRST_OF_PASS
 
     def begin_step(self, loop: Loop) -> bool:
         """Open a step, unless one is open: a loop that runs inside a step is part of it."""
@@ -115,8 +114,8 @@ class Session:
         recorder.events.append(recorder.clock() + loop.batch.stop)
         if self._gated and self.gate is not None:
             self.gate.after_step(loop, samples is not None)
-        if len(recorder.events) > FOLD_BETWEEN_STEPS:
-            recorder.fold(wait=False)
+        if len(recorder.events) > _PACK_EVENTS:
+            recorder.between_steps()
 
     def position(self) -> Record:
         """Where training is, for events to carry. Between steps it is the last step of the busiest loop."""
@@ -134,7 +133,7 @@ class Session:
             self._collect_rows()
             state.update(self._process, rank=self.rank, status=self.status, error=self.error)
             state.update(started_unix_ns=self.started_unix_ns, updated_unix_ns=time.time_ns())
-            state.update(self.other_threads.snapshot(), rows=dict(self._row_counts))
+            state.update(self.recorder.other_threads.snapshot(), rows=dict(self._row_counts))
             for key, section in list(self.sections.items()):
                 with self.faults.guard(f"Reading {key}"):
                     state[key] = section()

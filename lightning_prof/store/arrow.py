@@ -7,6 +7,7 @@ half a second and would happen on a background thread of someone's training.
 from __future__ import annotations
 
 import functools
+import io
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -46,11 +47,11 @@ def encode(table: Table) -> bytes:
     for key in lists:
         offsets = pa.py_buffer(np.concatenate([[0], np.cumsum(table["sizes"])]).astype(np.int32))
         arrays[key] = pa.Array.from_buffers(schema.field(key).type, len(table), [None, offsets], children=[arrays[key]])
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()
     with pa.ipc.new_stream(sink, schema, options=pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)) as out:
         batch = pa.RecordBatch.from_arrays(list(arrays.values()), schema=schema)
         out.write_batch(batch, custom_metadata={b"check": _MARK + _BLANK})
-    message: bytes = sink.getvalue().to_pybytes()[len(header(table.name)) : -_END_OF_STREAM]
+    message = sink.getvalue()[len(header(table.name)) : -_END_OF_STREAM]
     return message.replace(_MARK + _BLANK, b"%s%08x" % (_MARK, zlib.crc32(message)), 1)
 
 

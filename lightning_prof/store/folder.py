@@ -78,7 +78,7 @@ class Folder:
             raise
 
     def append(self, name: str, data: bytes) -> None:
-        with self.fs.open(self.join(name), "ab") as file:
+        with self.fs.open(self.join(name), "ab" if self.is_local or self.fs.exists(self.join(name)) else "wb") as file:
             file.write(data)
 
     def copy_in(self, local_path: str, name: str) -> None:

@@ -48,6 +48,7 @@ HEALTHY = {
         name: lambda step, s=s: s * (2 if step > 100 else 1) for name, s in [(FORWARD, 0.0065), (BACKWARD, 0.013)]
     },
     "accumulation": {"optimizer_step": every(8, 0.03)},
+    "a slow update under accumulation": {"optimizer_step": every(16, 0.6)},
     "one full collection": {(FORWARD, "[Python]gc"): at(50, 0.6)},
 }
 

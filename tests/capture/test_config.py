@@ -87,6 +87,15 @@ def test_the_variable_and_the_callback_name_a_file(monkeypatch):
         fit(SimpleProfiler())
 
 
+@pytest.mark.parametrize("text", ["captures: [{tool: xla}, {tool: nvtx}]", "captures: ["])
+def test_an_edit_never_ends_a_later_stage(text):
+    Path("a.yaml").write_text("captures: []")
+    fit(profiler := SimpleProfiler(config="a.yaml"))
+    Path("a.yaml").write_text(text)
+    with pytest.warns(UserWarning, match=r"a\.yaml"):
+        assert fit(profiler).seen["train"] == 6
+
+
 def test_changes_in_mid_run(monkeypatch, recwarn):
     monkeypatch.setattr(config, "POLL_S", 0.05)
     file = Path("live.yaml")

@@ -74,6 +74,19 @@ def test_a_window_is_written_when_the_run_fails_inside_it(tool):
     assert not torch.autograd._profiler_enabled()
 
 
+def unprofiled(rows):
+    assert sys.getprofile() is None
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("tool", ["torch", "python", "sample"])
+def test_workers_that_fork_inside_a_window_are_not_profiled(tool):
+    job = trainer(SimpleProfiler(captures=[Capture(tool, steps=9)]), max_epochs=2)
+    job.fit(model := Toy(), loader(2, num_workers=1, collate_fn=unprofiled))
+    assert model.seen["train"] == 4
+
+
 def test_a_window_that_never_opens_is_disclosed():
     fit(profiler := SimpleProfiler(captures=[Capture("torch", start=99), Capture("torch", loop="test")]))
     assert profiler.run.to_dict()["notes"] == ["Capture('torch', start=99) opened no window in 6 train steps."]
@@ -81,7 +94,7 @@ def test_a_window_that_never_opens_is_disclosed():
 
 def test_stop_after_ends_training_at_its_own_step_whatever_else_is_open():
     captures = [Capture("sample"), Capture("python", start=2, steps=2, stop_after=True)]
-    assert fit(profiler := SimpleProfiler(captures=captures), batches=9, max_epochs=3).seen["train"] == 4
+    assert fit(profiler := SimpleProfiler(captures=captures), batches=9, min_epochs=2, max_epochs=3).seen["train"] == 4
     assert profiler.run.complete
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
-from toys import QUIET, Toy, capture_file, doing, fit, loader, trace_names, traced, trainer, windows
+from toys import QUIET, Toy, capture_file, doing, fit, loader, python, script, trace_names, traced, trainer, windows
 
 from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, record
 from lightning_prof.capture.operators import Digest
@@ -226,6 +226,58 @@ def test_it_stands_back_inside_the_users_own_profiler():
     with torch.profiler.profile() as outer, pytest.warns(UserWarning, match="stands back"):
         fit(PyTorchProfiler())
     assert sum(event.name.startswith("seen/") for event in outer.events()) == 6
+
+
+def test_it_gives_way_to_a_torch_profiler_that_starts_later():
+    """In a process of its own, since getting this wrong is a crash."""
+    body = """
+        def inside(loop, index):
+            if index == 3:
+                with torch.profiler.profile() as theirs:
+                    torch.ones(2).cumsum(0)
+                assert "aten::cumsum" in [event.name for event in theirs.events()]
+
+        fit(ours := PyTorchProfiler("ours"), doing(inside))
+        assert traced(capture_file(ours.run)) == [2, 3]
+
+        for start in (0, 2):  # while Lightning's waits, and while it warms up
+            callback = ProfilerCallback(SimpleProfiler("beside", captures=[Capture("torch", start=start, steps=1)]))
+            schedule = torch.profiler.schedule(wait=2, warmup=3, active=2)
+            theirs = pl.profilers.PyTorchProfiler("theirs", schedule=schedule)
+            fit(theirs, batches=9, callbacks=[callback])
+            assert theirs.function_events
+    """
+    assert "stands back" in python(script(body)).stderr
+
+
+def test_a_handler_gets_no_warm_up_step():
+    handler = torch.profiler.tensorboard_trace_handler("mine")
+    fit(PyTorchProfiler(schedule=WINDOW, on_trace_ready=handler), batches=5, val=1, val_check_interval=1)
+    assert sorted(step for file in Path("mine").iterdir() for step in traced(file)) == [2, 3]
+
+
+def test_alone_it_traces_from_its_first_action():
+    profiler = PyTorchProfiler("out", "alone")
+    with profiler.profile("mine"):
+        torch.ones(3).cumsum(0)
+    profiler.describe()
+    assert {"[pl][profile]mine", "aten::cumsum"} <= {event.name for event in profiler.function_events}
+    assert "aten::cumsum" in Path("out/alone.txt").read_text()
+    assert "aten::cumsum" in trace_names(next(Path("out").glob("alone.*.pt.trace.json")))
+    with profiler.profile("around"):
+        fit(profiler)
+    assert windows(profiler.run) == [("train", 2, 3)]
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_an_action_inside_compiled_code_leaves_it_one_graph():
+    class Timing(Toy):
+        def training_step(self, batch, index):
+            with self.trainer.profiler.profile("inside"):
+                return self.net(batch).sum()
+
+    torch.compiler.reset()
+    assert fit(SimpleProfiler(), torch.compile(Timing(), backend="eager", fullgraph=True)).trainer.state.finished
 
 
 def test_an_empty_capture_gives_an_empty_table():

@@ -76,3 +76,6 @@ def test_an_error_in_the_block_is_raised_and_reported():
 def test_stop_after_ends_the_iteration():
     with SimpleProfiler(captures=[Capture("sample", start=1, steps=2, stop_after=True)]) as profiler:
         assert [item for _ in range(2) for item in profiler.iterate(range(9))] == [0, 1, 2]
+        while True:
+            list(profiler.iterate(range(9)))
+    assert profiler.run.complete

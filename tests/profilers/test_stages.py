@@ -14,7 +14,7 @@ import torch
 from pytorch_lightning.tuner import Tuner
 from synthetic import Clock
 from torch.utils.data import DataLoader, IterableDataset
-from toys import STEP, Toy, actions, doing, fit, loader, python, trainer, weights
+from toys import STEP, Toy, actions, doing, eventually, fit, loader, python, trainer, weights
 
 from lightning_prof import AdvancedProfiler, Capture, Profiler, ProfilerCallback, PyTorchProfiler, SimpleProfiler, load
 from lightning_prof.recording import durations
@@ -226,6 +226,41 @@ def test_another_profiler_keeps_working_beside_the_callback():
     assert len(theirs.recorded_durations[STEP]) == actions(load("."))[STEP]["count"] == 4
     assert STEP in Path("fit-theirs.txt").read_text()
     assert job.profiler is theirs
+
+
+def test_a_trainer_inside_a_trainer_has_a_run_of_its_own():
+    class Testing(Toy):
+        def on_train_epoch_end(self):
+            trainer(profiler).test(Toy(), loader(2))
+
+    fit(profiler := SimpleProfiler(), Testing(), max_epochs=2)
+    assert counts(profiler.run) == counts(load(".")) == {"train": 12}
+    assert actions(profiler.run)[STEP]["count"] == 12
+    assert len(list(Path("profile").iterdir())) == 3
+
+
+def test_a_subclass_of_the_callback_can_add_hooks():
+    class Mine(ProfilerCallback):
+        def on_train_end(self, *args):
+            super().on_train_end(*args)
+            self.count = self.profiler.run.lead.count("train")
+
+    fit(None, callbacks=[callback := Mine()])
+    assert callback.count == 6
+
+
+def test_the_run_folder_does_not_alarm_a_csv_logger(recwarn):
+    class Waiting(Toy):
+        def prepare_data(self):
+            eventually(lambda: load("logs"))
+
+    fit(SimpleProfiler(), Waiting(), logger=pl.loggers.CSVLogger("logs"))
+    assert not any("not empty" in str(each.message) for each in recwarn)
+
+
+def test_each_validation_loader_starts_a_pass():
+    trainer(profiler := SimpleProfiler()).validate(Toy(), [loader(2), loader(3)])
+    assert profiler.run.lead.sample("steps")[0]["flags"].tolist() == [2, 0, 2, 0, 0]
 
 
 def test_a_subclass_hears_of_every_action():

@@ -52,7 +52,7 @@ def test_other_threads_are_kept_beside_the_account():
 
     def upload():
         for _ in range(500):
-            with shared:
+            with shared, profiler.profile("timed"):
                 pass
 
     def work(loop, index):
@@ -65,6 +65,7 @@ def test_other_threads_are_kept_beside_the_account():
     fit(profiler := SimpleProfiler(), doing(work), batches=2)
     row = actions(profiler.run)["upload"]
     assert (row["count"], row["self_s"], row["where"]) == (4000, 0, "other threads")
+    assert actions(profiler.run)["timed"]["where"] == "other threads"
 
 
 def collate(rows):

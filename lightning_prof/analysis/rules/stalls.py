@@ -54,7 +54,10 @@ def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarra
     columns = excess_s.argmax(axis=1)
     for column in np.unique(columns):
         mine = columns == column
-        if job.tree.nodes[nodes[column]].action.is_fetch:  # a loader's start has a rule of its own
+        node = job.tree.nodes[nodes[column]]
+        if node.phase == "optimizer" and node.self_ns / max(node.calls, 1) > excess_s[mine, column].max() * 1e9 / 2:
+            continue  # under accumulation the update is rare, and always this slow
+        if node.action.is_fetch:  # a loader's start has a rule of its own
             mine &= steps.rows["flags"][rows] & FIRST_OF_PASS == 0
         if mine.any():
             yield int(nodes[column]), rows[mine], excess_s[mine, column]
