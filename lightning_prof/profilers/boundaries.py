@@ -82,6 +82,8 @@ class Boundaries:
                 strategy = self._trainer.strategy
                 if not self._trainer.lightning_module.automatic_optimization:  # manual_backward is no action
                     self._time(strategy, "backward", f"[Strategy]{type(strategy).__name__}.backward")
+                if self._trainer.profiler.profile is self._session.recorder.span:  # nobody else listens
+                    self._shorten_fetch(self._trainer.fit_loop.epoch_loop)
                 self._stage.use_device(strategy.root_device)
                 if self._trainer.world_size > 1:
                     time_gradient_sync(strategy, self._session, self._wrappers, self._time)
@@ -166,6 +168,19 @@ class Boundaries:
         self._time(fit_loop, "setup_data", loop_action("train", "setup_data"))  # holds the first iter(dataloader)
         self._wrappers.wrap(fit_loop.epoch_loop, "on_run_start", self._around_iter(fit_loop))
         self._wrappers.wrap_hot(fit_loop.epoch_loop, "advance", self._around_training_step)
+
+    def _shorten_fetch(self, loop: Any) -> None:
+        """Time the fetch directly: the way through `start` and `stop` is three times as long, in every step."""
+        name, span = f"[{type(loop).__name__}].train_dataloader_next", self._session.recorder.span
+        opened = span(name)
+
+        def before(loop: Any) -> None:
+            nonlocal opened
+            opened = span(name)
+            opened.__enter__()
+
+        self._wrappers.wrap_hot(loop, "_on_before_fetch", lambda _: before)
+        self._wrappers.wrap_hot(loop, "_on_after_fetch", lambda _: lambda loop: opened.__exit__(None, None, None))
 
     def _wrap_evaluation(self, loop: Any, name: str, step_name: str) -> None:
         def before_fetch(method: Method) -> Method:

@@ -33,7 +33,7 @@ Hooks = tuple[Callable[[], Any], Callable[[Any], object]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Numbers of events. Steps fold them between them, so that no action pays; the second is for code without steps.
-_FOLD_BETWEEN_STEPS = 30_000
+_FOLD_BETWEEN_STEPS = 80_000
 _FOLD_AT_ONCE = 34_000
 # Events are told from times by the time of the last fold, which has to be less than 13 days (2**50 ns) back.
 _TIME_BITS = 50
@@ -91,7 +91,14 @@ class Span:
         return cast(F, timed)
 
 
-class _PlainSpan(Span):
+class _SlotsAsMethods(type):
+    """ExitStack calls `type(span).__enter__(span)`, and would get a slot. `with` never looks here."""
+
+    __enter__ = property(lambda cls: lambda span: span.__enter__())
+    __exit__ = property(lambda cls: lambda span, *error: span.__exit__(*error))
+
+
+class _PlainSpan(Span, metaclass=_SlotsAsMethods):
     """`with` finds its two methods in slots, as plain functions. That saves binding them: 150 ns of 600."""
 
     __slots__ = ("__enter__", "__exit__")
