@@ -59,12 +59,10 @@ def _decode(data: bytes) -> str:
             raise
         text = data.decode("cp1252", errors="replace")  # all that counts is ASCII; this is some comment
     text = text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
-    # JSON may be indented with tabs. In YAML only an indenting tab is ambiguous, and is left to be refused.
-    return (
-        text.replace("\t", " ")
-        if text.lstrip()[:1] in "{["
-        else re.sub(r"(?<=\S)[ \t]+|\t+(?=\r?$)", lambda m: " " * len(m[0]), text, flags=re.M)
-    )
+    if re.match(r"(\s*//.*\n)*\s*[{\[]", text):  # JSON, where people indent with tabs and add lines of comment
+        return re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
+    # In YAML only an indenting tab is ambiguous, and is left to be refused.
+    return re.sub(r"(?m)(?<=\S)[ \t]+|^[ \t]+(?=\r?$)", lambda blanks: " " * len(blanks[0]), text)
 
 
 def _check_shape(text: str) -> None:

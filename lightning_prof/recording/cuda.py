@@ -19,7 +19,7 @@ class Cuda:
         properties = torch.cuda.get_device_properties(index)
         self.name: str = properties.name
         self.total_bytes: int = properties.total_memory
-        self.uuid: object = getattr(properties, "uuid", None)  # from torch 2.5
+        self.uuid: object = properties.uuid
         self._index = index
 
     def new_event(self) -> Any:

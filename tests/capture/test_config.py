@@ -21,6 +21,7 @@ JSON = '{\n\t"captures":[{"tool":"torch","start":1e3,"steps":null,"ranks":[0,1],
     [
         CLEAN.encode(),
         JSON.encode(),
+        ("// what to trace\n" + JSON.replace("\n", "\n\t// here\n", 1)).encode(),
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("utf-16-be"),
