@@ -12,7 +12,7 @@ from lightning_prof.actions import PHASES, parse
 from lightning_prof.analysis.account import Tree, phase_of_node
 from lightning_prof.analysis.diagnosis import diagnose
 from lightning_prof.analysis.job import Job
-from lightning_prof.analysis.steps import Steps
+from lightning_prof.analysis.steps import Steps, quantile
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.store.format import RunError
 from lightning_prof.store.run import Record, RunData
@@ -22,7 +22,10 @@ LEAST_STEPS = 10
 _BLOCKS = 10
 _T_95 = {5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}  # Student's t for the mean of this many blocks
 _CAPPED_STEPS = 2
-_WITNESS_SHARE = 0.05
+_SMALL = 0.05  # of a step
+_ALIKE = 0.15  # changes, as logarithms, that differ by less than this are the same change
+_STEADY = 0.05  # on a machine whose speed varies less, the plain times decide
+_CPU_BOUND = 0.7  # cores; a job that mostly waits does not follow the speed of its CPU
 _LEAST_CHANGE = 0.02  # two runs of one job differ by this much, in ways that neither run can show
 _NOT_COMPARABLE = ("model", "device", "strategy")
 
@@ -47,7 +50,18 @@ class _Side:
         for node, column in zip(steps.by_node[0], (steps.by_node[1][rows] * scale).T, strict=True):
             action = run.lead.nodes[node].action  # by its short name: a callback's state or a strategy may differ
             columns[action.short].append((column, action.name, tree.own_name(node)))
-        self.actions = {name: _mean(np.sum([each[0] for each in found], axis=0)) for name, found in columns.items()}
+        self.wall_s = wall_s * scale[:, 0]
+        self.action_s = {name: np.sum([each[0] for each in found], axis=0) for name, found in columns.items()}
+        self.actions = {name: _mean(seconds) for name, seconds in self.action_s.items()}
+        # Small actions of each step are Lightning's own code, or empty hooks.
+        self.small_ns = {
+            node.action.short: node.self_ns / node.calls
+            for index, node in enumerate(run.lead.nodes)
+            if tree.loop[index] == steps.loop and node.calls >= steps.count
+            if 0 < node.self_ns / node.calls < _SMALL * self.step[0] * 1e9
+        }
+        system, _ = run.lead.sample("system")
+        self.cpu_bound = len(system) < 2 or np.ptp(system["cpu_ns"]) > _CPU_BOUND * np.ptp(system["time_ns"])
         self.names = {name: found[0][1:] for name, found in columns.items()}
         self.loop_s = Job(run, run.lead, Thresholds()).working_s / steps.count
 
@@ -61,23 +75,42 @@ def _mean(values: Array) -> tuple[float, float]:
     return float(values.mean()), float(_T_95[len(blocks)] * error)
 
 
-def _machine_factor(a: _Side, b: _Side) -> float:
-    """The change that every large action shares with Lightning's own loop, whose code is the same in both runs."""
-    witnesses = [(a.phases.get("other", (0, 0))[0], b.phases.get("other", (0, 0))[0])]
-    witnesses += [
-        (mean_s, b.actions[name][0])
-        for name, (mean_s, _) in a.actions.items()
-        if name in b.actions and mean_s >= _WITNESS_SHARE * a.step[0]
-    ]
-    ratios = [after / before if before else 1.0 for before, after in witnesses]
-    return min(ratios) if min(ratios) > 1 else max(ratios) if 0 < max(ratios) < 1 else 1.0
+def _machine(a: _Side, b: _Side) -> tuple[float, list[str]]:
+    """How much slower the machine was in B, and the actions that changed by just that much.
+
+    Most of a step's time has to have changed alike, and Lightning's own loop with it, whose code is the same in both.
+    """
+    shared = [name for name in a.actions if name in b.actions and min(a.actions[name][0], b.actions[name][0]) > 0]
+    small = a.small_ns.keys() & b.small_ns.keys()
+    if not (shared and a.cpu_bound and b.cpu_bound and small):
+        return 1.0, []
+    changes = np.log([b.actions[name][0] / a.actions[name][0] for name in shared])
+    common = quantile(changes, np.array([a.actions[name][0] for name in shared]), 0.5)
+    loop = float(np.median([math.log(b.small_ns[name] / a.small_ns[name]) for name in small]))
+    followed = common * loop > 0 and abs(loop) >= abs(common) / 2
+    if not followed and abs(common - loop) > _ALIKE:
+        return 1.0, []
+    alike = [name for name, change in zip(shared, changes, strict=True) if abs(change - common) <= _ALIKE]
+    return math.exp(common) if followed else 1.0, alike
 
 
-def _change(a: tuple[float, float], b: tuple[float, float], machine: float) -> Record:
-    ratio, spread = b[0] / a[0], math.exp(math.hypot(a[1] / a[0], b[1] / b[0]))
-    low, high = min(ratio, ratio / machine) / spread - 1, max(ratio, ratio / machine) * spread - 1
+def _change(a: tuple[float, float], b: tuple[float, float], divisors: tuple[float, float] = (1, 1)) -> Record:
+    a_s, b_s = a[0] / divisors[0], b[0] / divisors[1]
+    ratio, spread = b_s / a_s, math.exp(math.hypot(a[1] / a[0], b[1] / b[0]))
+    low, high = ratio / spread - 1, ratio * spread - 1
     verdict = "slower" if low > _LEAST_CHANGE else "faster" if high < -_LEAST_CHANGE else "no clear difference"
-    return {"a_s": a[0], "b_s": b[0], "change": ratio - 1, "low": low, "high": high, "verdict": verdict}
+    return {"a_s": a_s, "b_s": b_s, "change": ratio - 1, "low": low, "high": high, "verdict": verdict}
+
+
+def _at_equal_speed(a: _Side, b: _Side, witnesses: list[str]) -> Record:
+    """Each step measured in units of its own unchanged actions, so that the machine's speed cancels out."""
+    witness_s = [np.sum([side.action_s[name] for name in witnesses], axis=0) for side in (a, b)]
+    sides = []
+    for side, seconds in zip((a, b), witness_s, strict=True):
+        units = side.wall_s.sum() / seconds.sum()
+        error = _mean(side.wall_s - units * seconds)[1] / seconds.mean()
+        sides.append((float(units * witness_s[0].mean()), float(error * witness_s[0].mean())))
+    return _change(sides[0], sides[1])
 
 
 def _rows(a: dict[str, tuple[float, float]], b: dict[str, tuple[float, float]]) -> list[Record]:
@@ -92,32 +125,33 @@ def _rows(a: dict[str, tuple[float, float]], b: dict[str, tuple[float, float]]) 
 
 def compare(first: RunData, second: RunData, limits: Thresholds, fail_above: float | None = None) -> Record:
     a, b = _Side(first, "A"), _Side(second, "B")
-    machine = _machine_factor(a, b)
-    per_step, per_sample = _change(a.step, b.step, machine), None
-    if a.samples and b.samples:
-        per_sample = _change(
-            (a.step[0] / a.samples, a.step[1] / a.samples), (b.step[0] / b.samples, b.step[1] / b.samples), machine
-        )
-    by_sample = bool(a.samples and b.samples and abs(b.samples / a.samples - 1) > _LEAST_CHANGE)
-    deciding = per_sample if per_sample and by_sample else per_step
+    samples = (a.samples, b.samples) if a.samples and b.samples else None
+    per_step, per_sample = _change(a.step, b.step), samples and _change(a.step, b.step, samples)
+    by_sample = samples is not None and abs(samples[1] / samples[0] - 1) > _LEAST_CHANGE
+    results = {"per_step": per_step, "per_sample": per_sample, "at_equal_speed": None}
+    decided_by = "per_sample" if by_sample else "per_step"
+    machine, witnesses = (1.0, []) if by_sample else _machine(a, b)
+    if witnesses and (abs(machine - 1) > _STEADY or per_step["high"] - per_step["change"] > _STEADY):
+        decided_by = "at_equal_speed"
+        results[decided_by] = _at_equal_speed(a, b, witnesses)
+    deciding = results[decided_by] or per_step
     actions = _rows(a.actions, b.actions)
     for row in actions:
         row["name"], row["label"] = (b.names | a.names)[row["name"]]
-    direction = 1 if per_step["change"] >= 0 else -1
+    direction = 1 if (per_step if by_sample else deciding)["change"] >= 0 else -1
     before, after = ({(each.kind, each.culprit) for each in diagnose(run, limits)} for run in (first, second))
     differences = _differences(first, second)
     return {
         "a": None if first.folder is None else str(first.folder),
         "b": None if second.folder is None else str(second.folder),
         "verdict": deciding["verdict"],
-        "decided_by": "per_sample" if by_sample else "per_step",
+        "decided_by": decided_by,
         "regression": fail_above is not None and deciding["low"] > fail_above,
         "fail_above": fail_above,
         "culprit": None
         if deciding["verdict"] == "no clear difference"
-        else max(actions, key=lambda row: direction * row["change_s"])["label"],
-        "per_step": per_step,
-        "per_sample": per_sample,
+        else max(actions, key=lambda row: direction * (row["b_s"] / machine - row["a_s"]))["label"],
+        **results,
         "machine_factor": machine,
         "phases": _rows(a.phases, b.phases),
         "actions": [row for row in actions if parse(row["name"]).kind != "Profiler"],
@@ -162,10 +196,10 @@ def _warnings(
         yield f"Steps are not comparable ({a.samples:.0f} samples in A, {b.samples:.0f} in B): time per sample decides."
     if first.lead.state["host"] != second.lead.state["host"]:
         yield f"The runs are from different hosts: {first.lead.state['host']} and {second.lead.state['host']}."
-    if abs(machine - 1) > 0.05:
+    if abs(machine - 1) > _STEADY:
         yield (
-            f"Everything, Lightning's own loop included, is {abs(machine - 1):.0%} "
-            f"{'slower' if machine > 1 else 'faster'} in B. That points to the machine, so the interval allows for it."
+            f"Most of a step, Lightning's own loop included, is {abs(machine - 1):.0%} "
+            f"{'slower' if machine > 1 else 'faster'} in B. That points to the machine, so the verdict leaves it out."
         )
     between_s = (b.loop_s - b.step[0]) - (a.loop_s - a.step[0])
     if abs(between_s) > 0.2 * a.loop_s and abs(between_s) * b.steps.count > 1:

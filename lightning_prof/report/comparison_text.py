@@ -36,7 +36,7 @@ def tables(comparison: Record) -> list[tuple[list[str], list[list[str]]]]:
             f"{row['change']:+.1%}",
             f"{row['low']:+.1%} to {row['high']:+.1%}",
         ]
-        for name in ("per_step", "per_sample")
+        for name in ("per_step", "per_sample", "at_equal_speed")
         if (row := comparison[name])
     ]
     found = [(["Steady state", "A", "B", "change", "95% interval"], totals)]

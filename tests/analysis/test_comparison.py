@@ -61,6 +61,28 @@ def test_a_slower_machine_is_no_regression():
     assert "40% slower" in result["warnings"][0]
 
 
+def test_a_slowdown_is_found_on_a_machine_that_changes_speed():
+    def on_machine(speed, planted_s):
+        costs = {FETCH["train"]: 0.0005, FORWARD: 0.0065, BACKWARD: 0.013, HOOK: planted_s}
+        return Script().train(100, {name: lambda step, s=s: s * speed(step) for name, s in costs.items()}).run()
+
+    result = versus(on_machine(lambda step: 1.6 if step > 30 else 1, 0), on_machine(lambda step: 1, 0.006))
+    assert result["per_step"]["change"] < 0
+    assert result["at_equal_speed"]["change"] == pytest.approx(0.3, abs=0.02)
+    assert (result["regression"], result["culprit"]) == (True, "Plots.on_train_batch_end")
+
+
+def test_a_change_in_the_whole_model_is_not_taken_for_the_machine():
+    def model(factor):
+        return (
+            Script()
+            .train(100, {FORWARD: 0.0065 * factor, BACKWARD: 0.013 * factor, "run_training_batch": 0.0005})
+            .run()
+        )
+
+    assert [versus(model(1), model(factor))["verdict"] for factor in (0.92, 1.3)] == ["faster", "slower"]
+
+
 def test_runs_of_other_models_get_a_warning_and_short_ones_an_error():
     assert (
         "model is Net in A and Other in B"
