@@ -23,7 +23,7 @@ from lightning_prof.capture.folded import folded_stacks
 from lightning_prof.capture.operators import ACTION, MODULE, STEP, Digest
 from lightning_prof.capture.tool import Tool
 from lightning_prof.recording import faults
-from lightning_prof.recording.pauses import CompileCallbacks
+from lightning_prof.recording.pauses import CompileCallbacks, has_compiled
 from lightning_prof.recording.recorder import Hooks
 from lightning_prof.store.run import Record
 
@@ -57,9 +57,12 @@ class ModuleRanges:
         warnings.filterwarnings("ignore", _HOOK_WARNING)
         self._filter = warnings.filters[0]
         self._handles: list[Any] = []
-        self._hook()
         # Code that is compiled while global hooks exist is guarded on them, and would compile again without them.
-        self._compiles = CompileCallbacks(self._unhook, self._hook)
+        # Older torch guards on their absence too, so there they must stay away from a job that compiles.
+        tolerant = torch.__version__ >= "2.9"
+        self._compiles = CompileCallbacks(self._unhook, self._hook if tolerant else self._unhook)
+        if tolerant or not has_compiled():
+            self._hook()
 
     def _hook(self, *_: object) -> None:
         self._unhook()

@@ -91,6 +91,10 @@ class CompileCallbacks:
         return getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
 
 
+def has_compiled() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
 class Dynamo:
     """Times `torch.compile`."""
 

@@ -19,6 +19,11 @@ from lightning_prof.report import capture_text
 WINDOW = {"wait": 1, "warmup": 1, "active": 2, "repeat": 1}
 
 
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    torch.compiler.reset()
+
+
 def modules(profiler):
     return {row["name"]: row for row in profiler.run.to_dict()["modules"]}
 
@@ -66,6 +71,8 @@ def twice_backward(inner, rows):
     ids=["custom function", "shared module", "reentrant checkpoint", "checkpoint", "double backward"],
 )
 def test_backward_time_lands_on_the_module_that_made_it(call, sleeps, with_stack):
+    if with_stack and torch.__version__ < "2.9":
+        pytest.skip("this torch's Python tracer fails an assertion of its own in custom backward functions")
     fit(profiler := PyTorchProfiler(schedule=WINDOW, with_stack=with_stack), Toy(Wrapping(call)), batches=4)
     found = modules(profiler)
     assert found["net.inner.1"]["backward_s"] >= 2 * sleeps * 0.05
