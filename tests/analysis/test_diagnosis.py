@@ -212,6 +212,12 @@ def test_steps_that_grow_slower(name, culprit):
     assert finding["saving_s"] == pytest.approx(4, rel=0.1)
 
 
+@pytest.mark.parametrize("busy", [range(60), range(90, 200)], ids=["at first", "later"])
+def test_steps_that_grow_slower_are_found_on_a_busy_machine(busy):
+    costs = {FORWARD: lambda step: 0.0065 + step * 0.0002, BACKWARD: lambda step: 0.06 if step in busy else 0.013}
+    assert [each["kind"] for each in Script().train(200, costs).findings()] == ["slowdown"]
+
+
 def test_a_leak_comes_first_with_its_rate_and_its_deadline():
     findings = Script().train(200, {HOOK: 0.02}).memory(lambda share: 500 + 400 * share).findings()
     assert [each["kind"] for each in findings] == ["memory_leak", "callback"]

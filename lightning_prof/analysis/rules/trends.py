@@ -26,23 +26,26 @@ def slowdown(job: Job) -> Iterator[Finding]:
     nodes, matrix = nodes[own], matrix[rows][:, own]
     blocks = np.array([np.median(block, axis=0) for block in np.array_split(matrix, _BLOCKS)])
     totals = blocks.sum(axis=1)
-    column = int((blocks[-2:].min(axis=0) - blocks[:2].max(axis=0)).argmax())
-    if totals[-2:].min() < limits.slowdown_factor * totals[:2].mean():
-        return
     # A machine that gets busy slows all actions alike, and at once. A real cause is in one action, or is gradual.
-    rest = totals - blocks[:, column]
-    beyond_rest_s = blocks[-2:, column].min() - blocks[0, column] * max(1, rest[-2:].mean() / max(rest[0], 1e-9))
-    gradual = totals[-1] >= 2 * totals[0] and (np.diff(totals) > 0.04 * totals[1:]).sum() >= _BLOCKS - 2
-    if not gradual and beyond_rest_s < max((limits.slowdown_factor - 1) * totals[0], blocks[0, column] / 2):
+    rests = totals[:, None] - blocks
+    busier = np.maximum(1, rests[-2:].mean(axis=0) / np.maximum(rests[0], 1e-9))
+    beyond_rest_s = blocks[-2:].min(axis=0) - blocks[0] * busier
+    column = int(beyond_rest_s.argmax())
+    if totals[-1] >= 2 * totals[0] and (np.diff(totals) > 0.04 * totals[1:]).sum() >= _BLOCKS - 2:
+        column, grown = int((blocks[-1] - blocks[0]).argmax()), matrix.sum(axis=1)
+    elif beyond_rest_s[column] >= max((limits.slowdown_factor - 1) * totals[0], blocks[0, column] / 2):
+        grown = matrix[:, column]
+    else:
         return
-    start_s = np.median(matrix[: max(5, len(matrix) // 20)].sum(axis=1))
-    saving_s = float((totals.mean() - min(start_s, totals[0])) * steps.count)
+    usual_s = [np.median(block) for block in np.array_split(grown, _BLOCKS)]
+    start_s = min(np.median(grown[: max(5, len(grown) // 20)]), usual_s[0])
+    saving_s = float((np.mean(usual_s) - start_s) * steps.count)
     if not job.matters(saving_s):
         return
     culprit = job.tree.own_name(nodes[column])
     evidence = (
-        f"Steps grow slower, from {duration(totals[0])} to {duration(totals[-1])}: {culprit} goes from "
-        f"{duration(blocks[0, column])} to {duration(blocks[-1, column])}."
+        f"Steps grow slower: {culprit} goes from {duration(blocks[0, column])} to {duration(blocks[-1, column])}, "
+        f"and a whole step from {duration(totals[0])} to {duration(totals[-1])}."
     )
     advice = (
         "Look for something that grows there, such as a list, a cache or a graph that is kept. Compare "
