@@ -17,6 +17,8 @@ endef
 # Without these, a Trainer beside torch_xla asks a cloud metadata server.
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH=$(CURDIR) $(CACHE)/xla/bin/python
 
+SLOW ?= cli profilers/test_ranks.py test_examples.py test_wheel.py
+
 .PHONY: demo test lint test-xla test-oldest test-gpu bench bench-peer bench-xla xla-environment
 
 .venv/demo: pyproject.toml
@@ -46,16 +48,16 @@ test-gpu: .venv/dev
 xla-environment:
 	$(call environment,xla,$(call python,3.12),torch==2.9.0 torch_xla==2.9.0 xprof)
 
-# The rest of the suite follows, on an older torch and a newer Python. It needs processes of its own: autograd
-# refuses a device that appears after its first backward pass.
+# The rest of the suite follows, on an older torch and a newer Python, without the files that start many processes
+# (SLOW= adds them). It needs a process of its own: autograd refuses a device that appears after its first backward.
 test-xla: xla-environment
 	$(XLA) -m pytest -m xla --require xla $(PYTEST)
-	$(XLA) -m pytest -m "not xla" -n 2 $(PYTEST)
+	$(XLA) -m pytest -m "not xla" -n 2 $(SLOW:%=--ignore=tests/%) $(PYTEST)
 
 # The least versions that pyproject.toml allows.
 test-oldest:
 	$(call environment,oldest,$(call python,3.10),-c .ci/oldest.txt)
-	PYTHONPATH=$(CURDIR) $(CACHE)/oldest/bin/python -m pytest -n 2 $(PYTEST)
+	PYTHONPATH=$(CURDIR) $(CACHE)/oldest/bin/python -m pytest -n 2 $(SLOW:%=--ignore=tests/%) $(PYTEST)
 
 OURS := ours:SimpleProfiler capture:sample capture:python capture:torch
 THEIRS := lightning:SimpleProfiler lightning:AdvancedProfiler lightning:PyTorchProfiler
