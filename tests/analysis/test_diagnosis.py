@@ -49,6 +49,7 @@ HEALTHY = {
     },
     "accumulation": {"optimizer_step": every(8, 0.03)},
     "a slow update under accumulation": {"optimizer_step": every(16, 0.6)},
+    "steps that alternate": {FORWARD: every(2, 0.03, 0.005)},
     "one full collection": {(FORWARD, "[Python]gc"): at(50, 0.6)},
 }
 

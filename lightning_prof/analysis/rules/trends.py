@@ -15,6 +15,13 @@ _BLOCKS = 8
 _LEAST_SAMPLES = 8
 
 
+def _middle(rows: Array) -> Array:
+    """The mean without the outer fifths. A median would jump between the two kinds of steps that alternate."""
+    cut = len(rows) // 5
+    mean: Array = np.sort(rows, axis=0)[cut : len(rows) - cut].mean(axis=0)
+    return mean
+
+
 def slowdown(job: Job) -> Iterator[Finding]:
     steps, limits = job.loops.get(job.run.main_loop), job.limits
     if steps is None or steps.steady.sum() < limits.trend_steps:
@@ -24,7 +31,7 @@ def slowdown(job: Job) -> Iterator[Finding]:
     # Rows that are in the sample only because they are the first or the slowest would bend the trend.
     rows = steps.steady & (steps.weights == steps.weights.max())
     nodes, matrix = nodes[own], matrix[rows][:, own]
-    blocks = np.array([np.median(block, axis=0) for block in np.array_split(matrix, _BLOCKS)])
+    blocks = np.array([_middle(block) for block in np.array_split(matrix, _BLOCKS)])
     totals = blocks.sum(axis=1)
     # A machine that gets busy slows all actions alike, and at once. A real cause is in one action, or is gradual.
     rests = totals[:, None] - blocks
@@ -37,8 +44,8 @@ def slowdown(job: Job) -> Iterator[Finding]:
         grown = matrix[:, column]
     else:
         return
-    usual_s = [np.median(block) for block in np.array_split(grown, _BLOCKS)]
-    start_s = min(np.median(grown[: max(5, len(grown) // 20)]), usual_s[0])
+    usual_s = [_middle(block) for block in np.array_split(grown, _BLOCKS)]
+    start_s = min(float(_middle(grown[: max(5, len(grown) // 20)])), float(usual_s[0]))
     saving_s = float((np.mean(usual_s) - start_s) * steps.count)
     if not job.matters(saving_s):
         return
