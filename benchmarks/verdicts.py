@@ -69,7 +69,7 @@ def with_hook(name, hook):
 
 
 def sleeping(seconds):
-    return lambda self, *args, **kwargs: time.sleep(seconds(self)) or (args[0] if args else None)
+    return lambda self, *args, **kwargs: time.sleep(seconds(self))
 
 
 class Remote(pl.loggers.logger.DummyLogger):
@@ -141,7 +141,7 @@ JOBS = {
         ("loader_startup", "Patches"),
     ),
     "slow_transfer": (
-        lambda: fit(with_hook("on_after_batch_transfer", sleeping(lambda _: 0.01))),
+        lambda: fit(with_hook("on_after_batch_transfer", lambda self, batch, index: time.sleep(0.01) or batch)),
         ("transfer", "after"),
     ),
     "slow_epoch_end": (
