@@ -148,4 +148,5 @@ def phase_in_context(action: Action, enclosing: str, validating: bool) -> str:
     """The phase of an action's self time. `validating` is true inside the validation loop of a fit."""
     if action.phase is None:
         return enclosing
-    return "validation" if validating and action.phase in _PART_OF_VALIDATION else action.phase
+    is_validation = validating and action.phase in _PART_OF_VALIDATION and action.kind != "Profiler"
+    return "validation" if is_validation else action.phase

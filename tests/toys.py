@@ -66,6 +66,16 @@ class Toy(Steps, pl.LightningModule):
     pass
 
 
+class Manual(Toy):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.loss("train", batch))
+        self.optimizers().step()
+
+
 def doing(work, net=None):
     """A model that calls `work(loop, index)` in each step."""
     model = Toy(net)

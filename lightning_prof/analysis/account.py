@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from lightning_prof.actions import PHASES, STEP_HOOKS
+from lightning_prof.actions import PHASES, STEP_HOOKS, parse
 from lightning_prof.store.run import Node, Part, Record
 from lightning_prof.store.table import Array
 
@@ -91,6 +91,10 @@ class Tree:
     def self_s(self, nodes: Iterable[int]) -> float:
         return sum(self.nodes[index].self_ns for index in nodes) / 1e9
 
+    def calls(self, name: str) -> int:
+        """Of an action, wherever it ran; at least 1, so that one which never ended has a mean."""
+        return max(1, sum(node.calls for node in self.nodes if node.name == name))
+
     def largest(self, nodes: Iterable[int]) -> int:
         return max(nodes, key=lambda index: self.nodes[index].self_ns)
 
@@ -109,3 +113,8 @@ class Tree:
         if action.kind == "Strategy" and action.hook in (*STEP_HOOKS, "backward") and model:
             return f"{model}.{action.hook}"
         return action.short or "the Trainer's own set-up"
+
+    def own_name_of(self, name: str) -> str:
+        """An action in the user's own names, at the place where it took longest."""
+        nodes = self.select(lambda node: node.name == name)
+        return self.own_name(self.largest(nodes)) if nodes else parse(name).short

@@ -32,7 +32,6 @@ _RULES = (
     trends.slow_spell,
 )
 _ENDS_THE_JOB = ("hang", "memory_leak")
-_FEW_STALLS = 3
 
 
 def diagnose(run: RunData, limits: Thresholds) -> list[Finding]:
@@ -91,7 +90,7 @@ def _precedence(finding: Finding, found: list[Finding]) -> int:
         return 0 if finding.rank is not None or not rivals else 3
     if finding.kind == "stall":  # one slow call is a stall; a callback that is slow every 50 steps is a slow callback
         by_nature = any(other.kind in ("gc", "checkpoint", "setup") for other in rivals)
-        return 1 if explains_most and finding.occurrences <= _FEW_STALLS and not by_nature else 4
+        return 1 if explains_most and finding.exceptional and not by_nature else 4
     if finding.kind == "slowdown":
         return 1 if explains_most else 4
     return 5 if finding.kind == "device_idle" else 2

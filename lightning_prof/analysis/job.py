@@ -24,10 +24,10 @@ class Finding:
     rank: int | None = None  # None: the job as a whole
     capture: str | None = None  # the path of a capture that shows more
     causes: frozenset[str] = frozenset()  # the actions whose time it explains, so that no other finding repeats it
-    occurrences: int = 0  # of a stall
+    exceptional: bool = False  # a stall that came only a few times, in an action that is usually quick
 
     def to_dict(self) -> Record:
-        return {name: value for name, value in vars(self).items() if name not in ("causes", "occurrences")}
+        return {name: value for name, value in vars(self).items() if name not in ("causes", "exceptional")}
 
 
 class Job:
@@ -36,6 +36,7 @@ class Job:
     def __init__(self, run: RunData, part: Part, limits: Thresholds) -> None:
         self.run, self.part, self.limits = run, part, limits
         self.settings = part.settings
+        self.model: str = self.settings.get("model", "the model")
         self.wall_s = part.wall_s
         self.rank = part.rank if run.world_size > 1 else None
 
@@ -72,6 +73,9 @@ class Job:
             in_action_s = self.tree.self_s(index for index in nodes if self.tree.nodes[index].name == name)
             total_s -= in_action_s * figures["queued_ns"] / max(figures["host_ns"], 1)
         return total_s
+
+    def longest_s(self, action: str) -> float:
+        return max(((stats.max_ns or 0) / 1e9 for stats in self.part.actions if stats.name == action), default=0)
 
     def causes(self, nodes: Iterable[int]) -> frozenset[str]:
         return frozenset(self.tree.nodes[index].name for index in nodes)

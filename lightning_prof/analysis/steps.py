@@ -69,6 +69,13 @@ class Steps:
         rows = self.steady if self.steady.any() else np.ones(len(values), bool)
         return float(np.average(values[rows], weights=self.weights[rows])) if rows.any() else 0.0
 
+    def capture_cost_s(self) -> float:
+        """How much longer the captured steps took than as many of the others."""
+        if self.captured.all():
+            return 0.0
+        usual_s = np.median(self.wall_s[~self.captured])
+        return max(0.0, float((self.wall_s[self.captured] - usual_s) @ self.weights[self.captured]))
+
     def figures(self) -> Record:
         """Of the steady state. If every step was warm-up or captured there is none, and they are of all steps."""
         rows = self.steady if self.steady.any() else np.ones(len(self.rows), bool)

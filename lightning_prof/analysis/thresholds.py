@@ -33,11 +33,11 @@ class Thresholds:
     stall_always_s: float = 60.0
     # Trends need this many steady steps; the last steps must take this many times as long as the first.
     trend_steps: int = 40
-    slowdown_factor: float = 1.3
+    slowdown_factor: float = 1.2
     # Allocators and caches take some tens of megabytes to settle.
     leak_bytes: float = 64e6
     # A module's unexplained time, as a share of a traced step and in seconds a step.
-    hotspot_share: float = 0.25
+    hotspot_share: float = 0.15
     hotspot_s: float = 0.003
     # What one rank takes longer than the typical one, as a share of the latter's step. Jitter alone makes some
     # rank the last in every step, so lateness that moves between ranks has to be larger.

@@ -213,7 +213,7 @@ class Digest:
             return
         unexplained_ns: float = self_ns
         if _is_op(call.name):
-            module.operators += 1
+            module.operators += not call.backward  # one call of a recurrent layer has thousands in backward
             elements = sum(math.prod(shape) for shape in call.event.shapes() if shape and isinstance(shape[0], int))
             explained_ns = call.flops / _SLOWEST_FLOPS_PER_NS + elements * _MOST_NS_PER_ELEMENT
             known = elements and not _UNKNOWN.search(call.name)

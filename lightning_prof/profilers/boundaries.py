@@ -20,7 +20,7 @@ from lightning_prof.actions import loop_action
 from lightning_prof.profilers import settings
 from lightning_prof.profilers.batches import batch_size
 from lightning_prof.profilers.communication import time_communication, time_gradient_sync
-from lightning_prof.profilers.namespaces import TUNERS
+from lightning_prof.profilers.namespaces import CSV_LOGGERS, TENSORBOARD_LOGGERS, TUNERS
 from lightning_prof.profilers.stage import Stage
 from lightning_prof.profilers.wrappers import Wrappers
 
@@ -60,6 +60,8 @@ class Boundaries:
             if hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):  # from Lightning 2.5.2
                 self._time(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", "[Communication]batch_broadcast")
         stage.settings.update(settings.of_trainer(trainer))
+        savers = {each["name"] for each in stage.settings["checkpoints"]}
+        self._session.recorder.ledger.nesting.checkpoint_callbacks = savers
 
     def _time(self, owner: Any, method_name: str, action: str) -> None:
         span, session = self._session.recorder.span, self._session
@@ -258,14 +260,14 @@ def log_dir(trainer: Any) -> str:
     if not trainer.loggers:
         return str(trainer.default_root_dir)
     logger = trainer.loggers[0]
-    versioned = any(base.__name__ in ("TensorBoardLogger", "CSVLogger") for base in type(logger).__mro__)
+    versioned = isinstance(logger, (*CSV_LOGGERS, *TENSORBOARD_LOGGERS))
     return str((logger.log_dir if versioned else logger.save_dir) or trainer.default_root_dir)
 
 
 def open_csv_loggers(trainer: Any) -> None:
     """A CSVLogger warns that it deletes old logs if its folder is not empty, so it has to be there before we are."""
     for logger in getattr(trainer, "loggers", ()):
-        if any(base.__name__ == "CSVLogger" for base in type(logger).__mro__):
+        if isinstance(logger, CSV_LOGGERS):
             with contextlib.suppress(Exception):  # Lightning asks again in a moment, and the error is its to raise
                 _ = logger.experiment
 

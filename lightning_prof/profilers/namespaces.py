@@ -18,6 +18,8 @@ def _packages() -> list[Any]:
 PACKAGES = _packages()
 PASS_THROUGH = tuple(package.profilers.PassThroughProfiler for package in PACKAGES)
 CHECKPOINTS = tuple(package.callbacks.Checkpoint for package in PACKAGES)
+CSV_LOGGERS = tuple(package.loggers.CSVLogger for package in PACKAGES)
+TENSORBOARD_LOGGERS = tuple(package.loggers.TensorBoardLogger for package in PACKAGES)
 TUNERS = tuple(getattr(each.callbacks, name) for each in PACKAGES for name in ("BatchSizeFinder", "LearningRateFinder"))
 MISCONFIGURATION = tuple(package.utilities.exceptions.MisconfigurationException for package in PACKAGES)
 

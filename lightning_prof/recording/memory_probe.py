@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import ctypes
+import time
 from collections.abc import Callable
 
 import psutil
@@ -14,6 +16,33 @@ from lightning_prof.recording.session import Session
 _AFTER_STEPS = 10
 _FIRST_GROWTH_BYTES = 48e6  # and again at each doubling
 _PROBED_STEPS = 32
+_KEPT_ACTIONS = 24
+_LOOP = "run_training_epoch"  # what was open before the probe began
+_LONGEST_READING_NS = 500_000
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
+def _heap_gauge() -> Callable[[], int] | None:
+    """Bytes in use according to glibc. Resident memory rises only when the heap is full, in whichever action."""
+    try:
+        read = ctypes.PYFUNCTYPE(_MallocInfo)(("mallinfo2", ctypes.CDLL(None)))
+    except (AttributeError, OSError, TypeError):  # another C library
+        return None
+
+    def in_use_bytes() -> int:
+        info = read()
+        return int(info.uordblks + info.hblkhd)
+
+    in_use_bytes()
+    started_ns = time.thread_time_ns()
+    in_use_bytes()  # it walks the free lists, which can be long
+    return in_use_bytes if time.thread_time_ns() - started_ns < _LONGEST_READING_NS else None
 
 
 class MemoryProbe(Observer):
@@ -25,10 +54,10 @@ class MemoryProbe(Observer):
         self._baseline_bytes: int | None = None
         self._growth_bytes = _FIRST_GROWTH_BYTES
         self._open: list[str] = []
-        self._gains: collections.Counter[str] = collections.Counter()
-        self._last_bytes = self._steps = 0
-        self._result: dict[str, float] = {}
-        session.sections["memory_gains"] = lambda: self._result
+        self._gauges: dict[str, Callable[[], int]] = {}  # by the key of the state that each fills
+        self._gains: dict[str, collections.Counter[str]] = {}
+        self._last_bytes: dict[str, int] = {}
+        self._steps = 0
 
     def consider(self, rss_bytes: int) -> None:
         """On the monitor's thread."""
@@ -41,15 +70,18 @@ class MemoryProbe(Observer):
 
     def _start(self) -> None:
         if self not in self._session.recorder.observers:
-            self._gains, self._open, self._steps = collections.Counter(), [], 0
-            self._last_bytes = self._process.memory_info().rss
+            # Python's small objects, and all of another allocator's, show only in resident memory.
+            self._gauges = {"memory_gains": lambda: self._process.memory_info().rss}
+            if (heap := _heap_gauge()) is not None:
+                self._gauges["heap_gains"] = heap
+            self._gains, self._open, self._steps = {key: collections.Counter() for key in self._gauges}, [_LOOP], 0
+            self._last_bytes = {key: gauge() for key, gauge in self._gauges.items()}
             self._session.recorder.attach(self)
 
     def _read(self) -> None:
-        rss_bytes = self._process.memory_info().rss
-        if self._open:
-            self._gains[self._open[-1]] += rss_bytes - self._last_bytes
-        self._last_bytes = rss_bytes
+        for key, gauge in self._gauges.items():
+            before, self._last_bytes[key] = self._last_bytes[key], gauge()
+            self._gains[key][self._open[-1]] += self._last_bytes[key] - before
 
     def watch(self, action: Action) -> Hooks | None:
         def started() -> None:
@@ -63,8 +95,16 @@ class MemoryProbe(Observer):
 
         return started, stopped
 
-    def end_step(self, loop: str, step: int) -> None:
-        self._steps += 1
+    def begin_step(self, loop: str, step: int) -> None:
+        # From one step's start to another's, so that all which a step takes and gives back is in the sum.
         if self._steps == _PROBED_STEPS:
-            self._result = {name: gain / self._steps for name, gain in self._gains.most_common(8) if gain > 0}
+            self._read()
+            for key, gains in self._gains.items():
+                self._session.sections[key] = _largest(gains, self._steps).copy
             self._session.recorder.detach(self)
+        self._steps += 1
+
+
+def _largest(gains: collections.Counter[str], steps: int) -> dict[str, float]:
+    names = sorted(gains, key=lambda name: -abs(gains[name]))[:_KEPT_ACTIONS]
+    return {name: gains[name] / steps for name in names if gains[name]}

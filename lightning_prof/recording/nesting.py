@@ -84,6 +84,7 @@ class Nesting:
         self.nodes = [Node(-1, -1, root_phase, "", False)]
         self.slot_of_series: list[int] = []
         self.start = State()
+        self.checkpoint_callbacks: set[str] = set()  # a subclass's name need not tell
         self._series_ids: dict[tuple[int, str], int] = {}
         self._faults = faults
         self._kind_ids: dict[tuple[str, str | None], int] = {}
@@ -101,7 +102,8 @@ class Nesting:
             if name not in self._slots:
                 self._slots[name] = len(self.names)
                 self.names.append(name)
-            self.kinds.append(Kind(action, phase, self._slots[name]))
+            saves = action.phase == "callbacks" and action.owner in self.checkpoint_callbacks
+            self.kinds.append(Kind(action, phase or ("checkpoint" if saves else None), self._slots[name]))
             self._kind_ids[name, phase] = len(self.kinds) - 1
         return self._kind_ids[name, phase]
 

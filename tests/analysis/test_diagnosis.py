@@ -134,10 +134,35 @@ def test_a_slow_callback_is_one_finding(cost):
     )
 
 
+def test_a_hook_that_is_slow_now_and_then_shows_its_longest_call():
+    (finding,) = Script().train(200, {HOOK: every(20, 0.3, 1e-5)}).findings()
+    assert "200 calls of 15.0 ms on average, and of up to 300 ms" in finding["evidence"]
+
+
+def test_a_hook_that_runs_once_is_not_told_to_run_less_often():
+    script = Script()
+    script.spend("[Callback]Download.on_train_start", 5)
+    assert only(script.train(), "callback", "Download.on_train_start")["advice"].startswith("Cache its result")
+
+
 def test_a_slow_checkpoint_is_no_callback_and_no_stall():
     finding = only(Script(checkpoints=[CHECKPOINT]).train(1200, {SAVE: every(20, 1)}), "checkpoint", "ModelCheckpoint")
     assert finding["advice"] == "Set every_n_train_steps=1200 (it is 20)."
     assert finding["saving_s"] == pytest.approx(59)
+
+
+def test_writing_in_the_background_is_not_advised_for_a_slow_hook():
+    script = Script(checkpoints=[CHECKPOINT], checkpoint_io="TorchCheckpointIO")
+    (finding,) = script.train(200, {(*SAVE, "[LightningModule]Net.on_save_checkpoint"): every(20, 1)}).findings()
+    assert finding["advice"] == "Set every_n_train_steps=200 (it is 20). Or make Net.on_save_checkpoint cheaper."
+
+
+def test_a_logger_that_is_slow_in_each_of_a_few_calls_is_no_stall():
+    script = Script()
+    script.train(50, {LOG: every(50, 0.6)}, epochs=3, after_epoch=lambda: script.spend(LOG, 0.6))
+    finding = only(script, "logging", "WandbLogger.log_metrics")
+    assert ("6 calls of 600 ms" in finding["evidence"], finding["saving_s"]) == (True, pytest.approx(3.6))
+    assert "another thread" in finding["advice"]
 
 
 def test_a_slow_logger():
@@ -176,6 +201,32 @@ def test_set_up_matters_only_when_long_and_large(seconds, steps, found):
     script = Script()
     script.spend("[LightningDataModule]Data.setup", seconds)
     assert [each["culprit"] for each in script.train(steps).findings()] == ["Data.setup"] * found
+
+
+def test_set_up_names_each_slow_hook_and_sums_them():
+    script = Script()
+    for hook, seconds in (("prepare_data", 3), ("setup", 5), ("configure_optimizers", 0.1)):
+        script.spend(f"[LightningModule]Net.{hook}", seconds)
+    finding = only(script.train(), "setup", "Net.setup")
+    assert (finding["evidence"].split(": ")[1], finding["saving_s"]) == (
+        "Net.setup, 5.00 s; Net.prepare_data, 3.00 s.",
+        8,
+    )
+
+
+def test_a_capture_does_not_make_validation_look_slow():
+    class EveryOther:
+        def before_step(self, loop):
+            script.spend("[Profiler]capture", 0.3)
+            return loop.count % 2
+
+        def after_step(self, loop, had_batch):
+            pass
+
+    script = Script()
+    script.session.gate, script.session.loops["validate"].gate_at = EveryOther(), 0
+    script.train(100, after_epoch=lambda: script.validate(10, {VALIDATE: every(2, 0.5, 0.0065)}))
+    assert (script.findings(), script.run().to_dict()["phases"]["other"]) == ([], 3)
 
 
 def test_garbage_collection():
@@ -217,6 +268,27 @@ def test_steps_that_grow_slower(name, culprit):
 def test_steps_that_grow_slower_are_found_on_a_busy_machine(busy):
     costs = {FORWARD: lambda step: 0.0065 + step * 0.0002, BACKWARD: lambda step: 0.06 if step in busy else 0.013}
     assert [each["kind"] for each in Script().train(200, costs).findings()] == ["slowdown"]
+
+
+def test_steps_that_grow_with_their_batches_are_no_slowdown():
+    script = Script()
+
+    def forward(step):
+        script.session.samples = 8 + step
+        return 0.0002 * (8 + step)
+
+    assert script.train(200, {FORWARD: forward}).findings() == []
+
+
+@pytest.mark.parametrize(
+    ("leaks", "culprit"),
+    [(FORWARD, "Net.training_step"), (DATA, "Crops.__getitem__"), (HOOK, "Plots.on_train_batch_end")],
+)
+def test_a_leak_is_told_from_memory_that_is_given_back(leaks, culprit):
+    gains = {FORWARD: 80e6, BACKWARD: -80e6, DATA: 2e6, "run_training_epoch": -2e6, HOOK: 0}
+    script = Script().train(200, {HOOK: 1e-5}).memory(lambda share: 500 + 400 * share)
+    script.session.sections["heap_gains"] = {**gains, leaks: gains[leaks] + 2e6}.copy
+    only(script, "memory_leak", culprit)
 
 
 def test_a_leak_comes_first_with_its_rate_and_its_deadline():

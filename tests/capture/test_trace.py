@@ -89,6 +89,17 @@ def test_a_module_that_sleeps_is_a_hotspot_and_a_large_one_is_not():
     assert "hotspot" not in [each["kind"] for each in profiler.run.to_dict()["findings"]]
 
 
+def test_a_recurrent_layer_is_one_operator_however_many_its_backward_has():
+    class Recurrent(nn.GRU):
+        def forward(self, rows):
+            return super().forward(rows.expand(100, -1, -1))[0]
+
+    fit(profiler := PyTorchProfiler(schedule=WINDOW), Toy(nn.Sequential(Recurrent(8, 4))))
+    part = profiler.run.lead
+    (module,) = [row for row in part.read_result(part.state["captures"][0])["modules"] if row["name"] == "net.0"]
+    assert 0 < module["operators"] < 20
+
+
 def test_memory_and_flops_are_there_only_when_asked_for():
     fit(profiler := PyTorchProfiler(schedule=WINDOW, profile_memory=True, with_flops=True))
     assert modules(profiler)["net.2"]["flops"] == 2 * 3 * (2 * 4 * 16 * 2)  # two steps; forward and two gradients

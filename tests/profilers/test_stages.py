@@ -14,7 +14,7 @@ import torch
 from pytorch_lightning.tuner import Tuner
 from synthetic import Clock
 from torch.utils.data import DataLoader, IterableDataset
-from toys import STEP, Toy, actions, doing, eventually, fit, loader, python, trainer, weights
+from toys import STEP, Manual, Toy, actions, doing, eventually, fit, loader, python, trainer, weights
 
 from lightning_prof import AdvancedProfiler, Capture, Profiler, ProfilerCallback, PyTorchProfiler, SimpleProfiler, load
 from lightning_prof.recording import durations
@@ -127,16 +127,6 @@ class Stream(IterableDataset):
         return iter(torch.ones(5, 4, 8))
 
 
-class Manual(Toy):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, index):
-        self.manual_backward(self.loss("train", batch))
-        self.optimizers().step()
-
-
 class TakesTheIterator(Toy):
     def training_step(self, dataloader_iter):
         return self.loss("train", next(dataloader_iter)[0])
@@ -167,6 +157,15 @@ def test_steps_are_counted_in_batches(make, model, data, options, expected):
 def test_manual_backward_is_backward():
     fit(profiler := SimpleProfiler(), Manual())
     assert actions(profiler.run)["[Strategy]SingleDeviceStrategy.backward"]["count"] == 6
+
+
+def test_a_checkpoint_callback_of_any_name_is_in_the_checkpoint_phase():
+    class Uploader(pl.callbacks.ModelCheckpoint):
+        pass
+
+    fit(profiler := SimpleProfiler(), callbacks=[Uploader()], enable_checkpointing=True)
+    hooks = [node for node in profiler.run.lead.nodes if node.action.short == "Uploader.on_train_batch_end"]
+    assert [node.phase for node in hooks] == ["checkpoint"]
 
 
 def test_a_resumed_run_counts_its_own_steps():

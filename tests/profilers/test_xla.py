@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from toys import STEP, Toy, capture_file, doing, loader, trainer, weights
+from toys import STEP, Manual, Toy, capture_file, doing, loader, trainer, weights
 
 from lightning_prof import Capture, ProfilerCallback, SimpleProfiler, XLAProfiler, record
 
@@ -49,16 +49,6 @@ def events(profiler):
 
 def step_numbers(profiler):
     return sorted(int(event["args"]["step_num"]) for event in events(profiler) if "step_num" in event.get("args", {}))
-
-
-class Manual(Toy):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, index):
-        self.manual_backward(self.loss("train", batch))
-        self.optimizers().step()
 
 
 @pytest.mark.skipif(HAS_XLA, reason="is about machines without torch_xla")

@@ -7,17 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_prof.actions import LOOPS, parse
+from lightning_prof.actions import LOOPS
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.units import duration, listed, number
 from lightning_prof.store.run import Record
 
 _MOST_STEPS = 0.8
-
-
-def _name(job: Job, action: str) -> str:
-    nodes = job.tree.select(lambda node: node.name == action)
-    return job.tree.own_name(job.tree.largest(nodes)) if nodes else parse(action).short
 
 
 def _launch_bound(device: Record) -> bool:
@@ -39,7 +34,7 @@ def cuda(job: Job) -> Iterator[Finding]:
         # The wait itself is the device's work. What it costs is the idle time that a full queue would have hidden.
         saving_s = min(idle_s, worst["waited_ns"] * scale)
         if job.matters(saving_s, limits.host_sync_idle_share):
-            culprit = _name(job, name)
+            culprit = job.tree.own_name_of(name)
             evidence = (
                 f"{culprit} waits {duration(worst['waited_ns'] / worst['syncs'] / 1e9)} for the GPU in most steps. "
                 f"The queue is then empty, and the GPU idles for {job.share(idle_s)}."
@@ -49,7 +44,7 @@ def cuda(job: Job) -> Iterator[Finding]:
             idle_s -= saving_s
     if job.matters(idle_s, limits.device_idle_share):
         name, worst = max(by_action.items(), key=lambda item: item[1]["idle_ns"])
-        culprit = _name(job, name)
+        culprit = job.tree.own_name_of(name)
         evidence = f"The GPU has nothing to do for {job.share(idle_s)}, mostly during {worst['phase']}: {culprit}."
         advice = f"Shorten that, or overlap it with the step. {job.python_capture()} shows what the host does."
         yield Finding("device_idle", culprit, evidence, advice, idle_s, causes=frozenset([name]))
@@ -63,10 +58,7 @@ def _small_batches(job: Job, steps_s: float) -> Iterator[Finding]:
     idle = 1 - float(np.median(busy)) / 100 if len(busy) else None
     if idle is not None and idle < 2 * job.limits.device_idle_share:
         return
-    culprit, batch = (
-        f"{job.settings.get('model', 'the model')}.training_step",
-        job.tree.loader("train").get("batch_size"),
-    )
+    culprit, batch = f"{job.model}.training_step", job.tree.loader("train").get("batch_size")
     evidence = f"The GPU finishes the kernels of {culprit} and of backward as fast as the host launches them"
     evidence += "." if idle is None else f", and is busy only {1 - idle:.0%} of the time."
     advice = (
@@ -85,7 +77,8 @@ def xla(job: Job) -> Iterator[Finding]:
         return
     figures = job.part.state["xla"]
     fallbacks = [name for name, _ in collections.Counter(figures["fallbacks"]).most_common()]
-    place = _name(job, max(figures["transfers"], key=figures["transfers"].get)) if figures["transfers"] else "The step"
+    transfers = figures["transfers"]
+    place = job.tree.own_name_of(max(transfers, key=transfers.get)) if transfers else "The step"
     evidence = (
         f"{place} makes the host wait for the device in each step: {number(rows['transfers'].mean())} transfers and "
         f"{number(rows['executions'].mean())} executions a step"

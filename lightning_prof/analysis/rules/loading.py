@@ -120,14 +120,15 @@ def loader_startup(job: Job) -> Iterator[Finding]:
             found.append((seconds * (passes - 1) / passes, seconds, passes, loop, starts + fetches))
     if not found or not job.matters(saving_s := sum(each[0] for each in found)):
         return
-    _, seconds, passes, loop, _ = max(found)
-    loader = tree.loader(loop)
-    culprit = loader.get("dataset", "the loader")
+    _, seconds, passes, loop, nodes = max(found)
+    loader, largest = tree.loader(loop), tree.largest(nodes)
+    is_built_anew = tree.nodes[largest].action.hook.endswith("_dataloader")
+    culprit = tree.own_name(largest) if is_built_anew else loader.get("dataset", "the loader")
     evidence = (
-        f"Starting loaders takes {job.share(sum(each[1] for each in found))}: the {loop} loader of {culprit} "
+        f"Starting loaders takes {job.share(sum(each[1] for each in found))}: the {loop} loader ({culprit}) "
         f"started {passes:,} times, at {duration(seconds / passes)} each."
     )
-    if loop == "train" and (every := job.settings.get("reload_dataloaders_every_n_epochs")):
+    if (loop == "train" or is_built_anew) and (every := job.settings.get("reload_dataloaders_every_n_epochs")):
         advice = f"reload_dataloaders_every_n_epochs={every} builds it anew: raise that, or set it to 0."
     elif loader.get("num_workers") and not loader["persistent_workers"]:
         loops = [each[3] for each in found if not tree.loader(each[3]).get("persistent_workers", True)]

@@ -28,7 +28,8 @@ def hotspot(job: Job) -> Iterator[Finding]:
             flops = f" and {number(module['flops'] / entry['steps'])} FLOPs" if module["flops"] else ""
             evidence = (
                 f"{module['name']} ({module['type']}) takes {duration(total_s)} of a {duration(result['step_s'])} "
-                f"traced step, mostly in {side}. Its {plural(operators, 'operator')}{flops} do not explain that."
+                f"traced step, mostly in {side}. Its arithmetic ({plural(operators, 'operator')}{flops}) does not "
+                "explain that."
             )
             advice = (
                 "Replace its Python loop with operators on whole tensors, or torch.compile it."

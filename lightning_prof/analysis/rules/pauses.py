@@ -22,7 +22,7 @@ def gc(job: Job) -> Iterator[Finding]:
         and not tree.enclosing(index, lambda node: node.phase == "compile" or node.action.kind == "Profiler")
     ]
     seconds = tree.self_s(nodes)
-    longest_s = max(((stats.max_ns or 0) / 1e9 for stats in job.part.actions if stats.name == actions.GC), default=0)
+    longest_s = job.longest_s(actions.GC)
     if not job.matters(seconds) or seconds < 2.5 * longest_s:  # one or two full collections are normal
         return
     culprit = tree.own_name(tree.nodes[tree.largest(nodes)].parent)
@@ -55,7 +55,7 @@ def recompile(job: Job) -> Iterator[Finding]:
         return
     function = collections.Counter(event["function"] for event in late).most_common(1)[0][0]
     on_xla = job.settings.get("device") == "xla"
-    culprit = function or f"{job.settings.get('model', 'the model')}.training_step"
+    culprit = function or f"{job.model}.training_step"
     loop = late[0]["loop"]
     where = listed(list(dict.fromkeys(event["step"] for event in late if event["loop"] == loop)), 8)
     evidence = (

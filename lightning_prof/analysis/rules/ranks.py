@@ -50,7 +50,7 @@ def straggler(job: Job) -> Iterator[Finding]:
     name, node, extra_s = _where_late(steps, late, Steps(usual, lead.loop))
     culprit = Job(run, slow, limits).tree.own_name(node)
     if slow.state.get("cuda") and extra_s < lost_s / 3:
-        culprit, extra_s = f"{job.settings.get('model', 'the model')} on its GPU", lost_s
+        culprit, extra_s = f"{job.model} on its GPU", lost_s
     loss = f"The others wait {duration(lost_s)} a step for it, {job.share(lost_s * lead.count)}."
     if fixed:
         rank, host = slow.rank, slow.state["host"]

@@ -11,10 +11,11 @@ from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.steps import Steps, quantile
 from lightning_prof.analysis.units import duration, listed, plural
 from lightning_prof.store.format import FIRST_OF_PASS
-from lightning_prof.store.run import Part, Record
+from lightning_prof.store.run import Node, Part, Record
 
 _LEAST_STEPS = 8
 _RARE = 0.1  # of all steps
+_FEW = 3
 
 
 def stall(job: Job) -> Iterator[Finding]:
@@ -55,12 +56,16 @@ def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarra
     for column in np.unique(columns):
         mine = columns == column
         node = job.tree.nodes[nodes[column]]
-        if node.phase == "optimizer" and node.self_ns / max(node.calls, 1) > excess_s[mine, column].max() * 1e9 / 2:
+        if node.phase == "optimizer" and _is_always_slow(node, excess_s[mine, column].max()):
             continue  # under accumulation the update is rare, and always this slow
         if node.action.is_fetch:  # a loader's start has a rule of its own
             mine &= steps.rows["flags"][rows] & FIRST_OF_PASS == 0
         if mine.any():
             yield int(nodes[column]), rows[mine], excess_s[mine, column]
+
+
+def _is_always_slow(node: Node, stall_s: float) -> bool:
+    return bool(node.self_ns / 1e9 / max(node.calls, 1) > stall_s / 2)
 
 
 def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seconds: float) -> Finding:
@@ -79,9 +84,9 @@ def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seco
     if not where:
         loop = "" if steps.loop == "train" else f', loop="{steps.loop}"'
         advice += f' If it recurs at that step, Capture("sample", start={step}, steps=1{loop}) shows the line.'
-    return Finding(
-        "stall", culprit, evidence, advice, seconds, job.rank, causes=job.causes([node]), occurrences=len(rows)
-    )
+    habit = len(rows) > _FEW or (len(rows) > 1 and _is_always_slow(job.tree.nodes[node], seconds / len(rows)))
+    causes = job.causes([node])
+    return Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=causes, exceptional=not habit)
 
 
 def hang(job: Job) -> Iterator[Finding]:
@@ -120,9 +125,7 @@ def _waits_for_ranks(part: Part) -> bool:
 
 
 def _stuck_in(job: Job, seen: Record) -> str:
-    name = seen["actions"][-1] if seen["actions"] else ""
-    nodes = job.tree.select(lambda node: node.name == name)
-    return job.tree.own_name(job.tree.largest(nodes)) if nodes else parse(name).short
+    return job.tree.own_name_of(seen["actions"][-1] if seen["actions"] else "")
 
 
 def _position(seen: Record) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,9 @@ from lightning_prof.store.table import Array
 
 _BLOCKS = 8
 _LEAST_SAMPLES = 8
+# Backward frees what forward took, and the loop frees the batch.
+_GIVES_BACK_FOR = dict.fromkeys(("forward", "backward", "optimizer"), "step")
+_GIVES_BACK_FOR |= dict.fromkeys(("data", "transfer", "other"), "batch")
 
 
 def _middle(rows: Array) -> Array:
@@ -33,6 +37,9 @@ def slowdown(job: Job) -> Iterator[Finding]:
     nodes, matrix = nodes[own], matrix[rows][:, own]
     blocks = np.array([_middle(block) for block in np.array_split(matrix, _BLOCKS)])
     totals = blocks.sum(axis=1)
+    samples = [block.mean() for block in np.array_split(steps.rows["samples"][rows], _BLOCKS)]
+    if samples[-1] >= limits.slowdown_factor * samples[0] > 0:
+        return  # the batches grew, as when they are sorted by length
     # A machine that gets busy slows all actions alike, and at once. A real cause is in one action, or is gradual.
     rests = totals[:, None] - blocks
     busier = np.maximum(1, rests[-2:].mean(axis=0) / np.maximum(rests[0], 1e-9))
@@ -122,7 +129,7 @@ def device_memory_leak(job: Job) -> Iterator[Finding]:
     device, (rows, _) = job.part.state.get("cuda"), job.part.sample("cuda")
     rows = rows.where(rows["loop"] == LOOPS.index(job.run.main_loop))
     if device and (rate := _steady_growth(rows["step"], rows["allocated_bytes"], job.limits.leak_bytes)):
-        culprit = f"{job.settings.get('model', 'the model')} or a callback"
+        culprit = f"{job.model} or a callback"
         advice = "Look for tensors that are kept across steps: detach() them, or move them to the CPU."
         used_bytes = rows["allocated_bytes"][-1]
         yield _leak(
@@ -134,20 +141,29 @@ def _who_keeps(job: Job, rate_bytes: float) -> tuple[str, str]:
     advice = "Look for tensors or outputs that are appended and never dropped. If it is a cache, give it a limit."
     if job.run.stage == "predict":
         advice = "Lightning keeps all predictions unless return_predictions is false; write them as you go."
-    # Forward takes memory that backward gives back, so only an action whose gain is about the leak's is named.
-    gains = job.part.state.get("memory_gains") or {}
-    near = [name for name, gain in gains.items() if 0.5 * rate_bytes <= gain <= 2 * rate_bytes]
-    for name in sorted(near, key=lambda name: parse(name).phase in ("forward", "backward")):
-        if nodes := job.tree.select(lambda node, name=name: node.name == name):  # type: ignore[misc]
-            return job.tree.own_name(job.tree.largest(nodes)), advice
-    return f"{job.settings.get('model', 'the model')} or a callback", advice
+    for gauge in ("heap_gains", "memory_gains"):
+        if name := _who_takes(job.part.state.get(gauge) or {}, rate_bytes):
+            return job.tree.own_name_of(name), advice
+    return f"{job.model} or a callback", advice
+
+
+def _who_takes(changes_bytes: dict[str, float], rate_bytes: float) -> str | None:
+    """The action that takes as much as leaks, once that is netted with what others give back for it."""
+    partners = collections.defaultdict(list)
+    for name in changes_bytes:
+        partners[_GIVES_BACK_FOR.get(parse(name).phase or "forward", name)].append(name)
+    misfit, names = min(
+        ((abs(sum(map(changes_bytes.__getitem__, names)) / rate_bytes - 1), names) for names in partners.values()),
+        default=(1, []),
+    )
+    return max(names, key=changes_bytes.__getitem__) if misfit < 0.6 else None
 
 
 def _leak(job: Job, whose: str, culprit: str, advice: str, rate: float, used_bytes: int, free_bytes: int) -> Finding:
     batches = sum(totals["count"] for totals in job.part.state["loops"].values())
     per_s = rate * batches / job.working_s
     evidence = (
-        f"{whose} grows by {size(rate)} a batch ({size(per_s * 60)} a minute), in {culprit}, and has reached "
+        f"{whose} grows by {size(rate)} a batch ({size(per_s * 60)} a minute), taken in {culprit}, and has reached "
         f"{size(used_bytes)}. At this rate it runs out in {duration(max(free_bytes, 0) / per_s)}."
     )
     return Finding("memory_leak", culprit, evidence, advice, None, job.rank)

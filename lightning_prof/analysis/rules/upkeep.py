@@ -10,6 +10,10 @@ from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.store.run import Node, Record
 
+_MOST = 0.75
+_UNEVEN = 5  # times the mean
+_PART_OF_SETUP = 0.1  # for a hook to be named
+
 
 def callback(job: Job) -> Iterator[Finding]:
     tree, owners = job.tree, collections.defaultdict(list)
@@ -20,17 +24,25 @@ def callback(job: Job) -> Iterator[Finding]:
     for pairs in owners.values():
         nodes = [index for _, index in pairs]
         hook, largest = max(pairs, key=lambda pair: tree.nodes[pair[1]].self_ns)
-        seconds, calls, action = job.cost_s(nodes), max(tree.nodes[hook].calls, 1), tree.nodes[hook].action
+        seconds, name = job.cost_s(nodes), tree.nodes[hook].name
+        calls = tree.calls(name)
         if not job.matters(seconds) or seconds / calls < job.limits.min_per_batch_s / 2:
             continue
         culprit = tree.own_name(hook) + (f" ({tree.own_name(largest)})" if largest != hook else "")
-        evidence = f"{culprit} takes {job.share(seconds)}: {plural(calls, 'call')} of {duration(seconds / calls)}."
-        if action.owner.endswith("ProgressBar"):
-            advice = "Give the progress bar a larger refresh_rate, or set enable_progress_bar=False."
-        else:
-            look = job.python_capture(tree.loop[hook]) if "epoch" not in action.hook else 'Capture("sample")'
-            advice = f"Run it less often, or off the training thread. {look} shows which of its lines are slow."
-        yield Finding("callback", culprit, evidence, advice, seconds, causes=job.causes(nodes))
+        evidence = f"{culprit} takes {job.share(seconds)}: {plural(calls, 'call')} of {duration(seconds / calls)}"
+        if (longest_s := job.longest_s(name)) > _UNEVEN * seconds / calls:
+            evidence += f" on average, and of up to {duration(longest_s)}"
+        yield Finding("callback", culprit, evidence + ".", _about_hook(job, hook), seconds, causes=job.causes(nodes))
+
+
+def _about_hook(job: Job, hook: int) -> str:
+    tree, action = job.tree, job.tree.nodes[hook].action
+    if action.owner.endswith("ProgressBar"):
+        return "Give the progress bar a larger refresh_rate, or set enable_progress_bar=False."
+    in_step = tree.enclosing(hook, lambda node: node.action.is_batch)
+    look = job.python_capture(tree.loop[hook]) if in_step else 'Capture("sample")'
+    change = "Cache its result, or run it" if tree.calls(action.name) == 1 else "Run it less often, or"
+    return f"{change} off the training thread. {look} shows which of its lines are slow."
 
 
 def _rarer(job: Job, seconds: float, goal: float, times: int) -> int:
@@ -55,11 +67,12 @@ def checkpoint(job: Job) -> Iterator[Finding]:
         largest, lambda node: node.action.kind == "Callback" and node.action.hook != "on_save_checkpoint"
     )
     culprit = tree.nodes[caller].action.owner if caller else "trainer.save_checkpoint"
-    saves = max(1, sum(tree.nodes[i].calls for i in tree.select(lambda node: node.name == "save_checkpoint")))
+    saves = tree.calls("save_checkpoint")
     evidence = (
         f"Checkpoints take {job.share(seconds)}: {culprit}, {plural(saves, 'save')} of {duration(seconds / saves)}"
     )
-    if tree.nodes[largest].action.hook in ("on_save_checkpoint", "state_dict") or tree.nodes[largest].action.is_users:
+    action = tree.nodes[largest].action
+    if in_hook := action.hook in ("on_save_checkpoint", "state_dict") or action.is_users:
         culprit = f"{tree.own_name(largest)}, through {culprit}"
         evidence += f", most of it in {tree.own_name(largest)}"
     factor = _rarer(job, seconds, job.limits.upkeep_goal, saves)
@@ -77,7 +90,9 @@ def checkpoint(job: Job) -> Iterator[Finding]:
         advice = f"Set every_n_epochs={epochs * factor} (it is {epochs})."
     else:
         advice = f"Save once in {factor} times."
-    if job.settings.get("checkpoint_io") == "TorchCheckpointIO":
+    if in_hook:
+        advice += f" Or make {tree.own_name(largest)} cheaper."
+    elif job.settings.get("checkpoint_io") == "TorchCheckpointIO":
         advice += " plugins=[AsyncCheckpointIO()] writes in the background."
     saving_s = seconds * (1 - 1 / factor) if factor else seconds
     yield Finding("checkpoint", culprit, evidence + ".", advice, saving_s, causes=job.causes(nodes))
@@ -98,26 +113,29 @@ def logging(job: Job) -> Iterator[Finding]:
     if not job.matters(seconds := job.cost_s(nodes)):
         return
     largest = tree.largest(nodes)
-    action, calls = tree.nodes[largest].action, max(tree.nodes[largest].calls, 1)
-    culprit = action.short
-    each_s = tree.self_s([largest]) / calls
-    evidence = f"Logging takes {job.share(seconds)}: {culprit}, {plural(calls, 'call')} of {duration(each_s)}."
+    action, caller = tree.nodes[largest].action, tree.nodes[largest].parent
+    calls, in_action_s = tree.calls(action.name), tree.self_s(i for i in nodes if tree.nodes[i].name == action.name)
+    each = f"{plural(calls, 'call')} of {duration(in_action_s / calls)}"
+    evidence = f"Logging takes {job.share(seconds)}: {action.short}, {each}."
     factor, every = _rarer(job, seconds, job.limits.upkeep_goal, calls), job.settings.get("log_every_n_steps")
-    caller = tree.nodes[tree.nodes[largest].parent].action
-    if action.kind == "Logger" and caller.is_batch and caller.owner == "train" and every:
+    place = tree.nodes[caller].action
+    if action.kind == "Logger" and place.is_batch and place.owner == "train" and every:
         advice = f"Set log_every_n_steps={_rounded(every * factor)} (it is {every})."
-    elif action.kind == "Logger" and caller.is_batch:
-        advice = f"The {caller.owner} loop logs in every step: use self.log(..., on_step=False, on_epoch=True) there."
+    elif action.kind == "Logger" and place.is_batch:
+        advice = f"The {place.owner} loop logs in every step: use self.log(..., on_step=False, on_epoch=True) there."
     else:
-        advice = f"It is called from {tree.own_name(tree.nodes[largest].parent)}: log once in {factor} times there."
-    yield Finding("logging", culprit, evidence, advice, seconds * (1 - 1 / factor), causes=job.causes(nodes))
+        advice = f"It is called from {tree.own_name(caller)}: log once in {factor} times there."
+    saving_s = seconds * (1 - 1 / factor)
+    if tree.self_s(i for i in nodes if tree.nodes[i].parent == caller) < _MOST * seconds:
+        advice, saving_s = f"Have the logger send from another thread. For some of its calls: {advice}", seconds
+    yield Finding("logging", action.short, evidence, advice, saving_s, causes=job.causes(nodes))
 
 
 def validation(job: Job) -> Iterator[Finding]:
     tree = job.tree
     nodes = tree.select(lambda node: node.phase == "validation", "validate")
     passes = sum(tree.nodes[i].calls for i in tree.select(lambda node: node.action.hook == "run", "validate"))
-    seconds = tree.self_s(nodes)
+    seconds = tree.self_s(nodes) - (job.loops["validate"].capture_cost_s() if "validate" in job.loops else 0)
     # Where the loader is the cause, the rules for loading name it.
     loading_s = tree.self_s(set(nodes) & set(tree.below(tree.select(lambda node: node.action.phase == "data"))))
     if not passes or loading_s > seconds / 2 or not job.matters(seconds, job.limits.validation_share):
@@ -156,17 +174,18 @@ def setup(job: Job) -> Iterator[Finding]:
     seconds = tree.self_s(nodes)
     if seconds < limits.setup_s or seconds < limits.setup_share * job.wall_s:
         return
-    largest = tree.largest(nodes)
-    own_s, action = tree.self_s([largest]), tree.nodes[largest].action
-    if own_s < (limits.setup_s * 2 / 3 if largest else limits.framework_setup_s):
+    # Node 0 is the Trainer's own work, which has a floor of its own.
+    slow = [i for i in nodes if tree.self_s([i]) >= (seconds * _PART_OF_SETUP if i else limits.framework_setup_s)]
+    slow.sort(key=lambda index: -tree.nodes[index].self_ns)
+    if (saving_s := tree.self_s(slow)) < limits.setup_s * 2 / 3:
         return
-    culprit = tree.own_name(largest)
-    evidence = f"Setting up takes {job.share(seconds)}: {culprit}, {duration(own_s)}."
-    advice = "Cache its result on disk, or load lazily." if largest else "The model is moved and wrapped here."
-    if action.hook == "teardown":
+    parts = "; ".join(f"{tree.own_name(index)}, {duration(tree.self_s([index]))}" for index in slow)
+    evidence = f"Setting up takes {job.share(seconds)}: {parts}."
+    advice = "Cache its result on disk, or load lazily." if slow[0] else "The model is moved and wrapped here."
+    if tree.nodes[slow[0]].action.hook == "teardown":
         advice = "Do this after the job."
     look = ' Capture("sample", steps=1) shows which functions the start-up runs.'
-    yield Finding("setup", culprit, evidence, advice + look, own_s, causes=job.causes(nodes))
+    yield Finding("setup", tree.own_name(slow[0]), evidence, advice + look, saving_s, causes=job.causes(nodes))
 
 
 def _reloads(node: Node) -> bool:
