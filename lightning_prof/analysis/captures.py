@@ -15,9 +15,14 @@ def results(part: Part, tool: str | None = None) -> list[tuple[Record, Record]]:
     return [(entry, result) for entry in chosen if (result := part.read_result(entry)) is not None]
 
 
+def of_first_rank(run: RunData, tool: str | None = None) -> list[tuple[Record, Record]]:
+    """The results of the lowest rank that has any."""
+    return next(filter(None, (results(part, tool) for part in run.parts)), [])
+
+
 def modules(run: RunData) -> list[Record]:
     """Self time by module, summed over the traced steps of the stage's own loop, or else of any."""
-    traced = next(filter(None, (results(part, "torch") for part in run.parts)), [])
+    traced = of_first_rank(run, "torch")
     rows: dict[str, Record] = {}
     for entry, result in [pair for pair in traced if pair[0]["loop"] == run.main_loop] or traced:
         unmeasured = ["forward_device_s", "backward_device_s"] * (not result["has_device"])

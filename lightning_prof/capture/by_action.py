@@ -9,7 +9,7 @@ from lightning_prof.actions import Action
 from lightning_prof.capture import pstats_data
 from lightning_prof.capture.split import SplitTool
 from lightning_prof.recording.faults import Faults
-from lightning_prof.recording.recorder import Hooks, Observer
+from lightning_prof.recording.observer import Hooks, Observer
 
 
 class ByAction(Observer):

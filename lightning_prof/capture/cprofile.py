@@ -11,7 +11,7 @@ from typing import Any
 from lightning_prof.capture import pstats_data
 from lightning_prof.capture.split import PARTS, SplitTool, heaviest
 from lightning_prof.capture.tool import Unavailable
-from lightning_prof.recording.recorder import Hooks
+from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.run import Record
 
 FILES_FOR_STEPS = 20  # later steps of a long window are only in the merged files

@@ -12,7 +12,7 @@ import torch
 from lightning_prof.actions import Action
 from lightning_prof.capture.exclusive import refuse_second_profiler
 from lightning_prof.capture.tool import Tool, Unavailable
-from lightning_prof.recording.recorder import Hooks
+from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.run import Record
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_prof.actions import Action
 from lightning_prof.capture.trace import Trace
-from lightning_prof.recording.recorder import Hooks, Observer
+from lightning_prof.recording.observer import Hooks, Observer
 
 
 class OnFirstAction(Observer):

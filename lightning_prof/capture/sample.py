@@ -16,7 +16,7 @@ from pyinstrument.stack_sampler import get_stack_sampler
 from lightning_prof.capture.split import PARTS, SplitTool, heaviest
 from lightning_prof.capture.tool import Unavailable
 from lightning_prof.recording.frames import is_library
-from lightning_prof.recording.recorder import Hooks
+from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.run import Record
 
 _FILE = "samples.speedscope.json"

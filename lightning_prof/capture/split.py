@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_prof.actions import STEP_HOOKS, Action
 from lightning_prof.capture.tool import Tool
-from lightning_prof.recording.recorder import Hooks
+from lightning_prof.recording.observer import Hooks
 
 PARTS = {
     "startup": "start-up until the first step",

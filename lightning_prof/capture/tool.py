@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_prof.recording.recorder import Observer
+from lightning_prof.recording.observer import Observer
 from lightning_prof.store.run import Record
 
 _MODULES = {"torch": "trace", "python": "cprofile", "sample": "sample", "nvtx": "nvtx", "xla": "xla"}

@@ -23,8 +23,8 @@ from lightning_prof.capture.folded import folded_stacks
 from lightning_prof.capture.operators import ACTION, MODULE, STEP, Digest
 from lightning_prof.capture.tool import Tool
 from lightning_prof.recording import faults
+from lightning_prof.recording.observer import Hooks
 from lightning_prof.recording.pauses import CompileCallbacks, has_compiled
-from lightning_prof.recording.recorder import Hooks
 from lightning_prof.store.run import Record
 
 TRACE = "window.pt.trace.json"

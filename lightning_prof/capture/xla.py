@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_prof.actions import STEP_HOOKS, Action
 from lightning_prof.capture.tool import Tool, Unavailable
-from lightning_prof.recording.recorder import Hooks, Observer
+from lightning_prof.recording.observer import Hooks, Observer
 from lightning_prof.store.run import Record
 
 INSTALL = "torch_xla is not installed. Install it with: pip install torch_xla (in the version of your torch)."

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lightning_prof.actions import parse
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.capture import spec
 from lightning_prof.capture.config import VARIABLE, ConfigFile
@@ -22,9 +21,9 @@ from lightning_prof.profilers.placement import place_stage
 from lightning_prof.profilers.plain_loop import PlainLoop, Stopped
 from lightning_prof.profilers.report_file import report_name, write_report
 from lightning_prof.profilers.stage import Stage
+from lightning_prof.profilers.starts import Starts
 from lightning_prof.recording import faults
 from lightning_prof.recording.pauses import settle_imports
-from lightning_prof.recording.recorder import Span
 from lightning_prof.recording.session import Session
 from lightning_prof.report import text
 from lightning_prof.run import Run, load
@@ -32,6 +31,8 @@ from lightning_prof.store.format import RunError
 
 HANG_AFTER_S = 300.0
 _OF_A_STAGE = ("_current", "_session", "_guests", "_stage", "_rank", "_local_rank", "dirpath", "_default_dirpath")
+_OF_A_PROCESS = {"_current", "_session", "_guests", "_outer", "_plain_loop", "_outside", "_starts", "profile"}
+_OF_A_PROCESS.add("_lightning_module")
 T = TypeVar("T")
 P = TypeVar("P", bound="Profiler")
 
@@ -83,27 +84,13 @@ class Profiler(AnyProfiler):
         self._outer: list[dict[str, Any]] = []
         self._plain_loop: PlainLoop | None = None
         self._outside = Outside(self._clock)
-        self._started: dict[str, Span] = {}
-        self._enclosing: dict[str, list[Span]] = {}  # of a subclass, whose `profile` recurses through `start`
-        self._reentering = False
+        self._starts = Starts()
         self._rank: int | None = None
         self._logger = report_logger_name(None)
         self._record_in(self._outside.session)
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = (
-            "_current",
-            "_guests",
-            "_outer",
-            "_plain_loop",
-            "_outside",
-            "_started",
-            "_enclosing",
-            "_session",
-            "profile",
-            "_lightning_module",
-        )
-        return {name: value for name, value in vars(self).items() if name not in transient}
+        return {name: value for name, value in vars(self).items() if name not in _OF_A_PROCESS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -123,50 +110,37 @@ class Profiler(AnyProfiler):
     @contextlib.contextmanager
     def profile(self, action_name: str) -> Iterator[str]:  # type: ignore[override]
         """Time the enclosed code as an action. Actions nest and recurse."""
-        self._reentering = True
+        self._starts.nests = True
         try:
             self.start(action_name)
         finally:
-            self._reentering = False
+            self._starts.nests = False
         try:
             yield action_name
         finally:
             self.stop(action_name)
 
     def start(self, action_name: str) -> None:
-        if action_name in self._started:
-            self._start_again(action_name)
-        self._started[action_name] = span = self._session.recorder.span(action_name)
-        span.__enter__()
+        self._starts.start(action_name, self._session.recorder.span(action_name), self._misuse)
 
     def stop(self, action_name: str) -> None:
-        span = self._started.pop(action_name, None)
-        if span is None:
-            self._misuse(f"Attempting to stop recording an action ({action_name}) which was never started.", "Ignored.")
-            return
-        span.__exit__(None, None, None)
-        if self._enclosing and (outer := self._enclosing.get(action_name)):
-            self._started[action_name] = outer.pop()
-
-    def _start_again(self, action_name: str) -> None:
-        if self._reentering:
-            self._enclosing.setdefault(action_name, []).append(self._started[action_name])
-        else:
-            self._misuse(f"Attempted to start {action_name} which has already started.", "It was stopped first.")
-            self._started[action_name].__exit__(None, None, None)
+        self._starts.stop(action_name, self._misuse)
 
     def _misuse(self, problem: str, mended: str) -> None:
-        if not (self._current and self._current.managed and not self._current.finished):
+        if not self._is_in_managed_stage():
             raise ValueError(problem)
         self._session.faults.note(f"{problem} {mended}")
 
     # Stages
 
+    def _is_in_managed_stage(self) -> bool:
+        return self._current is not None and self._current.managed and not self._current.finished
+
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self._begin(stage, boundaries.running_trainer(self), local_rank, log_dir)
 
     def _begin(self, name: str, trainer: Any, local_rank: int | None = None, log_dir: str | None = None) -> Stage:
-        if self._current is not None and self._current.managed and not self._current.finished:
+        if self._is_in_managed_stage():
             self._outer.append({key: vars(self)[key] for key in _OF_A_STAGE})  # a Trainer inside a Trainer
         else:
             self._finish(None)
@@ -217,13 +191,10 @@ class Profiler(AnyProfiler):
             stage.follow(file)
 
     def _enter_stage(self, stage: Stage) -> None:
-        open_before = set(self._started)
+        open_before = self._starts.names()
 
         def leave() -> None:
-            # What Lightning left open must not make the next stage's start() look like a second one.
-            self._started = {
-                name: span for name, span in self._started.items() if name in open_before or parse(name).is_users
-            }
+            self._starts.forget_lightnings(except_for=open_before)
             self._record_in(self._outside.session)
             self._outside.end_stage()
 

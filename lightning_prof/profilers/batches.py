@@ -15,7 +15,7 @@ _MAX_DEPTH, _MAX_ITEMS = 4, 8
 def batch_size(batch: Any, nominal: int | None) -> int:
     """The first dimension of the first tensor. Where that is missing, or is time and not samples, the loader's."""
     try:
-        found = batch.size(0) if type(batch) is Tensor else _leading_size(batch, nominal, _MAX_DEPTH)
+        found = batch.shape[0] if type(batch) is Tensor else _leading_size(batch, nominal, _MAX_DEPTH)
     except Exception:  # a batch can be any object of the user's
         found = None
     if found is None or (nominal and found > nominal):
@@ -24,7 +24,7 @@ def batch_size(batch: Any, nominal: int | None) -> int:
 
 
 def _leading_size(item: Any, nominal: int | None, depth: int) -> int | None:
-    if not isinstance(item, (list, tuple, Mapping)):
+    if type(item) is Tensor or not isinstance(item, (list, tuple, Mapping)):
         shape = getattr(item, "shape", None)
         return int(shape[0]) if shape else None
     if not isinstance(item, Mapping) and item and (isinstance(item[0], str) or len(item) == nominal > 2):  # type: ignore[operator]

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_prof.analysis import scalars
 from lightning_prof.profilers import boundaries
 from lightning_prof.profilers.stage import Stage
-from lightning_prof.recording.recorder import Observer
+from lightning_prof.recording.observer import Observer
 
 
 class LiveScalars(Observer):

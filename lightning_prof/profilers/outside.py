@@ -7,8 +7,8 @@ import os
 from lightning_prof.actions import parse
 from lightning_prof.profilers import settings
 from lightning_prof.profilers.stage import part_of
-from lightning_prof.recording.recorder import Clock
 from lightning_prof.recording.session import Session
+from lightning_prof.recording.span import Clock
 from lightning_prof.run import Run
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import FORMAT, RUNS, timestamp

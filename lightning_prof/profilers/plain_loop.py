@@ -16,8 +16,8 @@ from lightning_prof.profilers.batches import batch_size
 from lightning_prof.profilers.communication import with_gradient_wait
 from lightning_prof.profilers.stage import Stage
 from lightning_prof.profilers.wrappers import Wrappers
-from lightning_prof.recording.recorder import Span
 from lightning_prof.recording.session import Loop
+from lightning_prof.recording.span import Span
 
 T = TypeVar("T")
 _FETCHES = {

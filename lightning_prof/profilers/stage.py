@@ -23,9 +23,9 @@ from lightning_prof.recording.cuda import Cuda, Gauges
 from lightning_prof.recording.device_timer import DeviceTimer
 from lightning_prof.recording.memory_probe import MemoryProbe
 from lightning_prof.recording.pauses import Collections, CompileCallbacks, CompileLog, Dynamo
-from lightning_prof.recording.recorder import Clock
 from lightning_prof.recording.saving import SAVE_EVERY_S, Saver
 from lightning_prof.recording.session import Session
+from lightning_prof.recording.span import Clock
 from lightning_prof.recording.system import SystemSampler
 from lightning_prof.recording.watchdog import Watchdog
 from lightning_prof.recording.xla_metrics import XlaMetrics

@@ -12,6 +12,8 @@ from lightning_prof.store.format import UNMEASURED
 
 # NVML's reasons for lower clocks that hurt: the power cap, hardware slowdown, heat (software, hardware), power brake.
 _THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+# Drivers before 535 have only the second, and CUDA 14 drops it.
+_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 
 
 class Cuda:
@@ -69,8 +71,12 @@ class Gauges:
         return (
             self._ask(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
             self._ask(lambda: nvml.nvmlDeviceGetPowerUsage(handle)),
-            self._ask(lambda: bool(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & _THROTTLED)),
+            next((answer for answer in map(self._throttled, _REASONS) if answer != UNMEASURED), UNMEASURED),
         )
+
+    def _throttled(self, function_name: str) -> int:
+        function = getattr(self._nvml, function_name, None)
+        return UNMEASURED if function is None else self._ask(lambda: bool(function(self._handle) & _THROTTLED))
 
     def _ask(self, question: Callable[[], int]) -> int:
         if self._handle is not None:

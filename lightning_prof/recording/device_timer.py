@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from lightning_prof.actions import GRADIENT_SYNC, LOOPS, STEP_HOOKS, Action, loop_action, parse
-from lightning_prof.recording.recorder import Hooks, Observer
+from lightning_prof.recording.observer import Hooks, Observer
 from lightning_prof.recording.session import Session
 from lightning_prof.store.run import Record
 

@@ -48,7 +48,7 @@ class Durations:
         series = series.astype(np.int64)
         added = np.bincount(series, minlength=len(self._counts))
         if self._kept_count < _KEPT_IN_ALL and ((added > 0) & (self._counts < KEPT_PER_ACTION)).any():
-            self._keep(self._slots[series], durations_ns)
+            self._keep(self._slots.take(series), durations_ns)
         self._counts += added
         if recursive.any():  # a total counts each moment once
             np.add.at(self._recursive_ns, series, durations_ns * recursive)
@@ -56,12 +56,14 @@ class Durations:
         buckets = (durations_ns + 1.0).view(np.int64)
         buckets >>= _SHIFT
         np.minimum(buckets, _FIRST + _BUCKETS - 1, out=buckets)
-        buckets += series * _BUCKETS - _FIRST
+        series *= _BUCKETS  # in place, since fresh memory costs more than the arithmetic
+        series -= _FIRST
+        buckets += series
         np.add.at(self._bucket_counts, buckets, 1)
         np.add.at(self._bucket_sums, buckets, durations_ns)
 
     def _keep(self, slots: Array, durations_ns: Array) -> None:
-        seconds = (durations_ns[np.argsort(slots, kind="stable")] / 1e9).astype(np.float32)
+        seconds = (durations_ns / 1e9).astype(np.float32).take(np.argsort(slots, kind="stable"))
         added, start = np.bincount(slots), 0
         for slot, count in zip(np.flatnonzero(added).tolist(), added[added > 0].tolist(), strict=True):
             kept = self._kept.setdefault(slot, array.array("f"))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import array
 import collections
 import itertools
+from typing import Any
 
 import numpy as np
 
 from lightning_prof.actions import LOOPS
 from lightning_prof.recording.durations import Durations
-from lightning_prof.recording.nesting import MAX_KINDS, MAX_NODES, Closing, Nesting
-from lightning_prof.recording.spans import SpanKeeper
+from lightning_prof.recording.kept_spans import SpanKeeper
+from lightning_prof.recording.nesting import MAX_KINDS, MAX_NODES, Closing, Nesting, Plan
 from lightning_prof.store.run import Record
 from lightning_prof.store.table import Array, Table
 
@@ -54,7 +55,7 @@ class Ledger:
         edges = np.flatnonzero(events <= self._last_batch_event)
         edges = edges[self._is_batch[events[edges]]]
         owners, (starts_ns, stops, series, nodes, recursive) = self._apply_plans(events, times_ns, edges)
-        durations_ns = times_ns[stops] - starts_ns
+        durations_ns = times_ns.take(stops) - starts_ns
         self._calls[: len(self.nesting.nodes)] += np.bincount(nodes, minlength=len(self.nesting.nodes))
         self.durations.grow(self.nesting.slot_of_series)
         self.durations.add(series, durations_ns, recursive)
@@ -97,31 +98,38 @@ class Ledger:
         cuts = [0, *(edges[events[edges] & 1 == 1] + 1).tolist(), len(events)]
         if np.diff(cuts).max() > _LONGEST_SEQUENCE:
             cuts = [cut for a, b in itertools.pairwise(cuts) for cut in range(a, b, _LONGEST_SEQUENCE)] + cuts[-1:]
-        raw, state, opened_ns = events.tobytes(), self._state, self.opened_ns
-        plans, carried = [], []
-        for start, end in itertools.pairwise(cuts):
-            sequence = raw[2 * start : 2 * end]
-            plan = state.plans.get(sequence) or self.nesting.plan(state, sequence)
-            plans.append(plan)
-            state = plan.after
-            if plan.origins is not None:
-                carried += [(opened_ns[~origin], start + stop, *rest) for origin, stop, *rest in plan.carried]
-                opened_ns = [
-                    opened_ns[~origin] if origin < 0 else int(times_ns[start + origin]) for origin in plan.origins
-                ]
-        self._state, self.opened_ns = state, opened_ns
-        # Not zip(*plans): its thousand iterators would set off the user's garbage collector.
+        runs, carried = self._follow(events.tobytes(), cuts, times_ns)
+        # Not zip(*runs): its thousand iterators would set off the user's garbage collector.
         columns: list[Array] = [
-            np.frombuffer(b"".join([plan.closings[field] for plan in plans]), np.int16)
+            np.frombuffer(b"".join([plan.closings[field] * times for plan, times in runs]), np.int16)
             for field in range(len(Closing._fields))
         ]
-        offsets = np.repeat(cuts[:-1], [plan.closed for plan in plans])
-        columns[:2] = times_ns[columns[0] + offsets], columns[1] + offsets
+        closed = np.repeat([plan.closed for plan, _ in runs], [times for _, times in runs])
+        offsets = np.repeat(cuts[:-1], closed)
+        columns[:2] = times_ns.take(offsets + columns[0]), offsets + columns[1]
         if carried:
             extra = np.array(sorted(carried, key=lambda closing: closing[1])).T
             places = np.searchsorted(columns[1], extra[1])
             columns = [np.insert(column, places, more) for column, more in zip(columns, extra, strict=True)]
-        return np.frombuffer(b"".join([plan.owners for plan in plans]), np.int16), columns
+        return np.frombuffer(b"".join([plan.owners * times for plan, times in runs]), np.int16), columns
+
+    def _follow(self, raw: bytes, cuts: list[int], times_ns: Array) -> tuple[list[tuple[Plan, int]], list[Any]]:
+        """Each sequence's plan, with how often it repeats; and the closings of what was open before a sequence."""
+        runs, carried, done = [], [], 0
+        for sequence, equals in itertools.groupby([raw[2 * a : 2 * b] for a, b in itertools.pairwise(cuts)]):
+            end = done + len(list(equals))
+            while done < end:
+                plan = self._state.plans.get(sequence) or self.nesting.plan(self._state, sequence)
+                times = end - done if plan.origins is None and plan.after is self._state else 1
+                if plan.origins is not None:
+                    start, opened_ns = cuts[done], self.opened_ns
+                    carried += [(opened_ns[~origin], start + stop, *rest) for origin, stop, *rest in plan.carried]
+                    self.opened_ns = [
+                        opened_ns[~origin] if origin < 0 else int(times_ns[start + origin]) for origin in plan.origins
+                    ]
+                runs.append((plan, times))
+                self._state, done = plan.after, done + times
+        return runs, carried
 
     def _step_rows(
         self, edges: Array, times_ns: Array, owners: Array, elapsed: Array, marks: list[int]
@@ -138,7 +146,7 @@ class Ledger:
         rows = np.zeros(len(edges) + 1, np.int64)
         rows[1::2] = np.arange(1, len(rows) // 2 + 1) * len(nodes)
         cells = np.repeat(rows, np.diff(edges, prepend=-1, append=len(owners) - 1))
-        cells += column[owners]
+        cells += column.take(owners)
         matrix = np.zeros((finished + 2, len(nodes)), np.int64)
         np.add.at(matrix.reshape(-1), cells, elapsed)
         self._self_ns[nodes] += matrix.sum(axis=0)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import psutil
 
 from lightning_prof.actions import Action
-from lightning_prof.recording.recorder import Hooks, Observer
+from lightning_prof.recording.observer import Hooks, Observer
 from lightning_prof.recording.session import Session
 
 _AFTER_STEPS = 10

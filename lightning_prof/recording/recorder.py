@@ -1,21 +1,14 @@
-"""The hot path: an action's start and stop each append one integer to a list.
-
-It is the clock's reading plus the event's number shifted above it. One append cannot be torn by a signal, the
-collector or another thread. Inside a real step, where caches are cold, it also measured faster than a pair of integers
-and than `array.array`.
-"""
+"""Hand out spans, tell observers, and pass the spans' events on to the ledger."""
 
 from __future__ import annotations
 
-import array
 import collections
 import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable
-from threading import get_ident
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from torch.compiler import is_dynamo_compiling
@@ -24,156 +17,30 @@ from lightning_prof.actions import Action
 from lightning_prof.recording.faults import Faults
 from lightning_prof.recording.ledger import Ledger
 from lightning_prof.recording.nesting import MAX_KINDS, Nesting
+from lightning_prof.recording.observer import Observer
+from lightning_prof.recording.span import (
+    TIME_BITS,
+    Clock,
+    ObservedSpan,
+    PlainSpan,
+    Span,
+    edges,
+    edges_on_any_thread,
+    new_events,
+)
 from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store.run import Record
 from lightning_prof.store.table import Table
 
-Clock = Callable[[], int]
-Hooks = tuple[Callable[[], Any], Callable[[Any], object]]
-F = TypeVar("F", bound=Callable[..., Any])
-
-# Numbers of events. Steps fold them between them, so that no action pays; the second is for code without steps.
-_FOLD_BETWEEN_STEPS = 80_000
-_FOLD_AT_ONCE = 34_000
-# Events are told from times by the time of the last fold, which has to be less than 13 days (2**50 ns) back.
-_TIME_BITS = 50
 _SLACK_NS = 1 << 40
 _LONGEST_NAME = 1000
-
-
-class Observer:
-    """Something that must act at the very moment of an action or a step. One that raises is dropped."""
-
-    name = "An observer"
-    other_threads: tuple[str, ...] = ()  # the actions that it hears of from any thread
-
-    def watch(self, action: Action) -> Hooks | None:
-        """What to call at the action's start, and at its stop with what the first call returned."""
-        return None
-
-    def begin_step(self, loop: str, step: int) -> None:
-        """Called inside the step, before its first action."""
-
-    def end_step(self, loop: str, step: int) -> None:
-        """Called inside the step, after its last action."""
-
-    def make_way(self, tool: Observer | None) -> None:
-        """Called before a capture's tool starts, and with None after it has stopped."""
-
-    def forked(self) -> None:
-        """Called in a forked DataLoader worker, which must not stay profiled."""
-
-    def close(self) -> None:
-        """Called when the stage ends or the observer is dropped."""
-
-
-class Span:
-    """A reusable context manager for one action."""
-
-    __slots__ = ("name", "phase", "recorder", "start", "stop")
-
-    def __init__(self, recorder: Recorder, name: str, phase: str | None, kind: int) -> None:
-        self.recorder, self.name, self.phase = recorder, name, phase
-        self.start, self.stop = 2 * kind << _TIME_BITS, 2 * kind + 1 << _TIME_BITS
-
-    def __enter__(self) -> str:
-        raise NotImplementedError
-
-    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
-        raise NotImplementedError
-
-    def __call__(self, function: F) -> F:
-        @functools.wraps(function)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            with self.recorder.span(self.name, self.phase):
-                return function(*args, **kwargs)
-
-        return cast(F, timed)
-
-
-class _SlotsAsMethods(type):
-    """ExitStack calls `type(span).__enter__(span)`, and would get a slot. `with` never looks here."""
-
-    __enter__ = property(lambda cls: lambda span: span.__enter__())
-    __exit__ = property(lambda cls: lambda span, *error: span.__exit__(*error))
-
-
-class _PlainSpan(Span, metaclass=_SlotsAsMethods):
-    """`with` finds its two methods in slots, as plain functions. That saves binding them: 150 ns of 600."""
-
-    __slots__ = ("__enter__", "__exit__")
-
-    def __init__(self, recorder: Recorder, name: str, phase: str | None, kind: int, thread: int | None) -> None:
-        """With `thread`, only that thread's time goes into the account: users may time code on any."""
-        super().__init__(recorder, name, phase, kind)
-        events, clock, start, stop = recorder.events, recorder.clock, self.start, self.stop
-
-        # Defaults lie in one tuple, and a closure's cells all over the heap.
-        def enter(events: list[int] = events, clock: Clock = clock, start: int = start, name: str = name) -> str:
-            events.append(clock() + start)
-            return name
-
-        def leave(
-            kind: Any, error: Any, traceback: Any, events: list[int] = events, clock: Clock = clock, stop: int = stop
-        ) -> None:
-            events.append(clock() + stop)
-            if len(events) > _FOLD_AT_ONCE:
-                recorder.fold(wait=False)
-
-        def enter_on_any_thread() -> str:
-            if get_ident() == thread:
-                events.append(clock() + start)
-            else:
-                recorder.other_threads.begin(name)
-            return name
-
-        def leave_on_any_thread(kind: Any, error: Any, traceback: Any) -> None:
-            if get_ident() == thread:
-                events.append(clock() + stop)
-                if len(events) > _FOLD_AT_ONCE:
-                    recorder.fold(wait=False)
-            else:
-                recorder.other_threads.end(name)
-
-        methods = (enter, leave) if thread is None else (enter_on_any_thread, leave_on_any_thread)
-        self.__enter__, self.__exit__ = methods  # type: ignore[method-assign,assignment]
-
-
-class _ObservedSpan(Span):
-    """Another span, with one observer's hooks inside it."""
-
-    __slots__ = ("_after", "_any_thread", "_before", "_inner", "_observer", "_tokens")
-
-    def __init__(self, inner: Span, observer: Observer, hooks: Hooks) -> None:
-        self.recorder, self.name, self.phase = inner.recorder, inner.name, inner.phase
-        self._inner, self._observer, (self._before, self._after) = inner, observer, hooks
-        self._any_thread = inner.name in observer.other_threads
-        self._tokens: list[Any] = []
-
-    def __enter__(self) -> str:
-        self._inner.__enter__()
-        try:
-            if get_ident() == self.recorder.thread or self._any_thread:
-                self._tokens.append(self._before())
-        except Exception as error:
-            self.recorder.drop(self._observer, error)
-        return self.name
-
-    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
-        try:
-            if self._tokens and (get_ident() == self.recorder.thread or self._any_thread):
-                self._after(self._tokens.pop())
-        except Exception as fault:
-            self.recorder.drop(self._observer, fault)
-        self._inner.__exit__(None, None, None)
 
 
 class Recorder:
     def __init__(self, clock: Clock, root_phase: str, faults: Faults, origin_ns: int | None = None) -> None:
         """Time counts from `origin_ns`, or else from the first event."""
         self.clock, self.faults, self.origin_ns = clock, faults, origin_ns
-        self.events: list[int] = []
-        self._packed = array.array("Q")
+        self.events = new_events()
         self.marks: list[int] = []
         self.finished_steps: list[Table] = []
         self.observers: tuple[Observer, ...] = ()
@@ -184,7 +51,9 @@ class Recorder:
         self._pid = os.getpid()
         self._folding = False
         self._folded_at_ns = clock() if origin_ns is None else origin_ns
-        self._is_alone = origin_ns is None  # then no thread is special
+        self._edges = edges(self)
+        # Outside a stage no thread is the training thread.
+        self._users_edges = self._edges if origin_ns is None else edges_on_any_thread(self)
         self.other_threads = OtherThreads(self.now_ns)
 
         # The cache is as fast as a dict's __getitem__, and it also takes Lightning's keyword `action_name`.
@@ -204,10 +73,10 @@ class Recorder:
         """A span that no observer hears of."""
         # In a forked worker the lock may be held by a thread that no longer exists, and nothing is kept anyway.
         if os.getpid() != self._pid:
-            return _PlainSpan(self, name, phase, 0, None)
+            return PlainSpan(self, name, phase, 0, self._edges)
         kind = self.kind(name, phase)
         users = self.ledger.nesting.kinds[kind].action.is_users
-        return _PlainSpan(self, name, phase, kind, self.thread if users and not self._is_alone else None)
+        return PlainSpan(self, name, phase, kind, self._users_edges if users else self._edges)
 
     def _make_span(self, action_name: str, phase: str | None = None) -> Span:
         if self.span.cache_info().currsize > 2 * MAX_KINDS:
@@ -217,7 +86,7 @@ class Recorder:
             action = self.ledger.nesting.kinds[self.kind(action_name, phase)].action
             for observer in self.observers:
                 if hooks := self.notify(observer, observer.watch, action):
-                    span = _ObservedSpan(span, observer, hooks)
+                    span = ObservedSpan(span, observer, hooks)
         return span
 
     def attach(self, observer: Observer) -> None:
@@ -248,26 +117,9 @@ class Recorder:
     def now_ns(self) -> int:
         return 0 if self.origin_ns is None else self.clock() - self.origin_ns
 
-    def between_steps(self) -> None:
-        """Pack the last steps' events while they are in the cache: later that took three times as long. Fold if due."""
-        if self.lock.acquire(False):
-            try:
-                self._pack()
-            finally:
-                self.lock.release()
-            if len(self._packed) > _FOLD_BETWEEN_STEPS:
-                self.fold(wait=False)
-
-    def _pack(self) -> None:
-        before = len(self._packed)
-        self._packed.fromlist(self.events)
-        del self.events[: len(self._packed) - before]
-
     def fold(self, wait: bool = True) -> None:
         if self.closed or os.getpid() != self._pid:
-            self.events.clear()
-            self.marks.clear()
-            del self._packed[:]
+            del self.events[:], self.marks[:]
         elif self.lock.acquire(blocking=wait):
             try:
                 if not self._folding:  # the collector can cut into a fold, and land here
@@ -279,15 +131,15 @@ class Recorder:
         self._folding = True
         try:
             since_ns, self._folded_at_ns = self._folded_at_ns - _SLACK_NS, self.clock()
-            self._pack()
-            taken, self._packed = self._packed, array.array("Q")
+            taken = self.events[:]
+            del self.events[: len(taken)]
             if not taken:
                 return
             values = np.frombuffer(taken, np.int64)
             values -= since_ns
             events = np.empty(len(values), np.int16)
-            np.right_shift(values, _TIME_BITS, out=events, casting="unsafe")
-            values &= (1 << _TIME_BITS) - 1
+            np.right_shift(values, TIME_BITS, out=events, casting="unsafe")
+            values &= (1 << TIME_BITS) - 1
             if self.origin_ns is None:
                 self.origin_ns = since_ns + int(values[0])
             values += since_ns - self.origin_ns
@@ -332,7 +184,7 @@ class Recorder:
                 action = self.ledger.nesting.kinds[kind].action
                 if action.is_users:
                     self.faults.note(f"{action.name!r} was still open at the end, and was closed there.")
-                self.events.append(now + (2 * kind + 1 << _TIME_BITS))
+                self.events.append(now + (2 * kind + 1 << TIME_BITS))
             self.events.append(now + self.plain_span("[Profiler]end").stop)  # a lone stop only moves the clock
             self.fold()
             self.closed = True

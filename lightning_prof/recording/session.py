@@ -15,14 +15,15 @@ import psutil
 from lightning_prof.actions import LOOPS, loop_action
 from lightning_prof.recording.faults import Faults
 from lightning_prof.recording.ledger import NO_BATCH
-from lightning_prof.recording.recorder import Clock, Recorder, Span
+from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.span import Clock, Span
 from lightning_prof.store.format import CAPTURED, FIRST_OF_PASS, TABLES, UNMEASURED
 from lightning_prof.store.reader import pid_space
 from lightning_prof.store.run import Record
 from lightning_prof.store.table import Table, extend_sample
 
 NEVER = 1 << 62
-_PACK_EVENTS = 500
+_FOLD_BETWEEN_STEPS = 30_000  # events; there no action pays for it
 
 
 @dataclass(slots=True)
@@ -114,8 +115,8 @@ class Session:
         recorder.events.append(recorder.clock() + loop.batch.stop)
         if self._gated and self.gate is not None:
             self.gate.after_step(loop, samples is not None)
-        if len(recorder.events) > _PACK_EVENTS:
-            recorder.between_steps()
+        if len(recorder.events) > _FOLD_BETWEEN_STEPS:
+            recorder.fold(wait=False)
 
     def position(self) -> Record:
         """Where training is, for events to carry. Between steps it is the last step of the busiest loop."""

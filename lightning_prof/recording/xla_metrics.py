@@ -6,8 +6,8 @@ import collections
 
 from lightning_prof import actions
 from lightning_prof.actions import Action
+from lightning_prof.recording.observer import Hooks, Observer
 from lightning_prof.recording.pauses import CompileLog
-from lightning_prof.recording.recorder import Hooks, Observer
 from lightning_prof.recording.session import Session
 from lightning_prof.store.run import Record
 

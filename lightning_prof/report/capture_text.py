@@ -17,7 +17,7 @@ _MOST_INDENT = 30
 def render(run: RunData) -> list[str]:
     """The lead's captures in full, or another rank's if only that one has any."""
     listed = sum(len(part.state.get("captures", ())) for part in run.parts)
-    found = next(filter(None, map(captures.results, run.parts)), [])
+    found = captures.of_first_rank(run)
     shown = found[:1] + found[1:][1 - _MOST_SHOWN :]
     lines = [line for entry, result in shown for line in ("", *one(entry, result, run.world_size))][1:]
     if listed > len(shown):

@@ -43,7 +43,7 @@ def _page(template: str, **context: Any) -> str:
 def render(run: RunData, limits: Thresholds) -> str:
     data = to_dict(run, limits)
     median_s = data["steps"][run.main_loop]["median_s"] or 0.0
-    results = next(filter(None, map(captures.results, run.parts)), [])
+    results = captures.of_first_rank(run)
     traces = sorted(
         (pair for pair in results if "operators" in pair[1]), key=lambda pair: pair[0]["loop"] == run.main_loop
     )
