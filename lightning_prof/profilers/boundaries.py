@@ -33,7 +33,6 @@ class Boundaries:
         self._trainer, self._stage, self._session = trainer, stage, stage.session
         self._on_failure = on_failure
         self._wrappers = Wrappers()
-        self._loop = self._session.loops["train"]
         self._nominal_size: int | None = None
         self._tunes = _has_tuner(trainer)
 
@@ -55,6 +54,7 @@ class Boundaries:
         for logger in trainer.loggers:
             for call in _LOGGER_CALLS:
                 self._time(logger, call, f"[Logger]{type(logger).__name__}.{call}")
+        self._session.recorder.leave_folding_to_steps()
         if trainer.world_size > 1:
             time_communication(trainer.strategy, self._time)
             if hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):  # from Lightning 2.5.2
@@ -104,15 +104,15 @@ class Boundaries:
                 trainer, session = self._trainer, self._session
                 tuning = self._tunes and not _has_tuner(trainer)  # the Tuner takes all callbacks away meanwhile
                 loop = session.loops["tune" if tuning else "sanity" if trainer.sanity_checking else name]
-                outer, in_step = (self._loop, self._nominal_size), session.step is not None
-                self._loop = loop
+                outer, in_step = (session.loop, self._nominal_size), session.step is not None
+                session.loop = loop
                 with self._stage.running(loop.name):
                     try:
                         return run(*args, **kwargs)
                     finally:
                         if not in_step:
                             session.end_step()  # one that a fetch opened, which then found no batch
-                        self._loop, self._nominal_size = outer
+                        session.loop, self._nominal_size = outer
 
             return call
 
@@ -121,7 +121,7 @@ class Boundaries:
     def _around_iter(self, lightning_loop: Any) -> Callable[[Method], Method]:
         def wrap(start_pass: Method) -> Method:
             def call(*args: Any, **kwargs: Any) -> Any:
-                loop, session = self._loop, self._session
+                loop, session = self._session.loop, self._session
                 with session.faults.guard("Reading the loaders' settings"):
                     session.epoch = self._trainer.current_epoch
                     session.begin_pass(loop)
@@ -136,28 +136,15 @@ class Boundaries:
 
         return wrap
 
-    def _around_training_step(self, advance: Method) -> Method:
-        begin_step, end_step = self._session.begin_step, self._session.end_step
-
-        def call(loop: Any, fetcher: Any) -> Any:
-            if not begin_step(self._loop):
-                return advance(loop, fetcher)
-            try:
-                return advance(loop, fetcher)
-            finally:
-                end_step()
-
-        return call
-
     def _around_evaluation_step(self, step: Method) -> Method:
         session = self._session
 
         def call(batch: Any, *args: Any) -> Any:
-            if not session.begin_step(self._loop) and session.step is not self._loop:  # its fetch may have begun it
+            if not session.begin_step(session.loop) and session.step is not session.loop:  # its fetch may have begun it
                 return step(batch, *args)
             session.samples = batch_size(batch, self._nominal_size)
             if args and args[0] == 0:  # each of several loaders starts in its own first fetch
-                session.begin_pass(self._loop)
+                session.begin_pass(session.loop)
             try:
                 return step(batch, *args)
             finally:
@@ -169,16 +156,16 @@ class Boundaries:
         self._wrappers.wrap(fit_loop, "run", self._around_loop("train"))
         self._time(fit_loop, "setup_data", loop_action("train", "setup_data"))  # holds the first iter(dataloader)
         self._wrappers.wrap(fit_loop.epoch_loop, "on_run_start", self._around_iter(fit_loop))
-        self._wrappers.wrap_hot(fit_loop.epoch_loop, "advance", self._around_training_step)
+        self._wrappers.wrap_hot(fit_loop.epoch_loop, "advance", self._session.each_call_a_step)
 
     def _shorten_fetch(self, loop: Any) -> None:
         """Time the fetch directly: the way through `start` and `stop` is three times as long, in every step."""
-        name, span = f"[{type(loop).__name__}].train_dataloader_next", self._session.recorder.span
-        opened = span(name)
+        name, recorder = f"[{type(loop).__name__}].train_dataloader_next", self._session.recorder
+        opened = plain = recorder.plain_span(name)
 
         def before(loop: Any) -> None:
             nonlocal opened
-            opened = span(name)
+            opened = recorder.span(name) if recorder.observers else plain
             opened.__enter__()
 
         self._wrappers.wrap_hot(loop, "_on_before_fetch", lambda _: before)
@@ -187,7 +174,7 @@ class Boundaries:
     def _wrap_evaluation(self, loop: Any, name: str, step_name: str) -> None:
         def before_fetch(method: Method) -> Method:
             def call() -> Any:
-                self._session.begin_step(self._loop)
+                self._session.begin_step(self._session.loop)
                 return method()
 
             return call
@@ -201,7 +188,7 @@ class Boundaries:
 
     def _after_last_step(self, method: Method) -> Method:
         def call() -> Any:
-            if self._session.step is self._loop:
+            if self._session.step is self._session.loop:
                 self._session.end_step()
             return method()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import collections
 import itertools
 from typing import Any
@@ -12,12 +11,11 @@ import numpy as np
 from lightning_prof.actions import LOOPS
 from lightning_prof.recording.durations import Durations
 from lightning_prof.recording.kept_spans import SpanKeeper
+from lightning_prof.recording.marks import NO_BATCH, Marks
 from lightning_prof.recording.nesting import MAX_KINDS, MAX_NODES, Closing, Nesting, Plan
 from lightning_prof.store.run import Record
 from lightning_prof.store.table import Array, Table
 
-NO_BATCH = 255  # the loop of a step that turned out to have no batch
-MARK_FIELDS = ("loop", "step", "epoch", "samples", "flags")
 _LONGEST_SEQUENCE = 512
 _LONG_INTERVAL_NS = 1_000_000
 _SLIGHT = 500  # in a step's row, an action with less than this part of it counts as the step's own time
@@ -48,7 +46,7 @@ class Ledger:
         self._long_intervals: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=64)
         self._spans = SpanKeeper()
 
-    def fold(self, events: Array, times_ns: Array, marks: list[int]) -> Table:
+    def fold(self, events: Array, times_ns: Array, marks: Marks) -> Table:
         """Take in events, and return the steps that they finished. Each of those takes its values from `marks`."""
         self._learn_kinds()
         elapsed = self._elapsed(times_ns)
@@ -132,7 +130,7 @@ class Ledger:
         return runs, carried
 
     def _step_rows(
-        self, edges: Array, times_ns: Array, owners: Array, elapsed: Array, marks: list[int]
+        self, edges: Array, times_ns: Array, owners: Array, elapsed: Array, marks: Marks
     ) -> tuple[Table, Array]:
         """The finished steps, and the edges, now starting with a step's start. Steps never nest, so they alternate."""
         edge_ns = times_ns[edges]
@@ -154,8 +152,6 @@ class Ledger:
         self._step_so_far = {node: ns for node, ns in zip(nodes.tolist(), matrix[-1].tolist(), strict=True) if ns}
         self._step_start_ns = int(edge_ns[-1]) if len(edges) % 2 else None
 
-        values = np.array(array.array("q", marks[: finished * len(MARK_FIELDS)])).reshape(-1, len(MARK_FIELDS)).T
-        del marks[: values.size]
         matrix, begins_ns = matrix[1:-1], edge_ns[: 2 * finished : 2]
         # Two thirds of a step's actions are empty hooks, and their jitter would fill the disk.
         walls_ns = edge_ns[1::2] - begins_ns
@@ -164,7 +160,7 @@ class Ledger:
         present = matrix > 0
         steps = Table.of(
             "steps",
-            **dict(zip(MARK_FIELDS, values, strict=True)),
+            **marks.take(finished),
             start_us=begins_ns // 1000,
             wall_ns=walls_ns,
             sizes=np.count_nonzero(present, axis=1),

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from lightning_prof.actions import Action
 from lightning_prof.recording.faults import Faults
 from lightning_prof.recording.ledger import Ledger
+from lightning_prof.recording.marks import Marks
 from lightning_prof.recording.nesting import MAX_KINDS, Nesting
 from lightning_prof.recording.observer import Observer
 from lightning_prof.recording.span import (
@@ -41,7 +42,7 @@ class Recorder:
         """Time counts from `origin_ns`, or else from the first event."""
         self.clock, self.faults, self.origin_ns = clock, faults, origin_ns
         self.events = new_events()
-        self.marks: list[int] = []
+        self.marks = Marks()
         self.finished_steps: list[Table] = []
         self.observers: tuple[Observer, ...] = ()
         self.ledger = Ledger(Nesting(root_phase, faults))
@@ -64,6 +65,11 @@ class Recorder:
             return self._make_span(action_name, phase)
 
         self.span = span
+
+    def leave_folding_to_steps(self) -> None:
+        """For Lightning's actions, of which only so many fall between two steps."""
+        self._edges = edges(self, folds=False)
+        self.span.cache_clear()
 
     def kind(self, name: str, phase: str | None = None) -> int:
         with self.lock:
@@ -119,7 +125,8 @@ class Recorder:
 
     def fold(self, wait: bool = True) -> None:
         if self.closed or os.getpid() != self._pid:
-            del self.events[:], self.marks[:]
+            del self.events[:]
+            self.marks.clear()
         elif self.lock.acquire(blocking=wait):
             try:
                 if not self._folding:  # the collector can cut into a fold, and land here

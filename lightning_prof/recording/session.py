@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import psutil
 
 from lightning_prof.actions import LOOPS, loop_action
 from lightning_prof.recording.faults import Faults
-from lightning_prof.recording.ledger import NO_BATCH
+from lightning_prof.recording.marks import NO_BATCH
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.span import Clock, Span
 from lightning_prof.store.format import CAPTURED, FIRST_OF_PASS, TABLES, UNMEASURED
@@ -23,6 +23,7 @@ from lightning_prof.store.run import Record
 from lightning_prof.store.table import Table, extend_sample
 
 NEVER = 1 << 62
+_NO_USUAL = -2
 _FOLD_BETWEEN_STEPS = 30_000  # events; there no action pays for it
 
 
@@ -34,6 +35,7 @@ class Loop:
     count: int = 0
     gate_at: int = NEVER  # the first step that the gate must hear of
     flags: int = 0
+    usual: int = _NO_USUAL  # a step of this many samples needs no mark
 
 
 class Gate(Protocol):
@@ -59,12 +61,15 @@ class Session:
         self.gate: Gate | None = None
         self.status, self.error = "running", ""
         self.epoch = 0
+        self.loop = self.loops["train"]  # the innermost one that is running
         self.step: Loop | None = None  # the loop whose step is open
         self.step_started_ns = 0  # on the clock, not from the origin
         self.samples: int | None = None  # None until the open step has a batch
         # Further keys of the state: what each gives is asked for at every snapshot, on any thread.
         self.sections: dict[str, Callable[[], object]] = {}
         self._gated = False
+        self._marked = self.loops["train"]
+        self._marked_count = self._marked_serial = 0  # the loop's steps, and the stage's, just after the last mark
         self._rows: dict[str, list[tuple[int, ...]]] = {name: [] for name in TABLES}
         self._row_counts = dict.fromkeys(TABLES, 0)
         self._kept = {name: Table.of(name) for name in TABLES}
@@ -82,6 +87,7 @@ class Session:
     def begin_pass(self, loop: Loop) -> None:
         """The loop starts over on its data."""
         loop.flags |= FIRST_OF_PASS
+        loop.usual = _NO_USUAL
 
     def begin_step(self, loop: Loop) -> bool:
         """Open a step, unless one is open: a loop that runs inside a step is part of it."""
@@ -99,24 +105,67 @@ class Session:
         return True
 
     def end_step(self) -> None:
-        loop, recorder, samples = self.step, self.recorder, self.samples
+        loop, recorder, samples, gated = self.step, self.recorder, self.samples, self._gated
         if loop is None:
             return
         for observer in recorder.observers:
             recorder.notify(observer, observer.end_step, loop.name, loop.count)
-        self.step = None
-        if samples is None:
-            recorder.marks.extend((NO_BATCH, 0, 0, UNMEASURED, 0))
-            loop.flags &= ~CAPTURED
-        else:
-            recorder.marks.extend((loop.index, loop.count, self.epoch, samples, loop.flags))
+        self.step, self._gated = None, False
+        if samples == loop.usual and not loop.flags:
             loop.count += 1
-            loop.flags = 0
+        else:
+            self._mark(loop, samples)
         recorder.events.append(recorder.clock() + loop.batch.stop)
-        if self._gated and self.gate is not None:
+        if gated and self.gate is not None:
             self.gate.after_step(loop, samples is not None)
         if len(recorder.events) > _FOLD_BETWEEN_STEPS:
             recorder.fold(wait=False)
+
+    def _mark(self, loop: Loop, samples: int | None) -> None:
+        serial = self._marked_serial + self._marked.count - self._marked_count
+        self._marked.usual = _NO_USUAL
+        if samples is None:
+            self.recorder.marks.add(serial, NO_BATCH, 0, 0, UNMEASURED, 0)
+            loop.flags &= ~CAPTURED
+        else:
+            self.recorder.marks.add(serial, loop.index, loop.count, self.epoch, samples, loop.flags)
+            loop.count, loop.usual, loop.flags = loop.count + 1, _NO_USUAL if loop.flags else samples, 0
+        self._marked, self._marked_count, self._marked_serial = loop, loop.count, serial + 1
+
+    def each_call_a_step(self, work: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """Wrap a function so that each call is a step of `self.loop`.
+
+        For a step that nobody listens to, `begin_step` and `end_step` are written out: 0.5% of a trivial step.
+        """
+        recorder, events, clock = self.recorder, self.recorder.events, self.recorder.clock
+
+        def closely(owner: Any, argument: Any) -> Any:
+            if not self.begin_step(self.loop):
+                return work(owner, argument)
+            try:
+                return work(owner, argument)
+            finally:
+                self.end_step()
+
+        def call(owner: Any, argument: Any) -> Any:
+            loop = self.loop
+            if self.step is not None or loop.count >= loop.gate_at or recorder.observers:
+                return closely(owner, argument)
+            self.samples = None
+            self.step_started_ns = now_ns = clock()
+            self.step = loop
+            events.append(now_ns + loop.batch.start)
+            try:
+                return work(owner, argument)
+            finally:
+                if self.samples == loop.usual and self.step is loop and len(events) < _FOLD_BETWEEN_STEPS:
+                    self.step = None
+                    loop.count += 1
+                    events.append(clock() + loop.batch.stop)
+                else:
+                    self.end_step()
+
+        return call
 
     def position(self) -> Record:
         """Where training is, for events to carry. Between steps it is the last step of the busiest loop."""

@@ -17,7 +17,7 @@ from lightning_prof.recording.session import Session
 from lightning_prof.store.format import UNMEASURED
 
 # Often at first, so that a short run has a trend, and then seldom, so that a week has 60,000 rows.
-_FASTEST_S, _SLOWEST_S, _SHARE_OF_ELAPSED = 0.2, 10.0, 0.02
+_FASTEST_S, _SLOWEST_S, _SHARE_OF_ELAPSED = 0.2, 10.0, 0.05
 _CGROUP = Path("/sys/fs/cgroup")
 
 

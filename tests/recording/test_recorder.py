@@ -133,6 +133,39 @@ def test_a_range_that_leaks_in_every_step_leaves_the_account_whole():
     assert "never ended" in data["notes"][0]
 
 
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["train", "train", "validate"]), st.sampled_from([4, 4, 4, 3, None]), st.integers(0, 9)
+        )
+    )
+)
+def test_each_row_has_its_own_step_size_epoch_and_flags(steps):
+    session, expected, first = Script().session, [], set()
+    take_step = session.each_call_a_step(lambda _, samples: setattr(session, "samples", samples))
+    epochs = dict.fromkeys(session.loops, 0)
+    for name, samples, chance in steps:
+        session.loop = loop = session.loops[name]
+        if chance == 0:
+            epochs[name] += 1
+            first.add(name)
+            session.begin_pass(loop)
+        session.epoch = epochs[name]
+        if samples is not None:
+            expected.append(
+                (loop.index, sum(row[0] == loop.index for row in expected), epochs[name], samples, 2 * (name in first))
+            )
+            first.discard(name)
+        take_step(None, samples)
+        if chance == 1:
+            session.recorder.fold()
+    rows = session.snapshot()[1]["steps"]
+    assert (
+        list(zip(*(rows[key].tolist() for key in ("loop", "step", "epoch", "samples", "flags")), strict=True))
+        == expected
+    )
+
+
 EDGES = st.lists(
     st.tuples(
         st.sampled_from(["start", "stop", "step", "fold"]),

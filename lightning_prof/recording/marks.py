@@ -1,0 +1,38 @@
+"""What a step's row says besides its times. Most steps are like the one before, and then nothing is written."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lightning_prof.store.table import Array
+
+NO_BATCH = 255  # the loop of a step that turned out to have no batch
+FIELDS = ("loop", "step", "epoch", "samples", "flags")
+_WIDTH = 1 + len(FIELDS)
+
+
+class Marks:
+    """The training thread adds, and whichever thread folds takes."""
+
+    def __init__(self) -> None:
+        self._values: list[int] = []  # flat, since tuples that live on would set off the user's garbage collector
+        self._taken = 0
+
+    def add(self, serial: int, loop: int, step: int, epoch: int, samples: int, flags: int) -> None:
+        """Describe the stage's step number `serial`, and with a rising `step` all that follow up to the next mark."""
+        self._values.extend((serial, loop, step, epoch, samples, flags))
+
+    def take(self, count: int) -> dict[str, Array]:
+        """The columns of the next steps."""
+        marks = np.array(self._values[:], np.int64).reshape(-1, _WIDTH)
+        serials = np.arange(self._taken, self._taken + count)
+        chosen = np.searchsorted(marks[:, 0], serials, "right") - 1
+        self._taken += count
+        del self._values[: _WIDTH * chosen.max(initial=0)]
+        marked_at, *columns = marks.take(chosen, axis=0).T
+        found = dict(zip(FIELDS, columns, strict=True))
+        found["step"] += serials - marked_at
+        return found
+
+    def clear(self) -> None:
+        self._values.clear()
