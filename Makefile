@@ -19,7 +19,7 @@ XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH
 
 SLOW ?= cli profilers/test_ranks.py test_examples.py test_wheel.py
 
-.PHONY: demo test lint test-xla test-oldest test-gpu bench bench-peer bench-xla xla-environment
+.PHONY: demo test lint test-xla test-oldest test-gpu bench bench-scale bench-verdicts bench-xla xla-environment
 
 .venv/demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -59,24 +59,22 @@ test-oldest:
 	$(call environment,oldest,$(call python,3.10),-c .ci/oldest.txt)
 	PYTHONPATH=$(CURDIR) $(CACHE)/oldest/bin/python -m pytest -n 2 $(SLOW:%=--ignore=tests/%) $(PYTEST)
 
-OURS := ours:SimpleProfiler capture:sample capture:python capture:torch
-THEIRS := lightning:SimpleProfiler lightning:AdvancedProfiler lightning:PyTorchProfiler
-
-bench: .venv/dev bench-peer
+bench: .venv/dev
+	$(call environment,traceml,$(PYTHON),$(TORCH) traceml-ai transformers)
 	$(BIN)/python benchmarks/action.py
-	for job in trivial small resnet18 distilgpt2; do $(BIN)/python benchmarks/step.py $$job none $(OURS) $(THEIRS); done
-	for profiler in none ours:SimpleProfiler lightning:SimpleProfiler; do $(BIN)/python benchmarks/soak.py $$profiler; done
+	$(BIN)/python benchmarks/step.py --traceml-python $(CACHE)/traceml/bin/python
+
+bench-scale: .venv/dev
 	$(BIN)/python benchmarks/soak.py ours:SimpleProfiler --steps 1000000
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/traces.py
-	$(BIN)/python benchmarks/gate.py
-	$(BIN)/python benchmarks/verdicts.py --advice
-	$(BIN)/python benchmarks/verdicts.py
 
-bench-peer:
-	$(call environment,traceml,$(PYTHON),$(TORCH) traceml-ai transformers)
-	$(CACHE)/traceml/bin/python benchmarks/peer.py
+bench-verdicts: .venv/dev
+	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/verdicts.py --advice
+	$(BIN)/python benchmarks/gate.py
 
 bench-xla: xla-environment
 	$(XLA) benchmarks/action.py
+	$(XLA) benchmarks/verdicts.py --xla

@@ -85,6 +85,6 @@ def profiler(name):
         return getattr(pl.profilers, what)()
     ours = importlib.import_module("lightning_prof")
     if maker == "capture":
-        window = {"steps": 20, "every": 20} if what == "torch" else {}  # a trace grows, so it is written as it goes
+        window = {"steps": 5, "every": 5} if what == "torch" else {}  # a trace grows, so it is written as it goes
         return ours.SimpleProfiler(captures=[ours.Capture(what, **window)])
     return getattr(ours, what)()

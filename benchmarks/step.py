@@ -1,67 +1,133 @@
-"""CPU time for each step, against no profiler. Linux only.
+"""Profilers side by side: cost of a step, launch, the way from the last step to the exit, and memory. Linux only.
 
-A profiled fit and a plain one run at once on one core, so that both meet the same noise. CPU time counts a
-profiler's threads too. `none` as the profiler shows the method's own error.
+A profiled fit and a plain one run at once on one core, so that both meet the same noise, and each core takes a pair.
+Times are CPU times, with a profiler's threads and helper processes. `none` shows the method's own error.
 
-    python step.py trivial ours:SimpleProfiler lightning:SimpleProfiler
+    python step.py --jobs trivial resnet18 --profilers ours:SimpleProfiler lightning:SimpleProfiler
 """
 
 import argparse
-import multiprocessing
+import json
 import os
+import queue
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import jobs
-import pytorch_lightning as pl
+import psutil
+
+SECONDS, LEAST_STEPS = 6, 5
+LOOPBACK = ["--master-addr=127.0.0.1", "--aggregator-host=127.0.0.1", "--aggregator-bind-host=127.0.0.1"]
+OURS = ["ours:SimpleProfiler", "capture:sample", "capture:python", "capture:torch"]
+THEIRS = ["lightning:SimpleProfiler", "lightning:AdvancedProfiler", "lightning:PyTorchProfiler", "traceml"]
+sys.path.append(str(Path(__file__).resolve().parent))  # TraceML's launcher does not
 
 
-def fit(job, name, seconds, barrier, results):
+def usage():
+    """CPU seconds and resident bytes of this fit, and of the launcher and the helpers in its session."""
+    leader = psutil.Process(os.getsid(0))
+    others = [each for each in (leader, *leader.children(recursive=True)) if each.pid != os.getpid()]
+    cpu_s = time.process_time() + sum(sum(each.cpu_times()[:4]) for each in others)
+    return cpu_s, sum(each.memory_info().rss for each in (psutil.Process(), *others))
+
+
+def fit(job, name, side):
+    import jobs
+    import pytorch_lightning as pl
+
     jobs.quiet()
-    model, warm_up, mark = jobs.JOBS[job](), 200 if job == "trivial" else 6, {}
+    model, warm_up, marks = jobs.JOBS[job](), 200 if job == "trivial" else 6, {}
 
     def each_step(index):
-        if index == warm_up:
-            barrier.wait(300)
-            mark.update(until=time.monotonic() + seconds, cpu_s=time.process_time())
-        elif mark and time.monotonic() > mark["until"] and not model.trainer.should_stop:
-            results.put((time.process_time() - mark["cpu_s"]) / (index - warm_up))
+        if index == 0:
+            marks["launch_s"] = usage()[0]
+        elif index == warm_up:
+            Path(f"{side}.ready").touch()
+            while len(list(Path().glob("*.ready"))) < 2:
+                time.sleep(0.01)
+            marks.update(until=time.monotonic() + SECONDS, before=usage())
+        elif index >= warm_up + LEAST_STEPS and time.monotonic() > marks["until"] and not model.trainer.should_stop:
+            after = usage()
+            step_s, growth = (
+                (now - then) / (index - warm_up) for now, then in zip(after, marks["before"], strict=True)
+            )
+            figures = {"launch_s": marks["launch_s"], "step_s": step_s, "growth": growth, "spent_s": after[0]}
+            Path(f"{side}.json").write_text(json.dumps({**figures, "rss": after[1]}))
             model.trainer.should_stop = True
 
+    if name == "traceml":
+        from traceml_ai.integrations import lightning
+
+        lightning.init()
+        options = {"callbacks": [lightning.TraceMLCallback()]}
+    else:
+        options = {"profiler": jobs.profiler(name)}
     model.each_step = each_step
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        pl.Trainer(max_epochs=1, profiler=jobs.profiler(name), **jobs.QUIET).fit(model)
+    pl.Trainer(max_epochs=1, **options, **jobs.QUIET).fit(model)
 
 
-def one_round(context, job, name, seconds):
-    barrier, queues = context.Barrier(2), [context.Queue(), context.Queue()]
-    fits = [
-        context.Process(target=fit, args=(job, each, seconds, barrier, q))
-        for each, q in zip(("none", name), queues, strict=True)
-    ]
-    for process in fits:
-        process.start()
-    found = [queue.get(timeout=600) for queue in queues]
-    for process in fits:
-        process.join()
+def one_round(job, name, python, cores):
+    """The figures of the plain fit and of the profiled one."""
+    script = str(Path(__file__).resolve())
+    launcher = [str(Path(python).with_name("traceml")), "run", *LOOPBACK, script, "--args"]
+    commands = {
+        "plain": [python, script, job, "none"],
+        "profiled": [*(launcher if name == "traceml" else [python, script]), job, name],
+    }
+    core, found = cores.get(), []
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        options = {"cwd": folder, "stdout": log, "stderr": log, "start_new_session": True}
+        fits = {
+            side: subprocess.Popen(["taskset", "-c", str(core), *command, side], **options)
+            for side, command in commands.items()
+        }
+        for side, process in fits.items():
+            _, process.returncode, spent = os.wait4(process.pid, 0)
+            if process.returncode:
+                raise RuntimeError(f"{name} on {job} failed:\n{Path(folder, 'log').read_text()[-2000:]}")
+            figures = json.loads(Path(folder, f"{side}.json").read_text())
+            found.append({**figures, "exit_s": spent.ru_utime + spent.ru_stime - figures["spent_s"]})
+    cores.put(core)
     return found
 
 
 def main():
+    import jobs
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=jobs.JOBS)
-    parser.add_argument("profilers", nargs="+", help=jobs.profiler.__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, default=["trivial", "resnet18", "distilgpt2"])
+    parser.add_argument("--profilers", nargs="+", default=["none", *OURS, *THEIRS], help=jobs.profiler.__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6)
+    parser.add_argument("--traceml-python", default=sys.executable, help="a Python that has traceml-ai")
     arguments = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    context = multiprocessing.get_context("spawn")
-    for name in arguments.profilers:
-        rounds = [one_round(context, arguments.job, name, arguments.seconds) for _ in range(arguments.rounds)]
-        ratios = [profiled / plain for plain, profiled in rounds]
-        print(f"{arguments.job:11}{name:28}step {rounds[0][0] * 1e3:7.2f} ms  {jobs.spread(ratios)}", flush=True)
+    cores = queue.Queue()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+    with ThreadPoolExecutor(cores.qsize()) as pool:
+        rounds = {
+            (job, name): [
+                pool.submit(
+                    one_round, job, name, arguments.traceml_python if name == "traceml" else sys.executable, cores
+                )
+                for _ in range(arguments.rounds)
+            ]
+            for job in arguments.jobs
+            for name in arguments.profilers
+        }
+        print("| job | profiler | a step | launch | last step to exit | memory | growth, kB a step |")
+        for (job, name), futures in rounds.items():
+            pairs = [future.result() for future in futures]
+            ratios = [
+                jobs.spread([b[key] / a[key] for a, b in pairs]) for key in ("step_s", "launch_s", "exit_s", "rss")
+            ]
+            growth = statistics.median(b["growth"] - a["growth"] for a, b in pairs) / 1e3
+            step_ms = statistics.median(a["step_s"] for a, _ in pairs) * 1e3
+            print(f"| {job}, {step_ms:.3g} ms | {name} | {' | '.join(ratios)} | {growth:+.1f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    fit(*sys.argv[1:]) if sys.argv[-1] in ("plain", "profiled") else main()

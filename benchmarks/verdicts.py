@@ -2,6 +2,7 @@
 
 python verdicts.py [NAME ...]     judge the jobs
 python verdicts.py --advice       follow the advice for three of them, and measure the saving
+python verdicts.py --xla          judge the jobs for torch_xla, on its CPU device
 """
 
 import gc
@@ -122,12 +123,50 @@ def validating_every(batches):
     return fit(val=DataLoader(Patches(20), 24), val_check_interval=batches)
 
 
+class Recurrent(nn.GRU):
+    def forward(self, images):
+        return super().forward(images.flatten(2).transpose(1, 2))[0]
+
+
+def recurrent():
+    model = Net()
+    model.net = nn.Sequential(Recurrent(32, 32, batch_first=True))
+    return model
+
+
+class Hoarding(Patches):
+    def __getitem__(self, index):
+        vars(self).setdefault("kept", []).append(torch.ones(10_000))
+        return self.patch
+
+
+class Uploading(ModelCheckpoint):
+    def on_train_batch_end(self, trainer, *args):
+        super().on_train_batch_end(trainer, *args)
+        time.sleep(0.1 * (trainer.global_step % 5 == 0))
+
+
+class OnCpu(pl.accelerators.XLAAccelerator):
+    @staticmethod
+    def is_available():
+        return True
+
+
+def on_xla(model=None, train=None):
+    return fit(model, train, accelerator=OnCpu(), devices=1, max_epochs=1, limit_val_batches=0)
+
+
 # name: (the job, the kind and a part of the culprit of its first finding)
 JOBS = {
     "healthy": (fit, None),
     "short": (lambda: fit(max_steps=5), None),
     "defaults": (lambda: fit(logger=True, enable_checkpointing=True), None),
     "uneven_batches": (lambda: fit(train=of_sizes([8, 24, 12, 6, 32, 16, 10] * 7)), None),
+    "growing_batches": (
+        lambda: fit(train=DataLoader([torch.randn(n, 32, 16, 16) for n in range(4, 64)], None), max_epochs=1),
+        None,
+    ),
+    "traced_gru": (lambda: fit(recurrent(), profiler=PyTorchProfiler, max_steps=30), None),
     "accumulation": (lambda: fit(accumulate_grad_batches=8), None),
     "persistent_workers": (lambda: fit(train=DataLoader(Patches(), 24, num_workers=1, persistent_workers=True)), None),
     "compiled_once": (lambda: fit(compiled(None), DataLoader(Patches(), 23)), None),
@@ -149,6 +188,11 @@ JOBS = {
         ("callback", "epoch_end"),
     ),
     "frequent_checkpoints": (lambda: saving_every(2), ("checkpoint", "ModelCheckpoint")),
+    "uploading_checkpoints": (
+        lambda: fit(callbacks=[Uploading(every_n_train_steps=5)], enable_checkpointing=True),
+        ("checkpoint", "Uploading"),
+    ),
+    "leaking_dataset": (lambda: fit(train=DataLoader(Hoarding(), 24), max_epochs=6), ("memory_leak", "Hoarding")),
     "slow_logger": (lambda: fit(logger=Remote(), log_every_n_steps=1), ("logging", "Remote")),
     "frequent_validation": (lambda: validating_every(5), ("validation", "validation_step")),
     "slow_setup": (lambda: fit(with_hook("setup", sleeping(lambda _: 6))), ("setup", "Net.setup")),
@@ -171,6 +215,14 @@ JOBS = {
         ("slowdown", "on_train_batch_start"),
     ),
 }
+XLA_JOBS = {
+    "healthy_on_xla": (on_xla, None),
+    "item_in_each_step": (
+        lambda: on_xla(with_hook("on_before_backward", lambda self, loss: loss.item())),
+        ("host_sync", "on_before_backward"),
+    ),
+    "new_shapes_on_xla": (lambda: on_xla(train=of_sizes(sorted([*range(10, 18)] * 5))), ("recompile", "")),
+}
 ADVISED = {
     "num_workers": (loading_with, 0),
     "every_n_train_steps": (saving_every, 2),
@@ -179,7 +231,7 @@ ADVISED = {
 
 
 def judge(name):
-    job, expected = JOBS[name]
+    job, expected = (JOBS | XLA_JOBS)[name]
     found = [(each["kind"], each["culprit"]) for each in job()["findings"]]
     right = not found if expected is None else bool(found) and found[0][0] == expected[0] and expected[1] in found[0][1]
     print(f"{name:26}{'right' if right else 'WRONG'}  {found}", flush=True)
@@ -209,6 +261,7 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--advice"]:
         follow_advice()
     else:
-        results = [judge_apart(name) for name in sys.argv[1:] or JOBS]
+        names = XLA_JOBS if sys.argv[1:] == ["--xla"] else sys.argv[1:] or JOBS
+        results = [judge_apart(name) for name in names]
         print(f"{sum(results)} of {len(results)} right")
         sys.exit(not all(results))
