@@ -28,8 +28,9 @@ sys.path.append(str(Path(__file__).resolve().parent))  # TraceML's launcher does
 
 
 def usage():
-    """CPU seconds and resident bytes of this fit, and of the launcher and the helpers in its session."""
-    leader = psutil.Process(os.getsid(0))
+    """CPU seconds and resident bytes of this fit, and of the launcher and the helpers that it has."""
+    line = [psutil.Process(), *psutil.Process().parents()]
+    leader = next(each for each in line if each.ppid() == int(os.environ["BENCHMARK_PID"]))
     others = [each for each in (leader, *leader.children(recursive=True)) if each.pid != os.getpid()]
     cpu_s = time.process_time() + sum(sum(each.cpu_times()[:4]) for each in others)
     return cpu_s, sum(each.memory_info().rss for each in (psutil.Process(), *others))
@@ -80,7 +81,12 @@ def one_round(job, name, python, cores):
     }
     core, found = cores.get(), []
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
-        options = {"cwd": folder, "stdout": log, "stderr": log, "start_new_session": True}
+        options = {
+            "cwd": folder,
+            "stdout": log,
+            "stderr": log,
+            "env": {**os.environ, "BENCHMARK_PID": str(os.getpid())},
+        }
         fits = {
             side: subprocess.Popen(["taskset", "-c", str(core), *command, side], **options)
             for side, command in commands.items()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from lightning_prof.actions import parse
 from lightning_prof.analysis import steps as step_statistics
 from lightning_prof.analysis.account import Tree
 from lightning_prof.analysis.steps import Steps
@@ -64,15 +66,18 @@ class Job:
         return f"{seconds / self.wall_s:.0%} of the run" if seconds >= 0.01 * self.wall_s else duration(seconds)
 
     def cost_s(self, nodes: Iterable[int]) -> float:
-        """Time in these nodes that held the job up. Host time while a GPU still works off its queue did not."""
-        nodes = list(nodes)
-        device = self.part.state.get("cuda") or {}
-        total_s = self.tree.self_s(nodes)
-        for name in self.causes(nodes) & device.get("actions", {}).keys():
-            figures = device["actions"][name]
-            in_action_s = self.tree.self_s(index for index in nodes if self.tree.nodes[index].name == name)
-            total_s -= in_action_s * figures["queued_ns"] / max(figures["host_ns"], 1)
-        return total_s
+        """Time in these nodes that held the job up. Host time while a device still works off its queue did not."""
+        seconds: dict[str, float] = collections.defaultdict(float)
+        for index in nodes:
+            seconds[self.tree.nodes[index].name] += self.tree.self_s([index])
+        return sum(in_action_s - self._queued_s(name, in_action_s) for name, in_action_s in seconds.items())
+
+    def _queued_s(self, action: str, in_action_s: float) -> float:
+        if figures := (self.part.state.get("cuda") or {}).get("actions", {}).get(action):
+            return float(in_action_s * figures["queued_ns"] / max(figures["host_ns"], 1))
+        waited_ns = (self.part.state.get("xla") or {}).get("waits", {}).get(action, 0)
+        # A checkpoint's wait on XLA is for its own copy of the weights.
+        return 0.0 if parse(action).phase == "checkpoint" else min(in_action_s, float(waited_ns) / 1e9)
 
     def longest_s(self, action: str) -> float:
         return max(((stats.max_ns or 0) / 1e9 for stats in self.part.actions if stats.name == action), default=0)

@@ -145,6 +145,14 @@ def test_a_hook_that_runs_once_is_not_told_to_run_less_often():
     assert only(script.train(), "callback", "Download.on_train_start")["advice"].startswith("Cache its result")
 
 
+@pytest.mark.parametrize(("waited_s", "found"), [(0.5, ["callback"]), (3.9, [])])
+def test_a_hook_that_waits_for_an_xla_device_is_no_slow_callback(waited_s, found):
+    script = Script(device="xla").train(200, {HOOK: 0.02})
+    script.session.sections["xla"] = {"waits": {HOOK: waited_s * 1e9}, "totals": {}, "fallbacks": {}}.copy
+    script.session.sections["compiles"] = {"events": []}.copy
+    assert [each["kind"] for each in script.findings()] == found
+
+
 def test_a_slow_checkpoint_is_no_callback_and_no_stall():
     finding = only(Script(checkpoints=[CHECKPOINT]).train(1200, {SAVE: every(20, 1)}), "checkpoint", "ModelCheckpoint")
     assert finding["advice"] == "Set every_n_train_steps=1200 (it is 20)."

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_prof.actions import LOOPS
 from lightning_prof.analysis.job import Finding, Job
-from lightning_prof.analysis.units import duration, listed, number
+from lightning_prof.analysis.units import duration, listed, plural
 from lightning_prof.store.run import Record
 
 _MOST_STEPS = 0.8
@@ -79,10 +79,8 @@ def xla(job: Job) -> Iterator[Finding]:
     fallbacks = [name for name, _ in collections.Counter(figures["fallbacks"]).most_common()]
     transfers = figures["transfers"]
     place = job.tree.own_name_of(max(transfers, key=transfers.get)) if transfers else "The step"
-    evidence = (
-        f"{place} makes the host wait for the device in each step: {number(rows['transfers'].mean())} transfers and "
-        f"{number(rows['executions'].mean())} executions a step"
-    )
+    counts = " and ".join(plural(round(rows[f"{what}s"].mean()), what) for what in ("transfer", "execution"))
+    evidence = f"{place} makes the host wait for the device in each step: {counts} a step"
     evidence += f", and {listed(fallbacks, 4)} ran on the host." if fallbacks else "."
     advice = "Remove .item(), print and `if tensor:` from the step, or defer them with xm.add_step_closure."
     if others := [name for name in fallbacks if name != "aten::_local_scalar_dense"]:
