@@ -66,6 +66,7 @@ bench: .venv/dev
 
 bench-scale: .venv/dev
 	$(BIN)/python benchmarks/soak.py ours:SimpleProfiler --steps 1000000
+	$(BIN)/python benchmarks/soak.py lightning:SimpleProfiler --steps 100000
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/traces.py

@@ -21,6 +21,13 @@ from pathlib import Path
 import psutil
 
 SECONDS, LEAST_STEPS = 6, 5
+FIGURES = {
+    "step_s": "a step",
+    "launch_s": "launch",
+    "exit_s": "last step to exit",
+    "rss": "memory",
+    "growth": "its growth",
+}
 LOOPBACK = ["--master-addr=127.0.0.1", "--aggregator-host=127.0.0.1", "--aggregator-bind-host=127.0.0.1"]
 OURS = ["ours:SimpleProfiler", "capture:sample", "capture:python", "capture:torch"]
 THEIRS = ["lightning:SimpleProfiler", "lightning:AdvancedProfiler", "lightning:PyTorchProfiler", "traceml"]
@@ -52,12 +59,9 @@ def fit(job, name, side):
                 time.sleep(0.01)
             marks.update(until=time.monotonic() + SECONDS, before=usage())
         elif index >= warm_up + LEAST_STEPS and time.monotonic() > marks["until"] and not model.trainer.should_stop:
-            after = usage()
-            step_s, growth = (
-                (now - then) / (index - warm_up) for now, then in zip(after, marks["before"], strict=True)
-            )
-            figures = {"launch_s": marks["launch_s"], "step_s": step_s, "growth": growth, "spent_s": after[0]}
-            Path(f"{side}.json").write_text(json.dumps({**figures, "rss": after[1]}))
+            (spent_s, rss), (before_s, rss_before) = usage(), marks["before"]
+            figures = {"launch_s": marks["launch_s"], "step_s": (spent_s - before_s) / (index - warm_up), "rss": rss}
+            Path(f"{side}.json").write_text(json.dumps({**figures, "growth": rss / rss_before, "spent_s": spent_s}))
             model.trainer.should_stop = True
 
     if name == "traceml":
@@ -124,15 +128,12 @@ def main():
             for job in arguments.jobs
             for name in arguments.profilers
         }
-        print("| job | profiler | a step | launch | last step to exit | memory | growth, kB a step |")
+        print(f"| job | profiler | {' | '.join(FIGURES.values())} |")
         for (job, name), futures in rounds.items():
             pairs = [future.result() for future in futures]
-            ratios = [
-                jobs.spread([b[key] / a[key] for a, b in pairs]) for key in ("step_s", "launch_s", "exit_s", "rss")
-            ]
-            growth = statistics.median(b["growth"] - a["growth"] for a, b in pairs) / 1e3
+            ratios = [jobs.spread([b[key] / a[key] for a, b in pairs]) for key in FIGURES]
             step_ms = statistics.median(a["step_s"] for a, _ in pairs) * 1e3
-            print(f"| {job}, {step_ms:.3g} ms | {name} | {' | '.join(ratios)} | {growth:+.1f} |", flush=True)
+            print(f"| {job}, {step_ms:.3g} ms | {name} | {' | '.join(ratios)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""The files of one table: appended to on a local disk, written whole and merged as they go elsewhere."""
+"""The files of one table: appended to on a local disk, written whole elsewhere, and merged as they go."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from lightning_prof.store import arrow
 from lightning_prof.store.folder import Folder
@@ -13,7 +14,14 @@ from lightning_prof.store.table import Table
 # Two rounds of merging 32 leave a file for each 1,024 flushes: about 170 in a week.
 _FAN_IN = 32
 _ROUNDS = 2
+# A record batch costs 1 kB however few rows it has, so flushes that are smaller than this are encoded again as one.
+_SMALL_FLUSH_BYTES = 8192
 _READ_TRIES = 3
+
+
+class _Growing(NamedTuple):
+    first_flush: int
+    size_bytes: int
 
 
 class SegmentWriter:
@@ -21,7 +29,7 @@ class SegmentWriter:
         self._folder, self._table = folder, table
         self._header = arrow.header(table)
         self._flushes = 0
-        self._file: tuple[str, int] | None = None  # what is being appended to, and its size
+        self._file: _Growing | None = None
         self._levels: list[list[tuple[int, int]]] = [[] for _ in range(_ROUNDS + 1)]
 
     def write(self, messages: bytes) -> None:
@@ -35,28 +43,45 @@ class SegmentWriter:
     def _append(self, messages: bytes) -> None:
         # After a failed write, or if someone removed the file, go on in a new one: a torn tail ends a stream.
         current, self._file = self._file, None
-        if current is None or not os.path.exists(current[0]) or os.path.getsize(current[0]) != current[1]:
-            current, messages = (self._folder.join(self._name(self._flushes)), 0), self._header + messages
-        with open(current[0], "ab", buffering=0) as file:
+        path = "" if current is None else self._folder.join(self._name(current.first_flush))
+        if current is None or not os.path.exists(path) or os.path.getsize(path) != current.size_bytes:
+            current, messages = _Growing(self._flushes, 0), self._header + messages
+            path = self._folder.join(self._name(self._flushes))
+        with open(path, "ab", buffering=0) as file:
             if file.write(messages) != len(messages):
-                file.truncate(current[1])
-                raise OSError(f"{current[0]} took only a part of what was written; the disk may be full")
-        self._file = (current[0], current[1] + len(messages))
+                file.truncate(current.size_bytes)
+                raise OSError(f"{path} took only a part of what was written; the disk may be full")
+        self._file = _Growing(current.first_flush, current.size_bytes + len(messages))
 
     def compact(self) -> None:
+        """If this fails, the files that it would have merged stay and remain valid."""
+        if self._file is not None and self._flushes - self._file.first_flush + 1 >= _FAN_IN**_ROUNDS:
+            (first, size_bytes), self._file = self._file, None
+            if _are_small(size_bytes, first, self._flushes):
+                self._merge([self._name(first)], first, self._flushes)
         for level, spans in enumerate(self._levels[:_ROUNDS]):
-            if len(spans) < _FAN_IN:
-                continue
-            merged, names = (spans[0][0], spans[-1][1]), [self._name(*span) for span in spans]
-            spans.clear()  # if this fails, the small files stay and remain valid
-            bodies = [self._folder.read(name)[len(self._header) :] for name in names]
-            self._folder.write(self._name(*merged), b"".join([self._header, *bodies]))
-            self._levels[level + 1].append(merged)
-            for name in names:
-                self._folder.fs.rm_file(self._folder.join(name))
+            if len(spans) >= _FAN_IN:
+                merged, names = (spans[0][0], spans[-1][1]), [self._name(*span) for span in spans]
+                spans.clear()
+                self._merge(names, *merged)
+                self._levels[level + 1].append(merged)
+
+    def _merge(self, names: list[str], first: int, last: int) -> None:
+        data = b"".join([self._header, *(self._folder.read(name)[len(self._header) :] for name in names)])
+        if _are_small(len(data), first, last):
+            messages, damaged_bytes = arrow.intact_messages(data)
+            if not damaged_bytes:
+                data = b"".join([self._header, *map(arrow.encode, arrow.decode(self._table, messages))])
+        self._folder.write(self._name(first, last), data)
+        for name in names:
+            self._folder.fs.rm_file(self._folder.join(name))
 
     def _name(self, *flushes: int) -> str:
         return "-".join([self._table, *(f"{flush:08d}" for flush in flushes)]) + ".arrows"
+
+
+def _are_small(size_bytes: int, first_flush: int, last_flush: int) -> bool:
+    return size_bytes < _SMALL_FLUSH_BYTES * (last_flush - first_flush + 1)
 
 
 def read_table(folder: Folder, table: str, notes: set[str]) -> Iterator[Table]:

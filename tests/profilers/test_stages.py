@@ -398,6 +398,10 @@ def test_nothing_stays_hooked_after_many_fits():
     "target",
     [
         "recording.ledger.Ledger.fold",
+        "recording.marks.Marks.take",
+        "recording.memory_probe.MemoryProbe.consider",
+        "capture.results.Results.add",
+        "capture.sample.Sampler.start",
         "recording.system.SystemSampler.sample",
         "recording.watchdog.Watchdog.check",
         "recording.pauses.CompileCallbacks.hook",

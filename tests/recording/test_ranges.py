@@ -1,9 +1,10 @@
 import asyncio
+import sys
 import threading
 
 import pytest
 import torch
-from toys import Toy, actions, doing, fit, loader, trainer
+from toys import Toy, actions, doing, fit, loader, trainer, weights
 
 from lightning_prof import SimpleProfiler, is_recording, record
 
@@ -66,6 +67,22 @@ def test_other_threads_are_kept_beside_the_account():
     row = actions(profiler.run)["upload"]
     assert (row["count"], row["self_s"], row["where"]) == (4000, 0, "other threads")
     assert actions(profiler.run)["timed"]["where"] == "other threads"
+
+
+def test_a_million_distinct_names_harm_neither_training_nor_memory():
+    def work(loop, index):
+        for number in range(250_000 * index, 250_000 * (index + 1)):
+            with record(f"sample {number}"):
+                pass
+        blocks.append(sys.getallocatedblocks())
+
+    blocks = []
+    model = fit(profiler := SimpleProfiler(), doing(work), batches=4)
+    rows = actions(profiler.run)
+    assert weights(model) == weights(fit(None, batches=4))
+    assert sum(row["count"] for name, row in rows.items() if name.startswith(("sample", "(other names)"))) == 10**6
+    assert blocks[-1] - blocks[0] < 100_000
+    assert "Names past the first 2,000" in profiler.summary()
 
 
 def collate(rows):

@@ -56,6 +56,29 @@ def test_a_full_disk_costs_one_warning_and_the_run_resumes_when_there_is_room():
     assert load(".").table("steps")["step"].to_pylist() == list(range(9))
 
 
+def test_a_folder_made_read_only_in_mid_run_costs_one_warning_and_keeps_what_it_had():
+    body = """
+        if os.geteuid() == 0 and len(sys.argv) == 1:  # root may write anywhere, until it gives that up
+            import ctypes
+            ctypes.CDLL(None).prctl(24, 1, 0, 0, 0)  # PR_CAPBSET_DROP of CAP_DAC_OVERRIDE
+            os.execv(sys.executable, [sys.executable, __file__, "without it"])
+
+        def work(loop, index):
+            if index == 3:
+                profiler._current.saver.save()
+                eventually(lambda: load(".").lead.count("train") == 3)
+                for path in Path("profile").rglob("*"):
+                    path.chmod(0o555)
+
+        model = fit(profiler := SimpleProfiler(), doing(work))
+        run = profiler.run
+        print(weights(model) == weights(fit(None)), run.lead.count("train"), "Permission denied" in run.summary())
+    """
+    done = python(script(body))
+    assert (done.stdout.split(), done.stderr.count("lightning_prof: Cannot write")) == (["True", "6", "True"], 1)
+    assert (load(".").lead.count("train"), load(".").complete) == (3, False)
+
+
 def test_a_folder_deleted_in_mid_run_is_made_again_and_the_loss_disclosed(recwarn):
     def work(loop, index):
         if index == 3:
