@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from lightning_prof.store.run import Part, Record, RunData
 
 _MOST_READ = 12
@@ -18,6 +20,12 @@ def results(part: Part, tool: str | None = None) -> list[tuple[Record, Record]]:
 def of_first_rank(run: RunData, tool: str | None = None) -> list[tuple[Record, Record]]:
     """The results of the lowest rank that has any."""
     return next(filter(None, (results(part, tool) for part in run.parts)), [])
+
+
+def windows(parts: Iterable[Part], loop: str) -> list[tuple[int, int, str]]:
+    """The first step, the length and the tool of each window that any of these ranks had."""
+    listed = (entry for part in parts for entry in part.state.get("captures", ()) if entry["loop"] == loop)
+    return sorted({(entry["start"], entry["steps"], entry["tool"]) for entry in listed})
 
 
 def modules(run: RunData) -> list[Record]:

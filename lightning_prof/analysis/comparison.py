@@ -9,11 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_prof.actions import PHASES, parse
+from lightning_prof.analysis import captures
 from lightning_prof.analysis.account import Tree, phase_of_node
 from lightning_prof.analysis.diagnosis import diagnose
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.steps import Steps, quantile
 from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.analysis.units import duration
 from lightning_prof.store.format import RunError
 from lightning_prof.store.run import Record, RunData
 from lightning_prof.store.table import Array
@@ -36,6 +38,8 @@ class _Side:
     def __init__(self, run: RunData, label: str) -> None:
         self.steps = steps = Steps(run.lead, run.main_loop)
         rows = steps.steady & (steps.weights == steps.weights.max(initial=1))
+        for start, length, _ in captures.windows(run.parts[1:], steps.loop):
+            rows &= (steps.index < start) | (steps.index > start + length)  # it waits for that rank, and its writing
         if rows.sum() < LEAST_STEPS:
             raise RunError(f"Run {label} has {rows.sum()} steady {steps.loop} steps; a comparison needs {LEAST_STEPS}.")
         wall_s = steps.wall_s[rows]
@@ -85,7 +89,7 @@ def _machine(a: _Side, b: _Side) -> tuple[float, list[str]]:
     if not (shared and a.cpu_bound and b.cpu_bound and small):
         return 1.0, []
     changes = np.log([b.actions[name][0] / a.actions[name][0] for name in shared])
-    common = quantile(changes, np.array([a.actions[name][0] for name in shared]), 0.5)
+    common = quantile(changes, np.sqrt([a.actions[name][0] * b.actions[name][0] for name in shared]), 0.5)
     loop = float(np.median([math.log(b.small_ns[name] / a.small_ns[name]) for name in small]))
     followed = common * loop > 0 and abs(loop) >= abs(common) / 2
     if not followed and abs(common - loop) > _ALIKE:
@@ -131,7 +135,8 @@ def compare(first: RunData, second: RunData, limits: Thresholds, fail_above: flo
     results = {"per_step": per_step, "per_sample": per_sample, "at_equal_speed": None}
     decided_by = "per_sample" if by_sample else "per_step"
     machine, witnesses = (1.0, []) if by_sample else _machine(a, b)
-    if witnesses and (abs(machine - 1) > _STEADY or per_step["high"] - per_step["change"] > _STEADY):
+    wanders = (1 + per_step["high"]) / (1 + per_step["change"]) - 1 > _STEADY
+    if witnesses and (wanders or abs(math.log(machine)) > _STEADY):
         decided_by = "at_equal_speed"
         results[decided_by] = _at_equal_speed(a, b, witnesses)
     deciding = results[decided_by] or per_step
@@ -196,7 +201,7 @@ def _warnings(
         yield f"Steps are not comparable ({a.samples:.0f} samples in A, {b.samples:.0f} in B): time per sample decides."
     if first.lead.state["host"] != second.lead.state["host"]:
         yield f"The runs are from different hosts: {first.lead.state['host']} and {second.lead.state['host']}."
-    if abs(machine - 1) > _STEADY:
+    if abs(math.log(machine)) > _STEADY:
         yield (
             f"Most of a step, Lightning's own loop included, is {abs(machine - 1):.0%} "
             f"{'slower' if machine > 1 else 'faster'} in B. That points to the machine, so the verdict leaves it out."
@@ -204,8 +209,8 @@ def _warnings(
     between_s = (b.loop_s - b.step[0]) - (a.loop_s - a.step[0])
     if abs(between_s) > 0.2 * a.loop_s and abs(between_s) * b.steps.count > 1:
         yield (
-            f"Outside the steady steps (validation, epoch ends, stalls) B takes {abs(between_s) / a.loop_s:.0%} of A's "
-            f"time {'more' if between_s > 0 else 'less'}. The verdict leaves that out; each run's report shows it."
+            f"B spends {duration(abs(between_s) * b.steps.count)} {'more' if between_s > 0 else 'less'} outside the "
+            "steady steps (warm-up, validation, epoch ends, stalls). The verdict leaves that out; the reports show it."
         )
     for label, run in (("A", first), ("B", second)):
         if not run.complete:

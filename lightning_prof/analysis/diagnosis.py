@@ -105,5 +105,5 @@ def _with_capture(finding: Finding, run: RunData) -> Finding:
     if not paths:
         return finding
     return dataclasses.replace(
-        finding, capture=paths[0], advice=f"{finding.advice} Slow steps were captured: {paths[0]}"
+        finding, capture=paths[0], advice=f"{finding.advice} Slow steps were captured ({paths[0]})."
     )

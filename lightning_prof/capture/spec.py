@@ -72,6 +72,8 @@ def suggests_arguments(cls: C) -> C:
     @functools.wraps(init)
     def checked(self: Any, *args: Any, **keywords: Any) -> None:
         for name in keywords:
+            if name not in known and "options" in known and any(name in each for each in PLAIN_OPTIONS.values()):
+                raise CaptureError(f"{name} is a tool's own setting: write options={{{name!r}: ...}}.")
             if name not in known:
                 raise unknown(f"argument of {cls.__name__}", name, known)
         init(self, *args, **keywords)

@@ -38,6 +38,7 @@ _PASSED_ON = (
     "post_processing_timeout_s",
     "acc_events",
 )
+_FABRIC_WRAPPER = "_forward_module."
 _HOOK_WARNING = "Using `torch.compile.module.` when there are global hooks"
 
 
@@ -77,7 +78,7 @@ class ModuleRanges:
 
     def _name(self, root: torch.nn.Module, root_name: str) -> None:
         for name, module in root.named_modules():
-            if name := name or root_name:
+            if name := name.removeprefix(_FABRIC_WRAPPER) or root_name:
                 self._labels.setdefault(
                     id(module), f"{MODULE}{type(module).__module__}.{type(module).__name__}: {name}"
                 )

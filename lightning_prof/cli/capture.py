@@ -79,7 +79,9 @@ def _capture(arguments: argparse.Namespace, run: Run) -> Capture:
         tool, steps=steps, duration_s=arguments.duration_s, loop=loop, ranks=arguments.ranks, options=options
     )
     if absent := sorted(set(capture.ranks or ()) - {part.rank for part in run.parts}):
-        raise RunError(f"The run has no rank {listed(absent)}; it has {listed([part.rank for part in run.parts])}.")
+        raise RunError(
+            f"The run has no rank {listed(absent)}; it has rank {listed([part.rank for part in run.parts])}."
+        )
     if run.stage != "fit" and loop != run.stage:
         raise RunError(f"The job is in its {run.stage} stage, which has no {loop} loop.")
     return capture

@@ -55,6 +55,13 @@ def _digits() -> tuple[TensorDataset, TensorDataset]:
     return TensorDataset(images[_HELD_OUT:], labels[_HELD_OUT:]), TensorDataset(images[:_HELD_OUT], labels[:_HELD_OUT])
 
 
+def _warm_up() -> None:
+    """A process pays for much in its first step, and the fix would get the credit for that."""
+    model, (train, _) = DigitReader(), _digits()
+    model.training_step(train[:_BATCH], 0).backward()
+    model.configure_optimizers().step()
+
+
 def _fit(folder: str, every_n_train_steps: int) -> Run:
     train, held_out = _digits()
     torch.manual_seed(0)
@@ -81,6 +88,7 @@ def main(arguments: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\.")
     logging.disable(logging.INFO)
     folders = [os.path.join(arguments.dir, name) for name in ("slow", "fixed")]
+    _warm_up()
     slow = _fit(folders[0], every_n_train_steps=1)
     terminal.show(slow.summary() + "\n")
     advised = [finding for finding in slow.to_dict()["findings"] if finding["kind"] == "checkpoint"]
@@ -91,7 +99,7 @@ def main(arguments: argparse.Namespace) -> None:
     fixed = _fit(folders[1], int(advised[0]["advice"].partition("every_n_train_steps=")[2].split()[0]))
     saved_s = slow.lead.wall_s - fixed.lead.wall_s
     terminal.show(
-        f"{text.verdict(fixed, fixed.to_dict())}\n\n"
+        f"{text.verdict(fixed, fixed.thresholds)}\n\n"
         f"It took {duration(fixed.lead.wall_s)} instead of {duration(slow.lead.wall_s)}: {duration(saved_s)} saved, "
         f"and {duration(advised[0]['saving_s'])} promised.\n"
         f"{comparison_text.render(compare(slow, fixed, slow.thresholds)).partition(chr(10) * 2)[0]}\n\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib.util
 import os
@@ -10,12 +11,24 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 SETTINGS = "LIGHTNING_PROF_RUN"
+LAUNCHED_PID = "LIGHTNING_PROF_RUN_PID"
 _TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
 
 
 def install() -> None:
     if SETTINGS in os.environ:
         sys.meta_path.insert(0, _Finder())
+        if os.environ.get(LAUNCHED_PID) == str(os.getpid()):
+            atexit.register(_say_nothing_was_profiled)
+
+
+def _say_nothing_was_profiled() -> None:
+    if "torch" in sys.modules and "torch.distributed.launcher" not in sys.modules:  # a launcher's children train
+        print(
+            "lightning-prof: This process made no Trainer, so it was not profiled. "
+            "For Fabric or a plain loop, use `with SimpleProfiler() as profiler:` and `profiler.iterate(loader)`.",
+            file=sys.stderr,
+        )
 
 
 class _Finder:
@@ -58,6 +71,7 @@ def _equip(trainer: Any) -> None:
     from lightning_prof.profilers import pair
     from lightning_prof.profilers.simple import SimpleProfiler
 
+    atexit.unregister(_say_nothing_was_profiled)
     settings = json.loads(os.environ.get(SETTINGS, "{}"))
     profiler = pair.ours_in(trainer.profiler)
     if profiler is None:  # the script's own profiler is kept, so that the stage is recorded once

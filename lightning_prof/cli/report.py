@@ -45,7 +45,7 @@ def _write_files(run: Run, arguments: argparse.Namespace) -> None:
             timeline.write(run, file, arguments.ranks, arguments.steps, lambda: tell(f"Ranks written: {next(done)}"))
     if arguments.tensorboard:
         with terminal.working("Writing scalars"):
-            tensorboard.write(run, text.verdict(run, run.to_dict()), arguments.tensorboard)
+            tensorboard.write(run, text.verdict(run, run.thresholds), arguments.tensorboard)
         terminal.say(f"Wrote {arguments.tensorboard}")
     for note in [*run.notes, *sorted({note for part in run.parts for note in part.damage})]:
         terminal.say(f"Note: {note}")

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from lightning_prof.capture.spec import positive_seconds
-from lightning_prof.cli.injection import SETTINGS
+from lightning_prof.cli.injection import LAUNCHED_PID, SETTINGS
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> None:
         settings["dirpath"] = _absolute(arguments.dir)
     if arguments.hang_after_s is not None:
         settings["hang_after_s"] = positive_seconds("--hang-after-s", arguments.hang_after_s)
-    environment = {**os.environ, SETTINGS: json.dumps(settings)}
+    environment = {**os.environ, SETTINGS: json.dumps(settings), LAUNCHED_PID: str(os.getpid())}
     if arguments.config:
         environment["LIGHTNING_PROF_CONFIG"] = _absolute(arguments.config)
     startup = str(Path(__file__).parent / "startup")

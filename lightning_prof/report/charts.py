@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lightning_prof.actions import LOOPS, PHASES
+from lightning_prof.analysis import captures
 from lightning_prof.analysis.account import Tree, phase_of_node
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.report.capture_text import call_tree
@@ -55,11 +56,7 @@ def step_times(run: RunData, median_s: float) -> Record | None:
         "median_ms": median_s * 1e3,
         "epochs": sorted(epochs.items())[1 :: -(-len(epochs) // _MOST_MARKS) or 1],
         "stalls": [step for _, step in stalls],
-        "captures": [
-            [each["start"], each["steps"], each["tool"]]
-            for each in part.state.get("captures", ())
-            if each["loop"] == loop and each["steps"] < part.count(loop)
-        ],
+        "captures": [window for window in captures.windows(run.parts, loop) if window[1] < part.count(loop)],
     }
 
 
@@ -69,6 +66,10 @@ def opened_steps(run: RunData, median_s: float) -> Record | None:
     steps = [step for step in part.state["detailed_steps"] if step["loop"] == run.main_loop]
     if len(steps) < 2:
         return None
+    rows = Steps(part, run.main_loop)
+    captured = set(rows.index[rows.captured].tolist())  # their time is partly the tool's
+    plain = [step for step in steps if step["step"] not in captured]
+    steps = plain if len(plain) >= 2 else steps
     depths = [0] * len(part.nodes)
     for index, node in enumerate(part.nodes[1:], 1):
         depths[index] = 0 if node.action.is_batch else depths[node.parent] + 1

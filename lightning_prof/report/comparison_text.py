@@ -21,8 +21,9 @@ def headline(comparison: Record) -> str:
     else:
         text = f"B is {comparison['verdict']}: {change}. The largest change is in {comparison['culprit']}."
     if comparison["fail_above"] is not None:
-        negation = "" if comparison["regression"] else "not "
-        text += f" That is {negation}clearly past the limit of +{comparison['fail_above'] * 100:g}%."
+        where = "clearly past" if comparison["regression"] else "not clearly past"
+        where = "within" if figures["high"] <= comparison["fail_above"] else where
+        text += f" That is {where} the limit of +{comparison['fail_above'] * 100:g}%."
     return text
 
 

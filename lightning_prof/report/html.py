@@ -54,7 +54,9 @@ def render(run: RunData, limits: Thresholds) -> str:
         "heat": charts.rank_heat(run),
         "gauges": charts.gauges(run.lead),
         "flames": [
-            {"title": capture_text.heading(entry, run.world_size), "root": root} for entry, root in flames if root
+            {"title": capture_text.heading(entry, run.world_size), "root": root, "estimated": entry["tool"] == "python"}
+            for entry, root in flames
+            if root
         ],
     }
     trace = traces[-1] if traces else None
@@ -63,7 +65,7 @@ def render(run: RunData, limits: Thresholds) -> str:
         title=text.title(run),
         facts=text.facts(run, data),
         data=data,
-        nothing_found=text.nothing_found(run),
+        nothing_found=text.nothing_found(run, limits),
         phases=[(phase, s) for phase, s in sorted(data["phases"].items(), key=lambda item: -item[1]) if s],
         actions=[
             {**row, "short": parse(row["name"]).short}

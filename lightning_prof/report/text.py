@@ -17,6 +17,7 @@ from lightning_prof.store.run import Record, RunData
 
 FOLD_BELOW = 0.005
 _ALWAYS_SHOWN = (*STEP_HOOKS, "backward", "optimizer_step", "batch_to_device", "run_training_batch")
+_SHORT_RUN = 4  # times the least saving
 _MOST_NOTES = 12
 _MOST_BESIDE = 20
 _MOST_INDENT = 12
@@ -29,7 +30,7 @@ def render(run: RunData, limits: Thresholds, extended: bool = True) -> str:
         return f"{title(run)}\nNothing was recorded yet: no stage has run and no action was timed.\n"
     sections = [
         _heading(run, data),
-        _verdict(run, data),
+        _verdict(run, data, limits),
         _account(data),
         _steps(data),
         hardware_text.render(data),
@@ -66,21 +67,26 @@ def saving(finding: Record, wall_s: float) -> str:
     return f"Saves about {duration(finding['saving_s'])} of {duration(wall_s)}." if finding["saving_s"] else ""
 
 
-def nothing_found(run: RunData) -> str:
-    return f"Nothing stands out. Checked: {', '.join(checked(run))}." if run.stage else "Nothing stands out."
+def nothing_found(run: RunData, limits: Thresholds) -> str:
+    if not run.stage:
+        return "Nothing stands out."
+    text = f"Nothing stands out. Checked: {', '.join(checked(run))}."
+    if run.lead.wall_s < _SHORT_RUN * limits.min_saving_s:
+        text += f" But the run is too short to tell much: a finding has to save {duration(limits.min_saving_s)}."
+    return text
 
 
-def _verdict(run: RunData, data: Record) -> Iterator[str]:
+def _verdict(run: RunData, data: Record, limits: Thresholds) -> Iterator[str]:
     if not data["findings"]:
-        yield from paragraph(nothing_found(run), "")
+        yield from paragraph(nothing_found(run, limits), "")
     for place, finding in enumerate(data["findings"], 1):
         on_rank = finding["rank"] is not None and f"ank {finding['rank']}" not in finding["evidence"]
         yield from paragraph(f"On rank {finding['rank']}: " * on_rank + finding["evidence"], f"{place}. ")
         yield from paragraph(f"{finding['advice']} {saving(finding, data['wall_s'])}", " " * len(f"{place}. "))
 
 
-def verdict(run: RunData, data: Record) -> str:
-    return "\n".join(_verdict(run, data))
+def verdict(run: RunData, limits: Thresholds) -> str:
+    return "\n".join(_verdict(run, to_dict(run, limits), limits))
 
 
 def _account(data: Record) -> Iterator[str]:

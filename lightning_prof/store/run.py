@@ -50,9 +50,8 @@ class Part:
     read_table: Callable[[str], Iterable[Table]] = lambda name: ()
     read_result: Callable[[Record], Record | None] = lambda capture: None
     damage: set[str] = field(default_factory=set)
-    read_sample: Callable[[str], Table] | None = (
-        None  # a profiler has the samples in memory, and needs no disk for them
-    )
+    # A profiler has the samples in memory, and needs no disk for them.
+    read_sample: Callable[[str], Table] | None = None
 
     def __post_init__(self) -> None:
         self.rank: int = self.state["rank"]

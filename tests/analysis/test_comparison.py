@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from synthetic import BACKWARD, FETCH, FORWARD, Script
+from synthetic import BACKWARD, FETCH, FORWARD, Script, together
 
 from lightning_prof import RunError, Thresholds
 from lightning_prof.analysis.comparison import compare
@@ -36,6 +36,30 @@ def test_a_slowdown_fails_the_gate_and_is_named():
     assert result["findings_new"] == [{"kind": "callback", "culprit": "Plots.on_train_batch_end"}]
     assert not versus(drifting(1), drifting(2, {HOOK: 0.006}), fail_above=0.3)["regression"]
     assert versus(drifting(2, {HOOK: 0.006}), drifting(1))["verdict"] == "faster"
+
+
+def test_the_order_of_the_runs_does_not_change_the_method():
+    def run(speed, extra=()):
+        costs = {FETCH["train"]: 0.0002 * speed, FORWARD: 0.0065 * speed, BACKWARD: 0.013 * speed}
+        return (
+            Script().train(100, {**costs, HOOK: 0.0001 * speed, "optimizer_step": 0.0002 * speed, **dict(extra)}).run()
+        )
+
+    a, b = run(1.2, {HOOK: 0.05}), run(1)
+    there, back = versus(a, b), versus(b, a)
+    assert there["decided_by"] == back["decided_by"] == "at_equal_speed"
+    assert there["machine_factor"] * back["machine_factor"] == pytest.approx(1)
+
+
+def test_a_capture_on_another_rank_is_no_slowdown():
+    def run(waits_s, captures):
+        ranks = [Script(rank, 2) for rank in range(2)]
+        ranks[0].train(40, {"[Communication]gradient_sync": lambda step: waits_s * (10 <= step <= 30)})
+        ranks[1].train(40).session.sections["captures"] = captures.copy
+        return together(*ranks)
+
+    entry = {"tool": "sample", "loop": "train", "start": 10, "steps": 20, "rank": 1, "when": None, "path": None}
+    assert versus(run(0, []), run(0.01, [entry]))["per_step"]["change"] == pytest.approx(0)
 
 
 def test_warm_up_and_one_pause_do_not_count():

@@ -66,6 +66,10 @@ def test_short_runs_and_tiny_models_stay_quiet():
     assert Script().train(20_000, {DATA: 0.0001, FORWARD: 0.0001, BACKWARD: 0.0001}).findings() == []
 
 
+def test_a_run_that_is_too_short_to_judge_says_so():
+    assert ["too short" in Script().train(steps).run().summary() for steps in (8, 200)] == [True, False]
+
+
 def test_thresholds_can_be_changed():
     run = Script().train(5, {DATA: 0.05}).run()
     run.thresholds = Thresholds(min_saving_s=0.1)

@@ -3,12 +3,14 @@ import json
 import pstats
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
 from toys import Toy, capture_file, doing, fit
 
 from lightning_prof import AdvancedProfiler, Capture, SimpleProfiler, record
+from lightning_prof.capture import pstats_data
 
 
 def nap():
@@ -19,6 +21,24 @@ def spin():
     until = time.thread_time() + 0.03
     while time.thread_time() < until:
         pass
+
+
+def test_a_flame_graph_keeps_the_time_of_what_lies_below_nested_next_calls():
+    # As in Lightning's fetch: step > next > outer > next > inner > sleep.
+    step, next_, outer, inner, sleep = (("~", 0, name) for name in ("step", "next", "outer", "inner", "sleep"))
+    figures = {
+        step: (1, 1, 1, 10, {}),
+        next_: (2, 1, 0, 9, {step: (1, 1, 0, 9), outer: (1, 1, 0, 8)}),
+        outer: (1, 1, 1, 9, {next_: (1, 1, 1, 9)}),
+        inner: (1, 1, 0, 8, {next_: (1, 1, 0, 8)}),
+        sleep: (1, 1, 8, 8, {inner: (1, 1, 8, 8)}),
+    }
+    stacks = pstats_data.stacks(types.SimpleNamespace(stats=figures, total_tt=10), "all")
+    assert {">".join(stack): round(s, 6) for stack, s in stacks.items() if s > 1e-6} == {
+        "all>step": 1,
+        "all>step>next>outer": 1,
+        "all>step>next>inner>sleep": 8,
+    }
 
 
 class Everywhere(Toy):

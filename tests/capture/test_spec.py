@@ -9,6 +9,7 @@ from lightning_prof import Capture, SimpleProfiler
     ("fields", "message"),
     [
         ({"tool": "troch"}, "Did you mean 'torch'"),
+        ({"interval_s": 0.01}, "write options={'interval_s'"),
         ({"stpes": 3}, "Did you mean 'steps'"),
         ({"loop": "validation"}, "Did you mean 'validate'"),
         ({"when": "slwo"}, "Did you mean 'slow'"),

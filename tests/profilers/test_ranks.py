@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from toys import actions, environment, python, script
 
 from lightning_prof import load
@@ -133,6 +134,7 @@ def test_two_nodes_under_torchrun_with_a_restart_and_no_shared_disk():
         assert [load(run).complete for run in Path("disk0/profile").iterdir()] == [True] * 2 * launch
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch shards only on a GPU")
 def test_fsdp_as_far_as_it_runs_on_a_cpu():
     body = """
         from torch.distributed.device_mesh import init_device_mesh
@@ -147,8 +149,6 @@ def test_fsdp_as_far_as_it_runs_on_a_cpu():
                 optimizer.step()
         torch.distributed.destroy_process_group()
     """
-    if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
-        pytest.skip("this torch has no fully_shard")
     python(
         "-m",
         "torch.distributed.run",

@@ -83,6 +83,8 @@ def _more_workers(job: Job, steps: Steps, wait_s: float, workers: int | None) ->
         advice += ", with persistent_workers=True"
     if loader["method"] == "__iter__" and not workers:
         advice += ", and split the stream by get_worker_info()"
+    if wanted > cores:
+        advice += ". torch warns of more workers than cores, which does no harm while they wait"
     return advice + ".", min(1, (step_s - rest_s) / wait_s)
 
 

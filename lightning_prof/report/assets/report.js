@@ -12,10 +12,12 @@ function add(parent, tag, text = "") {
   return element;
 }
 
-function chart(parent, options, series, yAxis = {}) {
+const WHOLE_TICKS = [...Array(10).keys()].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
+
+function chart(parent, options, series, yAxis = {}, xAxis = {}) {
   const line = () => ({ stroke: () => colour("line"), width: 1 });
   const axis = () => ({ stroke: () => colour("muted"), grid: line(), ticks: line() });
-  const axes = [{ ...axis(), size: 30 }, { ...axis(), size: 62, ...yAxis }];
+  const axes = [{ ...axis(), size: 30, ...xAxis }, { ...axis(), size: 62, ...yAxis }];
   const plot = new uPlot({ width: parent.clientWidth, axes, ...options }, series, parent);
   new ResizeObserver(() => {
     if (plot.width !== parent.clientWidth) plot.setSize({ width: parent.clientWidth, height: options.height });
@@ -80,7 +82,7 @@ function stepChart(steps) {
       draw: [(plot) => drawMarks(plot, steps)],
       setScale: [({ scales }) => ($("range").value = `steps ${Math.round(scales.x.min)} to ${Math.round(scales.x.max) - 1}`)],
     },
-  }, [x, ...(slowest ? [closed(steps.slowest)] : []), ...stacked.reverse()], { values: (_, ticks) => ticks.map(ms) });
+  }, [x, ...(slowest ? [closed(steps.slowest)] : []), ...stacked.reverse()], { values: (_, ticks) => ticks.map(ms) }, { incrs: WHOLE_TICKS });
 
   const moves = { in: [0.5, 0], out: [2, 0], left: [1, -0.3], right: [1, 0.3], all: [Infinity, 0] };
   function move(name) {
