@@ -13,6 +13,12 @@ import psutil
 import pytorch_lightning as pl
 
 
+def private_bytes():
+    """Without the libraries' pages, which the system may drop at any time."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profiler", help=jobs.profiler.__doc__)
@@ -28,7 +34,7 @@ def main():
         arguments.steps // 2,
         arguments.steps - 1,
     }
-    model.each_step = lambda index: index in marks and rss.setdefault(index, psutil.Process().memory_info().rss)
+    model.each_step = lambda index: index in marks and rss.setdefault(index, private_bytes())
     model.on_train_end = lambda: ended.append(time.perf_counter())
     with tempfile.TemporaryDirectory() as folder:
         profiler = jobs.profiler(arguments.profiler)

@@ -282,14 +282,14 @@ def test_steps_that_grow_slower_are_found_on_a_busy_machine(busy):
     assert [each["kind"] for each in Script().train(200, costs).findings()] == ["slowdown"]
 
 
-def test_steps_that_grow_with_their_batches_are_no_slowdown():
+def test_steps_that_grow_with_their_batches_are_no_slowdown_and_no_leak():
     script = Script()
 
     def forward(step):
         script.session.samples = 8 + step
         return 0.0002 * (8 + step)
 
-    assert script.train(200, {FORWARD: forward}).findings() == []
+    assert script.train(200, {FORWARD: forward}).memory(lambda share: 500 + 400 * share).findings() == []
 
 
 @pytest.mark.parametrize(

@@ -26,9 +26,18 @@ def _middle(rows: Array) -> Array:
     return mean
 
 
+def _batches_grew(job: Job) -> bool:
+    """As when they are sorted by size. Time and memory then grow with them, and that is no fault."""
+    steps = job.loops.get(job.run.main_loop)
+    if steps is None or len(steps.rows) < _BLOCKS:
+        return False
+    first, *_, last = (block.mean() for block in np.array_split(steps.rows["samples"], _BLOCKS))
+    return bool(last >= job.limits.slowdown_factor * first > 0)
+
+
 def slowdown(job: Job) -> Iterator[Finding]:
     steps, limits = job.loops.get(job.run.main_loop), job.limits
-    if steps is None or steps.steady.sum() < limits.trend_steps:
+    if steps is None or steps.steady.sum() < limits.trend_steps or _batches_grew(job):
         return
     nodes, matrix = steps.by_node
     own = np.array([job.tree.nodes[node].phase not in ("communication", "compile") for node in nodes])
@@ -37,9 +46,6 @@ def slowdown(job: Job) -> Iterator[Finding]:
     nodes, matrix = nodes[own], matrix[rows][:, own]
     blocks = np.array([_middle(block) for block in np.array_split(matrix, _BLOCKS)])
     totals = blocks.sum(axis=1)
-    samples = [block.mean() for block in np.array_split(steps.rows["samples"][rows], _BLOCKS)]
-    if samples[-1] >= limits.slowdown_factor * samples[0] > 0:
-        return  # the batches grew, as when they are sorted by length
     # A machine that gets busy slows all actions alike, and at once. A real cause is in one action, or is gradual.
     rests = totals[:, None] - blocks
     busier = np.maximum(1, rests[-2:].mean(axis=0) / np.maximum(rests[0], 1e-9))
@@ -114,7 +120,7 @@ def memory_leak(job: Job) -> Iterator[Finding]:
     for column, whose in (("rss_bytes", "Host memory"), ("workers_rss_bytes", "The DataLoader workers' memory")):
         alive = system[column] > 0
         rate = _steady_growth(batches[alive], system[column][alive], job.limits.leak_bytes)
-        if rate is None:
+        if rate is None or _batches_grew(job):
             continue
         if column == "rss_bytes":
             culprit, advice = _who_keeps(job, rate)
@@ -128,7 +134,8 @@ def memory_leak(job: Job) -> Iterator[Finding]:
 def device_memory_leak(job: Job) -> Iterator[Finding]:
     device, (rows, _) = job.part.state.get("cuda"), job.part.sample("cuda")
     rows = rows.where(rows["loop"] == LOOPS.index(job.run.main_loop))
-    if device and (rate := _steady_growth(rows["step"], rows["allocated_bytes"], job.limits.leak_bytes)):
+    rate = _steady_growth(rows["step"], rows["allocated_bytes"], job.limits.leak_bytes)
+    if device and rate and not _batches_grew(job):
         culprit = f"{job.model} or a callback"
         advice = "Look for tensors that are kept across steps: detach() them, or move them to the CPU."
         used_bytes = rows["allocated_bytes"][-1]
