@@ -31,8 +31,18 @@ from lightning_prof.store.format import RunError
 
 HANG_AFTER_S = 300.0
 _OF_A_STAGE = ("_current", "_session", "_guests", "_stage", "_rank", "_local_rank", "dirpath", "_default_dirpath")
-_OF_A_PROCESS = {"_current", "_session", "_guests", "_outer", "_plain_loop", "_outside", "_starts", "profile"}
-_OF_A_PROCESS.add("_lightning_module")
+# Left out of a pickle. `_reset` makes them anew, but for the last, which Lightning sets.
+_OF_A_PROCESS = (
+    "_current",
+    "_session",
+    "_guests",
+    "_outer",
+    "_plain_loop",
+    "_outside",
+    "_starts",
+    "profile",
+    "_lightning_module",
+)
 T = TypeVar("T")
 P = TypeVar("P", bound="Profiler")
 
