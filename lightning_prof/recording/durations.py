@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from lightning_prof.store.table import Array
 
 KEPT_PER_ACTION = 65_536
+_FIRST_ROOM = 512
 _KEPT_IN_ALL = 64 * KEPT_PER_ACTION
 # A duration's bucket is the exponent and first four bits of its float: 16 buckets to each doubling, up to 6 days.
 _SHIFT = 48
@@ -32,7 +32,7 @@ class Durations:
         self._max_ns = np.zeros(0, np.int64)
         self._bucket_counts = np.zeros(0, np.int64)
         self._bucket_sums = np.zeros(0, np.int64)
-        self._kept: dict[int, array.array[float]] = {}
+        self._kept: dict[int, tuple[Array, int]] = {}  # by action: its room, and how much of that is used
         self._kept_count = 0
 
     def grow(self, slot_of_series: list[int]) -> None:
@@ -66,15 +66,21 @@ class Durations:
         seconds = (durations_ns / 1e9).astype(np.float32).take(np.argsort(slots, kind="stable"))
         added, start = np.bincount(slots), 0
         for slot, count in zip(np.flatnonzero(added).tolist(), added[added > 0].tolist(), strict=True):
-            kept = self._kept.setdefault(slot, array.array("f"))
-            room = min(count, KEPT_PER_ACTION - len(kept))
-            kept.frombytes(seconds[start : start + room].tobytes())
-            self._kept_count += room
+            room, used = self._kept.get(slot) or (np.empty(_FIRST_ROOM, np.float32), 0)
+            end = min(used + count, KEPT_PER_ACTION)
+            if end > len(room):  # all at once: unused pages cost nothing, and growing leaves holes in the heap
+                first, room = room, np.empty(KEPT_PER_ACTION, np.float32)
+                room[:used] = first[:used]
+            room[used:end] = seconds[start : start + end - used]
+            self._kept[slot] = (room, end)
+            self._kept_count += end - used
             start += count
 
     def kept_s(self, slot: int) -> list[float]:
         """The first durations of an action, to seven digits."""
-        return list(self._kept.get(slot, ()))
+        room, used = self._kept.get(slot) or (np.empty(0), 0)
+        kept: list[float] = room[:used].tolist()
+        return kept
 
     def by_series(self) -> list[Figures]:
         return self._figures(np.arange(len(self._slots)), len(self._slots))

@@ -25,6 +25,16 @@ def test_self_time_and_statistics_are_exact():
     assert [rows["inner"][key] for key in ("count", "mean_s", "median_s", "p99_s", "max_s")] == [100, 1.07, 1, 2, 7]
 
 
+def test_kept_durations_stay_in_order_across_folds():
+    script = Script()
+    for number in range(1500):
+        script.spend("a", number)
+        if number % 400 == 0:
+            script.session.recorder.fold()
+    slot = [stats.name for stats in script.part().actions].index("a")
+    assert script.session.recorder.ledger.durations.kept_s(slot) == list(range(1500))
+
+
 def test_recursion_counts_each_moment_once():
     script = Script()
     script.spend(("again", "again", "again"), 2)
