@@ -30,7 +30,7 @@ FIGURES = {
 }
 LOOPBACK = ["--master-addr=127.0.0.1", "--aggregator-host=127.0.0.1", "--aggregator-bind-host=127.0.0.1"]
 OURS = ["ours:SimpleProfiler", "capture:sample", "capture:python", "capture:torch"]
-THEIRS = ["lightning:SimpleProfiler", "lightning:AdvancedProfiler", "lightning:PyTorchProfiler", "traceml"]
+THEIRS = ["traceml", "lightning:SimpleProfiler", "lightning:AdvancedProfiler", "lightning:PyTorchProfiler"]
 sys.path.append(str(Path(__file__).resolve().parent))  # TraceML's launcher does not
 
 
@@ -78,12 +78,13 @@ def fit(job, name, side):
 def one_round(job, name, python, cores):
     """The figures of the plain fit and of the profiled one."""
     script = str(Path(__file__).resolve())
-    launcher = [str(Path(python).with_name("traceml")), "run", *LOOPBACK, script, "--args"]
+    core, found = cores.get(), []
+    ports = [f"--master-port={29600 + 2 * core}", f"--aggregator-port={29601 + 2 * core}"]
+    launcher = [str(Path(python).with_name("traceml")), "run", *LOOPBACK, *ports, script, "--args"]
     commands = {
         "plain": [python, script, job, "none"],
         "profiled": [*(launcher if name == "traceml" else [python, script]), job, name],
     }
-    core, found = cores.get(), []
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
         options = {
             "cwd": folder,
@@ -95,14 +96,16 @@ def one_round(job, name, python, cores):
             side: subprocess.Popen(["taskset", "-c", str(core), *command, side], **options)
             for side, command in commands.items()
         }
-        for side, process in fits.items():
+        for side, process in reversed(fits.items()):
             _, process.returncode, spent = os.wait4(process.pid, 0)
             if process.returncode:
+                fits["plain"].kill()  # it would wait for ever
+                cores.put(core)
                 raise RuntimeError(f"{name} on {job} failed:\n{Path(folder, 'log').read_text()[-2000:]}")
             figures = json.loads(Path(folder, f"{side}.json").read_text())
             found.append({**figures, "exit_s": spent.ru_utime + spent.ru_stime - figures["spent_s"]})
     cores.put(core)
-    return found
+    return found[::-1]
 
 
 def main():
@@ -111,7 +114,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", nargs="+", choices=jobs.JOBS, default=["trivial", "resnet18", "distilgpt2"])
     parser.add_argument("--profilers", nargs="+", default=["none", *OURS, *THEIRS], help=jobs.profiler.__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="default: 4 on the trivial job, else 2")
     parser.add_argument("--traceml-python", default=sys.executable, help="a Python that has traceml-ai")
     arguments = parser.parse_args()
     cores = queue.Queue()
@@ -123,7 +126,7 @@ def main():
                 pool.submit(
                     one_round, job, name, arguments.traceml_python if name == "traceml" else sys.executable, cores
                 )
-                for _ in range(arguments.rounds)
+                for _ in range(arguments.rounds or (4 if job == "trivial" else 2))
             ]
             for job in arguments.jobs
             for name in arguments.profilers
