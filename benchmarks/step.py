@@ -136,7 +136,7 @@ def main():
             pairs = [future.result() for future in futures]
             ratios = [jobs.spread([b[key] / a[key] for a, b in pairs]) for key in FIGURES]
             step_ms = statistics.median(a["step_s"] for a, _ in pairs) * 1e3
-            print(f"| {job}, {step_ms:.3g} ms | {name} | {' | '.join(ratios)} |", flush=True)
+            print(f"| {job}, {step_ms:.4g} ms | {name} | {' | '.join(ratios)} |", flush=True)
 
 
 if __name__ == "__main__":
