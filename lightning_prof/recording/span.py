@@ -70,7 +70,8 @@ class PlainSpan(Span, metaclass=_SlotsAsMethods):
 
     def __init__(self, recorder: Recorder, name: str, phase: str | None, kind: int, edges: Edges) -> None:
         super().__init__(recorder, name, phase, kind)
-        self.__enter__, self.__exit__ = MethodType(edges[0], self), MethodType(edges[1], self)  # type: ignore[method-assign]
+        twin = Span(recorder, name, phase, kind)  # bound to itself, it would outlive its use where the collector is off
+        self.__enter__, self.__exit__ = MethodType(edges[0], twin), MethodType(edges[1], twin)  # type: ignore[method-assign]
 
 
 def edges(recorder: Recorder, folds: bool = True) -> Edges:

@@ -292,6 +292,17 @@ def test_steps_that_grow_with_their_batches_are_no_slowdown_and_no_leak():
     assert script.train(200, {FORWARD: forward}).memory(lambda share: 500 + 400 * share).findings() == []
 
 
+def test_uneven_batches_do_not_hide_a_leak():
+    script = Script()
+
+    def forward(step):
+        script.session.samples = (8, 64, 16, 32)[step // 25 % 4]
+        return 0.0065
+
+    findings = script.train(200, {FORWARD: forward}).memory(lambda share: 500 + 400 * share).findings()
+    assert [each["kind"] for each in findings] == ["memory_leak"]
+
+
 @pytest.mark.parametrize(
     ("leaks", "culprit"),
     [(FORWARD, "Net.training_step"), (DATA, "Crops.__getitem__"), (HOOK, "Plots.on_train_batch_end")],

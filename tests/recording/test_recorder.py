@@ -1,4 +1,5 @@
 import contextlib
+import sys
 
 import numpy as np
 import pytest
@@ -114,6 +115,11 @@ def test_names_past_the_limit_share_one_row():
     assert (sum(row["self_s"] for row in rows.values()), rows[FORWARD]["self_s"]) == (30_005, 5)
     assert script.inside.cache_info().currsize < 7000
     assert "Names past the first" in script.run().summary()
+
+
+def test_a_span_that_is_dropped_needs_no_garbage_collection():
+    recorder = Script().session.recorder
+    assert sys.getrefcount(recorder.plain_span("once")) == sys.getrefcount(object())
 
 
 def test_nesting_past_the_limit_loses_no_time():

@@ -31,8 +31,8 @@ def _batches_grew(job: Job) -> bool:
     steps = job.loops.get(job.run.main_loop)
     if steps is None or len(steps.rows) < _BLOCKS:
         return False
-    first, *_, last = (block.mean() for block in np.array_split(steps.rows["samples"], _BLOCKS))
-    return bool(last >= job.limits.slowdown_factor * first > 0)
+    sizes = np.array([block.mean() for block in np.array_split(steps.rows["samples"], _BLOCKS)])
+    return bool(sizes[-1] >= job.limits.slowdown_factor * sizes[0] > 0 and (np.diff(sizes) >= 0).all())
 
 
 def slowdown(job: Job) -> Iterator[Finding]:

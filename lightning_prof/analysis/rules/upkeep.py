@@ -10,7 +10,7 @@ from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.store.run import Node, Record
 
-_MOST = 0.75
+_MOST = 0.75  # of a logger's time, for one interval to be the remedy
 _UNEVEN = 5  # times the mean
 _PART_OF_SETUP = 0.1  # for a hook to be named
 
