@@ -90,7 +90,7 @@ def test_a_module_that_sleeps_is_a_hotspot_and_a_large_one_is_not():
 
 
 def test_a_recurrent_layer_is_one_operator_however_many_its_backward_has():
-    class Recurrent(nn.GRU):
+    class Recurrent(nn.RNN):  # torch_xla replaces nn.GRU with one that runs only on its devices
         def forward(self, rows):
             return super().forward(rows.expand(100, -1, -1))[0]
 
