@@ -16,6 +16,7 @@ COMPILE = "[Compiler]compile"
 CAPTURE = "[Profiler]capture"
 END = "[Profiler]end"
 GRADIENT_SYNC = "[Communication]gradient_sync"
+CHECKPOINT_WAIT = "[CheckpointIO]CheckpointIO.teardown"
 BACKWARD = "[Strategy]Loop.backward"
 UPDATE = "optimizer_step"
 EPOCH = "run_training_epoch"
@@ -75,6 +76,7 @@ _BY_PREFIX = {
     "_TrainingEpochLoop": (Role.FETCH, "data"),
     "_EvaluationLoop": (Role.FETCH, "data"),
     "_PredictionLoop": (Role.FETCH, "data"),
+    "CheckpointIO": (Role.HOOK, "checkpoint"),
     "Logger": (Role.LOGGER, "logging"),
     "Communication": (Role.HOOK, "communication"),
     "Python": (Role.PAUSE, "gc"),

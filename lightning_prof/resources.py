@@ -14,19 +14,44 @@ import psutil
 
 Gauge = Callable[[], int]
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _LONGEST_READING_NS = 500_000
 _MALLINFO = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
 
 
-def usable_cores() -> int:
-    cores = os.cpu_count() or 1
+def allowed_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    quota_us = _cgroup_number("cpu.max", "cpu/cpu.cfs_quota_us")
-    period_us = _cgroup_number("cpu.max", "cpu/cpu.cfs_period_us", field=-1)
-    if quota_us and period_us:
-        return max(1, min(cores, round(quota_us / period_us)))
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """The least that the affinity and the quotas leave. Under SLURM or systemd a quota stands on an inner cgroup."""
+    cores = len(allowed_cores())
+    for group in _own_cgroups():
+        quota_us = _cgroup_number(f"{group}/cpu.max", f"cpu/{group}/cpu.cfs_quota_us")
+        period_us = _cgroup_number(f"{group}/cpu.max", f"cpu/{group}/cpu.cfs_period_us", field=-1)
+        if quota_us and period_us:
+            cores = max(1, min(cores, round(quota_us / period_us)))
     return cores
+
+
+def _own_cgroups() -> set[Path]:
+    """Those that hold this process, with all around them, as paths from the root."""
+    groups = {Path()}
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text(errors="replace").splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups.update([group, *group.parents])
+    return groups
+
+
+def runnable_ns(native_thread: int) -> int:
+    """For how long a thread has been on a core or waiting for one. Where that is not told, the process's CPU time."""
+    try:
+        return sum(map(int, Path(f"/proc/self/task/{native_thread}/schedstat").read_bytes().split()[:2]))
+    except OSError:
+        return time.process_time_ns()
 
 
 def container_limit_bytes() -> int | None:

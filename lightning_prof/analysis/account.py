@@ -53,9 +53,17 @@ def actions(part: Part) -> list[ActionRow]:
     self_ns: dict[str, int] = collections.Counter()
     for node in part.nodes[1:]:
         self_ns[node.name] += node.self_ns
-    rows = [_row(stats, self_ns[stats.name], IN_STAGE) for stats in part.state.actions if stats.calls or stats.total_ns]
+    rows = [
+        _row(stats, self_ns[stats.name], IN_STAGE, part.state.open_ns.get(stats.name, 0))
+        for stats in part.state.actions
+        if stats.calls or stats.total_ns
+    ]
     rows.sort(key=attrgetter("total_s"), reverse=True)
-    beside = {"other threads": part.state.thread_actions, "outside the stage": part.outside_actions}
+    beside = {
+        "other threads": part.state.thread_actions,
+        "workers": [] if part.state.workers is None else part.state.workers.ranges,
+        "outside the stage": part.outside_actions,
+    }
     for where, side_actions in beside.items():
         for each in side_actions:
             name = f"{each.name} ({where})" if each.name in self_ns else each.name
@@ -63,13 +71,17 @@ def actions(part: Part) -> list[ActionRow]:
     return rows
 
 
-def _row(stats: ActionStats, self_ns: int, where: str) -> ActionRow:
+def _row(stats: ActionStats, self_ns: int, where: str, open_ns: int = 0) -> ActionRow:
+    """The total includes a call that has not ended, and the other figures do not."""
+    mean_ns = (stats.total_ns - open_ns) / stats.calls if stats.calls else None
+    if mean_ns is not None and stats.max_ns is not None:  # runs of 0.1.0 do not say how much was open
+        mean_ns = min(mean_ns, stats.max_ns)
     return ActionRow(
         name=stats.name,
         count=stats.calls,
         total_s=stats.total_ns / 1e9,
         self_s=self_ns / 1e9,
-        mean_s=stats.total_ns / 1e9 / stats.calls if stats.calls else None,
+        mean_s=seconds(mean_ns),
         median_s=seconds(stats.median_ns),
         p99_s=seconds(stats.p99_ns),
         max_s=seconds(stats.max_ns),
@@ -77,7 +89,7 @@ def _row(stats: ActionStats, self_ns: int, where: str) -> ActionRow:
     )
 
 
-def seconds(nanoseconds: int | None) -> float | None:
+def seconds(nanoseconds: float | None) -> float | None:
     return None if nanoseconds is None else nanoseconds / 1e9
 
 

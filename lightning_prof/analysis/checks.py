@@ -6,7 +6,20 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from lightning_prof.analysis.job import Finding, Job
-from lightning_prof.analysis.rules import around_steps, devices, leaks, loading, modules, pauses, ranks, stalls, trends
+from lightning_prof.analysis.rules import (
+    around_steps,
+    checkpoints,
+    devices,
+    hot_lines,
+    leaks,
+    loader_starts,
+    loading,
+    modules,
+    pauses,
+    ranks,
+    stalls,
+    trends,
+)
 
 Rule = Callable[[Job], Iterable[Finding]]
 Test = Callable[[Job], object]
@@ -46,21 +59,22 @@ def _has_accelerator(job: Job) -> bool:
 CHECKS = [
     Check(
         "loading",
-        [loading.data, loading.data_in_step, loading.loader_startup, loading.first_batch],
+        [loading.data, loading.data_in_step, loader_starts.loader_startup, loader_starts.first_batch],
         can_tell=_has_fetches,
     ),
     Check("transfer", [loading.transfer], _has_phase("transfer")),
     Check("callbacks", [around_steps.callback], _has_phase("callbacks")),
-    Check("checkpoints", [around_steps.checkpoint], _has_phase("checkpoint")),
+    Check("checkpoints", [checkpoints.checkpoint], _has_phase("checkpoint")),
     Check("logging", [around_steps.logging], _has_phase("logging")),
     Check("validation", [around_steps.validation], _has_phase("validation")),
     Check("set-up", [around_steps.setup], _has_phase("setup")),
     Check("garbage collection", [pauses.gc]),
     Check("recompiling", [pauses.recompile], _has_compiled),
+    Check("your lines", [hot_lines.hot_line], can_tell=hot_lines.can_tell),
     Check("modules", [modules.hotspot], can_tell=modules.can_tell),
     Check("the device", [devices.cuda, devices.xla], _has_accelerator, devices.can_tell),
     Check("stragglers", [ranks.straggler], _has_other_ranks, ranks.can_tell),
     Check("stalls", [stalls.hang, stalls.stall], can_tell=stalls.can_tell),
-    Check("slowdown", [trends.slowdown, trends.slow_spell], can_tell=trends.can_tell),
+    Check("slowdown", [trends.slowdown, trends.within_passes, trends.slow_spell], can_tell=trends.can_tell),
     Check("memory", [leaks.worst_leaks], can_tell=leaks.can_tell),
 ]

@@ -14,9 +14,10 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from lightning_prof.action_names import parse
-from lightning_prof.analysis import machine
+from lightning_prof.analysis import line_changes, machine
 from lightning_prof.analysis.diagnosis import diagnose
 from lightning_prof.analysis.intervals import Estimate, t_95
+from lightning_prof.analysis.line_changes import LineChange
 from lightning_prof.analysis.sides import Side
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration
@@ -79,6 +80,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     machine_factor: float
     phases: list[PartChange]
     actions: list[PartChange]
+    lines: list[LineChange]
     differences: list[Difference]
     findings_gone: list[FindingName]
     findings_new: list[FindingName]
@@ -127,6 +129,7 @@ def compare(
         machine_factor=machine.slowness(first, second) or 1.0,
         phases=_ranked([_part_change(name, a.phase(name), b.phase(name)) for name in a.phases | b.phases]),
         actions=actions,
+        lines=line_changes.changes(first, second, max(per_step.a_s, per_step.b_s)),
         differences=differences,
         findings_gone=sorted(before - after),
         findings_new=sorted(after - before),

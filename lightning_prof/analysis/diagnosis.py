@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 
+from lightning_prof import action_names
 from lightning_prof.analysis.checks import CHECKS, Check
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.thresholds import Thresholds
@@ -28,10 +29,19 @@ def diagnose(run: RunData, limits: Thresholds) -> Diagnosis:
         return diagnosis
     found = [finding for check in CHECKS for finding in _run_check(check, job, diagnosis)]
     for finding in sorted(found, key=lambda finding: _precedence(finding, found)):
-        if not any(_same_cause(finding, other) for other in diagnosis.findings):
+        same = [place for place, other in enumerate(diagnosis.findings) if _same_cause(finding, other)]
+        if not same:
             diagnosis.findings.append(_with_capture(finding, run))
+        elif finding.is_side_effect:
+            diagnosis.findings[same[0]] = _with_side_effect(diagnosis.findings[same[0]], finding, job)
     diagnosis.findings.sort(key=_urgency)
     return diagnosis
+
+
+def _with_side_effect(cause: Finding, collections: Finding, job: Job) -> Finding:
+    seconds = collections.saving_s or 0
+    evidence = f"{cause.evidence} The objects that it makes also set off garbage collection: {job.share(seconds)}."
+    return dataclasses.replace(cause, evidence=evidence, saving_s=(cause.saving_s or 0) + seconds)
 
 
 def _run_check(check: Check, job: Job, diagnosis: Diagnosis) -> list[Finding]:
@@ -54,14 +64,16 @@ def _run_check(check: Check, job: Job, diagnosis: Diagnosis) -> list[Finding]:
 
 
 def _urgency(finding: Finding) -> tuple[int, float]:
-    """What ends the job comes first, and then what saves most."""
+    """What ends the job comes first, and then what saves most. Advice that gives something up counts half."""
     place = _ENDS_THE_JOB.index(finding.kind) if finding.kind in _ENDS_THE_JOB else len(_ENDS_THE_JOB)
-    return place, -(finding.saving_s or 0)
+    return place, -(finding.saving_s or 0) / (2 if finding.effect == "trade-off" else 1)
 
 
 def _same_cause(one: Finding, other: Finding) -> bool:
     if {one.kind, other.kind} <= {"validation", "data", "loader_startup"}:
         return False  # they share the fetch, and their rules split its time
+    if {one.kind, other.kind} <= {"hot_line", "slowdown", "hotspot"} and one.stack and other.stack:
+        return bool(set(one.stack[:1]) & set(other.stack) or set(other.stack[:1]) & set(one.stack))
     return bool(one.causes & other.causes)
 
 
@@ -72,11 +84,20 @@ def _precedence(finding: Finding, found: list[Finding]) -> int:
     if finding.kind == "straggler":
         return 0 if finding.rank is not None or not rivals else 3
     if finding.kind == "stall":  # one slow call is a stall; a callback that is slow every 50 steps is a slow callback
-        by_nature = any(other.kind in ("gc", "checkpoint", "setup") for other in rivals)
+        by_nature = any(other.kind in ("gc", "checkpoint", "setup") and _is_about(other, finding) for other in rivals)
         return 1 if explains_most and finding.exceptional and not by_nature else 4
     if finding.kind == "slowdown":
         return 1 if explains_most else 4
-    return 5 if finding.kind == "device_idle" else 2
+    if finding.kind == "hotspot":
+        return 1
+    if finding.kind == "validation" and any(other.kind == "hot_line" for other in rivals):
+        return 3  # mending the line gives nothing up
+    return 5 if finding.kind == "device_idle" or finding.is_side_effect else 2
+
+
+def _is_about(rival: Finding, finding: Finding) -> bool:
+    """Collections share a cause with the action that sets them off, and do not explain a stall of its own."""
+    return not rival.is_side_effect or action_names.GC in finding.causes
 
 
 def _with_capture(finding: Finding, run: RunData) -> Finding:

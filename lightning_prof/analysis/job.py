@@ -6,14 +6,21 @@ import collections
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from lightning_prof.action_names import parse
+from lightning_prof.analysis import lines, work
 from lightning_prof.analysis import steps as step_statistics
 from lightning_prof.analysis.account import Tree
+from lightning_prof.analysis.lines import Stack
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration
 from lightning_prof.store.parts import Part, RunData
+from lightning_prof.store.state import Call
+
+# What following a finding's first advice does to training.
+Effect = Literal["none", "rounding", "numerics", "trade-off"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,9 @@ class Finding:
     capture: str | None = None  # the path of a capture that shows more
     causes: frozenset[str] = frozenset()  # the actions whose time it explains, so that no other finding repeats it
     exceptional: bool = False  # a stall that came only a few times, in an action that is usually quick
+    stack: tuple[Call, ...] = ()  # the user's frames, innermost first
+    effect: Effect = "none"
+    is_side_effect: bool = False  # of whatever else is found in its causes, to which it is then added
 
 
 class Job:
@@ -50,6 +60,30 @@ class Job:
         """The loops that are the job's real work."""
         found = step_statistics.of_each_loop(self.part)
         return {loop: steps for loop, steps in found.items() if loop not in ("sanity", "tune") and len(steps.rows)}
+
+    @functools.cached_property
+    def stacks(self) -> list[Stack]:
+        """Sampled on the training thread."""
+        return lines.of_training(self.part)
+
+    @functools.cached_property
+    def worker_stacks(self) -> list[Stack]:
+        return lines.of_workers(self.part)
+
+    def stacks_in(self, nodes: Iterable[int]) -> list[Stack]:
+        wanted = set(nodes)
+        return [stack for stack in self.stacks if stack.node in wanted]
+
+    def blame_beside_model(self, nodes: Iterable[int], seconds: float) -> tuple[Call, ...]:
+        """The line that explains so many seconds in these nodes, unless it is only the model's hottest."""
+        stacks = self.stacks_in(nodes)
+        in_loader = [stack for stack in stacks if stack.phase == "data"]
+        return lines.blame(in_loader or work.besides_the_model(stacks), seconds)
+
+    def with_source(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Call, ...]:
+        """Frames that were not sampled, with their text if the sampler has seen it."""
+        sources = {(call.file, call.line): call.source for stack in self.stacks for call in stack.own}
+        return tuple(Call("", name, file, line, sources.get((file, line), "")) for file, line, name in frames)
 
     @property
     def main_steps(self) -> Steps | None:

@@ -57,7 +57,7 @@ class Steps:
         self.steady = (self.index >= self.warm_up) & ~self.captured
 
     def _warm_up(self) -> int:
-        """The first step, and those straight after it that are still clearly slow."""
+        """The first steps while they are clearly slow, and all up to the update that makes the optimiser's state."""
         plain_s = self.wall_s[1:][~self.captured[1:]]
         if self.count < 3 or not len(plain_s):
             return int(self.count >= 3)
@@ -67,7 +67,13 @@ class Steps:
             if self.wall_s[count] <= limit_s or self.captured[count]:
                 break
             count += 1
-        return count
+        return max(count, self._batches_to_first_update())
+
+    def _batches_to_first_update(self) -> int:
+        settings = self.part.settings
+        batches = int(settings.accumulate_grad_batches or 1)
+        batches = min(batches, int(settings.batches_per_epoch or batches))
+        return batches if self.loop == "train" and 2 * batches <= self.count else 1
 
     @functools.cached_property
     def by_node(self) -> tuple[Array, Array]:

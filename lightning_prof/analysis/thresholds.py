@@ -46,3 +46,13 @@ class Thresholds:
     # Shares of step time in which the device has nothing to do.
     device_idle_share: float = 0.15
     host_sync_idle_share: float = 0.05
+    # Healthy steps keep a metric or two, so a line must take more than other findings to be one.
+    hot_line_share: float = 0.15
+    # A Python loop is all overhead from this many rounds, each this short, or made of operators that are this short.
+    # Models loop over their layers and time steps, so rounds that need the one before must be far more.
+    loop_rounds: int = 16
+    sequential_rounds: int = 500
+    tiny_round_s: float = 150e-6
+    tiny_operator_s: float = 40e-6
+    # A rank on a CPU that is slower in all actions alike may only share its core for a while, until it has lost this.
+    even_straggler_s: float = 30.0

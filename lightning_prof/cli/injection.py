@@ -99,3 +99,4 @@ def _equip(trainer: Any) -> None:
         settings = json.loads(os.environ.get(SETTINGS, "{}"))
         profiler.dirpath = profiler.dirpath or settings.get("dirpath")
         profiler.hang_after_s = settings.get("hang_after_s", profiler.hang_after_s)
+        profiler._samples_lines &= settings.get("lines", True)

@@ -32,6 +32,8 @@ def main(arguments: argparse.Namespace) -> None:
         settings["dirpath"] = _absolute(arguments.dir)
     if arguments.hang_after_s is not None:
         settings["hang_after_s"] = positive_seconds("--hang-after-s", arguments.hang_after_s)
+    if arguments.no_lines:
+        settings["lines"] = False
     environment = {**os.environ, SETTINGS: json.dumps(settings), LAUNCHED_PID: str(os.getpid())}
     if path := arguments.config or os.environ.get(config.VARIABLE):
         # A bad file is refused here. Once the job has begun, it costs only a warning.

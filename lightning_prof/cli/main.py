@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--dir", help="where the runs go (default: each Trainer's log_dir)")
     run.add_argument("--config", metavar="FILE", help="a YAML or JSON file of captures")
     run.add_argument("--hang-after-s", type=float, metavar="SECONDS", help="when to take a standstill for a hang")
+    run.add_argument("--no-lines", action="store_true", help="turn off the line sampler")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as in python -m")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 

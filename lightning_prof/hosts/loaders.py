@@ -30,6 +30,7 @@ def describe_loader(given: object) -> Loader:
         persistent_workers=bool(settings.get("persistent_workers")),
         pin_memory=bool(settings.get("pin_memory")),
         collate_fn=_name_unless_torchs(settings.get("collate_fn")),
+        takes_batches=settings.get("batch_sampler") is None or _has_batch_method(dataset),
     )
 
 
@@ -51,6 +52,10 @@ def _users_dataset(dataset: Any) -> object:
     if type(dataset) is ConcatDataset:
         return _users_dataset(dataset.datasets[0])
     return dataset
+
+
+def _has_batch_method(dataset: object) -> bool:
+    return inspect.getattr_static(dataset, "__getitems__", None) is not None
 
 
 def _name_unless_torchs(collate: Any) -> str | None:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import sysconfig
 from types import FrameType
 from typing import NamedTuple
+
+from lightning_prof.probes.sampling import bytecode, snapshot
 
 _MAX_FRAMES = 100
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = "-packages" + os.sep
-_FRAMEWORKS = ("torch", "torch_xla", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+_FRAMEWORKS = ("torch", "torch_xla", "lightning_prof", *LIGHTNING)
 
 
 class Frame(NamedTuple):
@@ -29,25 +33,44 @@ def is_library(file: str) -> bool:
     return file.startswith(("<frozen", "<built-in", _PACKAGE, _STDLIB)) or _INSTALLED in file
 
 
+def _installed_package(file: str) -> str | None:
+    _, installed, inside = file.rpartition(_INSTALLED)
+    return inside.partition(os.sep)[0] if installed else None
+
+
 def _is_framework(file: str) -> bool:
     """Of the libraries, those in which a user's code cannot live."""
-    _, installed, inside = file.rpartition(_INSTALLED)
-    if not installed:
-        return is_library(file)
-    return inside.partition(os.sep)[0] in _FRAMEWORKS or file.startswith(_PACKAGE)
+    package = _installed_package(file)
+    return is_library(file) if package is None else package in _FRAMEWORKS
 
 
-def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
-    """Innermost first."""
-    frames: list[Frame] = []
-    while frame is not None and len(frames) < _MAX_FRAMES:
-        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+def is_own(file: str, module: str, own_packages: frozenset[str]) -> bool:
+    """Code that a library has generated, as torch.compile does, lies in no package and is still not the user's."""
+    if is_library(file):
+        return _installed_package(file) in own_packages
+    if file.startswith("<") and module not in ("__main__", "__mp_main__"):
+        return False
+    return module.partition(".")[0] not in _FRAMEWORKS
+
+
+def packages_of_job(frame: FrameType | None, model: object) -> frozenset[str]:
+    """The installed packages that are the job itself: that of the model's class, and the one that began the stage."""
+    files = [str(getattr(sys.modules.get(type(model).__module__), "__file__", ""))]
+    while frame is not None and _is_framework(frame.f_code.co_filename):
         frame = frame.f_back
-    return tuple(frames)
+    if frame is not None:
+        files.append(frame.f_code.co_filename)
+    return frozenset(package for file in files if (package := _installed_package(file)) and package not in _FRAMEWORKS)
 
 
-def blamed_frame(stack: tuple[Frame, ...]) -> Frame:
-    """The innermost line that the user can change. The call of `fit` says nothing, so the search ends at the loop."""
+def stack_of(thread: int) -> tuple[Frame, ...]:
+    """Innermost first."""
+    found = list(snapshot.frames_in(snapshot.take(thread)))[::-1][:_MAX_FRAMES]
+    return tuple(Frame(code.co_filename, bytecode.line_at(code, offset), code.co_name) for code, offset, _ in found)
+
+
+def own_frames(stack: tuple[Frame, ...]) -> list[Frame]:
+    """The lines that the user can change. The call of `fit` says nothing, so the search ends at the loop."""
     inside = []
     for frame in stack:
         if frame.function == "_call_and_handle_interrupt":
@@ -55,4 +78,4 @@ def blamed_frame(stack: tuple[Frame, ...]) -> Frame:
         inside.append(frame)
     own = [frame for frame in inside if not is_library(frame.file)]
     installed = [frame for frame in inside if not _is_framework(frame.file)]  # the job itself may be a package
-    return (own or installed or stack)[0]
+    return own or installed

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from lightning_prof import resources
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.store.state import Machine, State
 
@@ -27,6 +28,8 @@ class MachineProbe(Probe):
         self._started_ns = time.monotonic_ns()
         self._waited_before_ns = self._run_queue_wait_ns()
         self._stolen_before_ns = _stolen_ns()
+        self._cores = resources.allowed_cores()
+        self._busy_before_ns = self._busy_ns()
         self._loops_ns: list[int] = []
         self._every_ns = _EVERY_NS
         self._due_ns = self._started_ns + _EVERY_NS // 4
@@ -58,7 +61,13 @@ class MachineProbe(Probe):
             run_queue_wait_ns=_rise(self._waited_before_ns, self._run_queue_wait_ns()),
             stolen_ns=_rise(self._stolen_before_ns, _stolen_ns()),
             reference_loop_ns=statistics.median_low(self._loops_ns) if len(self._loops_ns) >= _LEAST_READINGS else None,
+            allowed_cores=len(self._cores),
+            busy_ns=self._busy_ns() - self._busy_before_ns,
         )
+
+    def _busy_ns(self) -> int:
+        cores = psutil.cpu_times(percpu=True)
+        return int(1e9 * sum(cores[i].user + cores[i].system for i in self._cores if i < len(cores)))
 
     def _run_queue_wait_ns(self) -> int | None:
         try:

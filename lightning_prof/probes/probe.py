@@ -22,6 +22,10 @@ class Surroundings(Protocol):
     folder: Folder | None
     main_loop: str
     hang_after_s: float | None
+    samples_lines: bool
+
+    def model(self) -> torch.nn.Module | None:
+        """None if the host knows of none."""
 
     def save_soon(self) -> None:
         """Write the state without waiting for its turn."""

@@ -15,7 +15,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from lightning_prof import logs
-from lightning_prof.probes.frames import Frame, blamed_frame, stack_of
+from lightning_prof.probes.frames import Frame, own_frames, stack_of
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.store.state import Standstill, State
 
@@ -94,8 +94,9 @@ class Watchdog(Probe):
         overdue.stall = seen
 
     def _look(self, duration_ns: int) -> tuple[Standstill, Frame]:
-        stack = stack_of(sys._current_frames().get(self.session.thread)) or (Frame("?", 0, "?"),)
-        frame = blamed_frame(stack)
+        stack = stack_of(self.session.thread) or (Frame("?", 0, "?"),)
+        own = own_frames(stack)
+        frame = (own or stack)[0]
         at = self.session.position()
         seen = Standstill(
             at.loop,
@@ -106,6 +107,7 @@ class Watchdog(Probe):
             stack=[str(each) for each in stack[:_SHOWN_FRAMES]],
             in_collective=any("/torch/distributed/" in each.file.replace("\\", "/") for each in stack[:3]),
             duration_ns=duration_ns,
+            own_frames=list(own[:_SHOWN_FRAMES]),
         )
         return seen, frame
 

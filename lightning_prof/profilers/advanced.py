@@ -43,6 +43,7 @@ class AdvancedProfiler(Profiler):
         config: str | Path | None = None,
         hang_after_s: float | None = HANG_AFTER_S,
         save: bool = True,
+        lines: bool = True,
     ) -> None:
         if isinstance(line_count_restriction, np.number):
             line_count_restriction = line_count_restriction.item()
@@ -50,7 +51,9 @@ class AdvancedProfiler(Profiler):
             raise ValueError(
                 f"line_count_restriction must be a count, or a share from 0.0 to 1.0; it is {line_count_restriction!r}."
             )
-        super().__init__(dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save)
+        super().__init__(
+            dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save, lines=lines
+        )
         self.line_count_restriction = line_count_restriction
         self.dump_stats = dump_stats
 

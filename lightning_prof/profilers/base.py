@@ -77,6 +77,7 @@ class Profiler(AnyProfiler):
         config: A YAML or JSON file with more captures, read again when it changes.
         hang_after_s: Write all stacks when nothing has progressed for this long. None turns it off.
         save: False keeps the run off the disk.
+        lines: False turns off the line sampler, on the training thread and in DataLoader workers.
     """
 
     thresholds = Thresholds()
@@ -91,6 +92,7 @@ class Profiler(AnyProfiler):
         config: str | Path | None = None,
         hang_after_s: float | None = HANG_AFTER_S,
         save: bool = True,
+        lines: bool = True,
     ) -> None:
         for name, value in {"dirpath": dirpath, "filename": filename, "config": config}.items():
             if not isinstance(value, (str, os.PathLike, type(None))):
@@ -101,6 +103,9 @@ class Profiler(AnyProfiler):
         self._config_files = files_named_by_variable() if config is None else [ConfigFile(config)]
         self.hang_after_s = positive_seconds("hang_after_s", hang_after_s)
         self.save = save
+        if not isinstance(lines, bool):
+            raise TypeError(f"lines must be True or False; it is {lines!r}.")
+        self._samples_lines = lines
         self._default_dirpath: str | None = None
         self._child_run = ChildRunPointer.for_lifetime_of(self)
         self._has_had_a_stage = False
@@ -127,7 +132,7 @@ class Profiler(AnyProfiler):
         return {**state, "_child_run": tuple(self._child_run)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_has_had_a_stage": False, **state})
+        vars(self).update({"_has_had_a_stage": False, "_samples_lines": True, **state})
         if vars(self).pop("_trail", None) is None:
             self._child_run = ChildRunPointer(*state["_child_run"])
         else:  # pickled by 0.1.0
@@ -215,6 +220,7 @@ class Profiler(AnyProfiler):
             clock=self._clock,
             root_phase=host.root_phase,
             hang_after_s=self.hang_after_s,
+            samples_lines=self._samples_lines,
             faults=faults,
         )
         self._enter_stage(stage)

@@ -100,9 +100,12 @@ class PyTorchProfiler(Profiler):
         config: str | Path | None = None,
         hang_after_s: float | None = HANG_AFTER_S,
         save: bool = True,
+        lines: bool = True,
     ) -> None:
         given = dict(locals())  # the arguments, most of which are options of the tool under the same name
-        super().__init__(dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save)
+        super().__init__(
+            dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save, lines=lines
+        )
         if sort_by_key is not None and sort_by_key not in self.AVAILABLE_SORT_KEYS:
             raise Misconfigured(
                 f"Found sort_by_key: {sort_by_key}. Should be within {sorted(self.AVAILABLE_SORT_KEYS)}."

@@ -29,8 +29,11 @@ class SimpleProfiler(Profiler):
         config: str | Path | None = None,
         hang_after_s: float | None = HANG_AFTER_S,
         save: bool = True,
+        lines: bool = True,
     ) -> None:
-        super().__init__(dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save)
+        super().__init__(
+            dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save, lines=lines
+        )
         self.extended = extended
 
     @property

@@ -62,8 +62,8 @@ class Ledger:
         twin._spans = self._spans.copy()
         return twin
 
-    def fold(self, events: Array, times_ns: Array, marks: Marks) -> Table:
-        """Take in events, and return the steps that they finished. Each of those takes its values from `marks`."""
+    def fold(self, events: Array, times_ns: Array, marks: Marks) -> tuple[Table, Array]:
+        """Take in events. Returns the steps that they finished, and the node that owns the time up to each event."""
         self._learn_kinds()
         elapsed = self._elapsed(times_ns)
         edges = np.flatnonzero(events <= self._last_batch_event)
@@ -89,7 +89,12 @@ class Ledger:
         self._spans.add(steps, np.searchsorted(stops, edges, "right"), nodes, starts_ns, durations_ns)
         steps = steps.where(steps["loop"] != NO_BATCH)
         self._count_steps(steps)
-        return steps
+        return steps, owners
+
+    @property
+    def innermost(self) -> int:
+        """The node that owns the time after the last event."""
+        return self._state.top
 
     def _elapsed(self, times_ns: Array) -> Array:
         """The time up to each event. Another thread's pause can slip in between reading the clock and storing it."""
@@ -242,19 +247,24 @@ class Ledger:
     def snapshot(self, now_ns: int) -> State:
         """The totals as they stand, with open actions counted up to now. Changes nothing."""
         now_ns = max(now_ns, self.last_ns)
+        open_ns = self._open_ns(now_ns)
         return State(
             wall_ns=now_ns,
-            actions=self._actions(now_ns),
+            actions=self._actions(open_ns),
+            open_ns={self.nesting.names[slot]: ns for slot, ns in open_ns.items()},
             nodes=self._nodes(now_ns),
             loops=dict(self.loops),
             detailed_steps=self._spans.detailed_steps(),
             long_spans=sorted(self._spans.between_steps),
         )
 
-    def _actions(self, now_ns: int) -> list[ActionStats]:
+    def _open_ns(self, now_ns: int) -> dict[int, int]:
         open_ns: dict[int, int] = {}
         for kind, start_ns in zip(self.open_kinds(), self.opened_ns, strict=True):
             open_ns.setdefault(self.nesting.kinds[kind].slot, now_ns - start_ns)  # of a recursion, the outermost
+        return open_ns
+
+    def _actions(self, open_ns: dict[int, int]) -> list[ActionStats]:
         names = self.nesting.names
         return [
             ActionStats(names[slot], figures.calls, figures.total_ns + open_ns.get(slot, 0), *figures.spread)

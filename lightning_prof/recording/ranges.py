@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Generator
 from threading import get_ident
 from typing import Any, TypeVar, cast
@@ -13,16 +14,21 @@ from torch.compiler import is_dynamo_compiling
 from lightning_prof.actions import PHASES
 from lightning_prof.recording.recorder import Source
 from lightning_prof.recording.session import Session
+from lightning_prof.recording.threads import OtherThreads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The stages that are being recorded, oldest first. A forked DataLoader worker starts with none.
 sessions: list[Session] = []
+in_worker: list[OtherThreads] = []  # one, in a worker of a stage that is being recorded
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=in_worker.clear)
 
 
 def is_recording() -> bool:
-    """Whether a profiler is recording a stage in this process, so that `record` would be kept."""
-    return not is_dynamo_compiling() and bool(sessions)
+    """Whether a profiler is recording this process, so that `record` would be kept."""
+    return not is_dynamo_compiling() and bool(sessions or in_worker)
 
 
 class record:
@@ -44,7 +50,11 @@ class record:
         self._open: dict[int, list[Any]] = {}  # by thread
 
     def begin(self) -> record:
-        if is_dynamo_compiling() or not sessions:
+        if is_dynamo_compiling():
+            return self
+        if in_worker:
+            in_worker[0].begin(self.name)
+        if not sessions:
             return self
         thread = get_ident()
         try:
@@ -59,7 +69,11 @@ class record:
         return self
 
     def end(self, *_: object) -> None:
-        if not is_dynamo_compiling() and self._open and (spans := self._open.get(get_ident())):
+        if is_dynamo_compiling():
+            return
+        if in_worker:
+            in_worker[0].end(self.name)
+        if self._open and (spans := self._open.get(get_ident())):
             spans.pop().__exit__(None, None, None)
 
     __enter__ = begin

@@ -19,6 +19,7 @@ from lightning_prof.actions import Action
 from lightning_prof.faults import Faults
 from lightning_prof.recording.ledger import Ledger
 from lightning_prof.recording.marks import Marks
+from lightning_prof.recording.moments import Moments
 from lightning_prof.recording.nesting import LONGEST_NAME, MAX_KINDS, Nesting
 from lightning_prof.recording.observer import Observer
 from lightning_prof.recording.span import (
@@ -56,6 +57,7 @@ class Recorder:
         self.origin_ns = origin_ns
         self.events = new_events()
         self.marks = Marks()
+        self.moments = Moments()
         self.finished_steps: list[Table] = []
         self.observers: tuple[Observer, ...] = ()
         self.ledger = Ledger(Nesting(root_phase, faults))
@@ -209,6 +211,7 @@ class Recorder:
         count = len(taken)
         if not count:
             self._folded_at_ns = now_ns
+            self.moments.place_rest(self.ledger.innermost, now_ns)
             return
         since_ns = self._folded_at_ns - _SLACK_NS
         times_ns = np.frombuffer(taken, np.int64)
@@ -220,10 +223,12 @@ class Recorder:
             self.origin_ns = since_ns + int(times_ns[0])
         times_ns += since_ns - self.origin_ns
         ledger = self.ledger.copy()
-        steps = ledger.fold(events, times_ns, self.marks)
+        steps, owners = ledger.fold(events, times_ns, self.marks)
         finished = [*self.finished_steps, steps] if len(steps) else self.finished_steps
         self.ledger, self.finished_steps, self._folded_at_ns, self.events[:count] = ledger, finished, now_ns, taken[:0]
         self.marks.forget_before(ledger.steps_folded)
+        self.moments.place(times_ns, owners, self.origin_ns)
+        self.moments.place_rest(ledger.innermost, now_ns)
 
     def _stop_recording(self) -> None:
         self.closed = True

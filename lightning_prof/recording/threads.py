@@ -1,4 +1,4 @@
-"""Ranges from threads other than the training thread. They run beside the account, so they are kept apart."""
+"""Ranges from other threads, and from workers. They run beside the account, so they are kept apart."""
 
 from __future__ import annotations
 
@@ -43,14 +43,29 @@ class OtherThreads:
                 return
             self._open.remove(opened)
             duration_ns = now_ns - opened.start_ns
-            if name not in self._totals and len(self._totals) >= MAX_NAMES:
-                name = TOO_MANY_NAMES
-            before = self._totals.get(name) or SideAction(name, 0, 0, 0)
-            longest_ns = max(before.max_ns or 0, duration_ns)
-            self._totals[name] = SideAction(name, before.calls + 1, before.total_ns + duration_ns, longest_ns)
+            self.add(SideAction(name, 1, duration_ns, duration_ns))
+            name = name if name in self._totals else TOO_MANY_NAMES
             self._latest.append(ThreadSpan(name, threading.current_thread().name, opened.start_ns, duration_ns))
+
+    def add(self, more: SideAction) -> None:
+        with self._lock:
+            name = more.name if more.name in self._totals or len(self._totals) < MAX_NAMES else TOO_MANY_NAMES
+            before = self._totals.get(name) or SideAction(name, 0, 0, 0)
+            longest_ns = max(before.max_ns or 0, more.max_ns or 0)
+            self._totals[name] = SideAction(
+                name, before.calls + more.calls, before.total_ns + more.total_ns, longest_ns
+            )
+
+    def totals(self) -> list[SideAction]:
+        with self._lock:
+            return list(self._totals.values())
+
+    def take_totals(self, most: int) -> list[SideAction]:
+        """Some of the totals, which then count from zero again."""
+        with self._lock:
+            return [self._totals.pop(name) for name in list(self._totals)[:most]]
 
     def store(self, state: State) -> None:
         with self._lock:
-            state.thread_actions = list(self._totals.values())
+            state.thread_actions = self.totals()
             state.thread_spans = list(self._latest)

@@ -1,10 +1,13 @@
-"""A capture's stacks as a tree, for the text and for the flame graph."""
+"""Stacks as a tree, for the text and for the flame graph."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from lightning_prof.analysis.lines import Stack, callee_name, short_place
 from lightning_prof.store.results import StacksResult
+from lightning_prof.store.state import Call
 
 
 @dataclass
@@ -17,10 +20,27 @@ class CallNode:
 def call_tree(result: StacksResult) -> CallNode:
     root = CallNode("all")
     for stack in result.stacks:
-        node = root
-        node.total_s += stack.self_s
-        for frame in stack.frames:
-            name = result.frames[frame]
-            node = node.children.setdefault(name, CallNode(name))
-            node.total_s += stack.self_s
+        _add(root, [result.frames[frame] for frame in stack.frames], stack.self_s)
     return root
+
+
+def of_samples(stacks: Iterable[Stack]) -> CallNode:
+    """Below each phase, or in workers each loop."""
+    root = CallNode("all")
+    for stack in stacks:
+        _add(root, [stack.loop or stack.phase, *map(_name, stack.calls)], stack.seconds)
+    return root
+
+
+def _name(call: Call) -> str:
+    if call.is_own:
+        return f"{call.function} {short_place(call.file, call.line)}  {call.source}"
+    return callee_name(call)
+
+
+def _add(root: CallNode, names: list[str], seconds: float) -> None:
+    node = root
+    node.total_s += seconds
+    for name in names:
+        node = node.children.setdefault(name, CallNode(name))
+        node.total_s += seconds

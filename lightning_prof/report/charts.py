@@ -11,9 +11,8 @@ from lightning_prof.actions import LOOPS, PHASES
 from lightning_prof.analysis import captures
 from lightning_prof.analysis.account import Tree, phase_of_node
 from lightning_prof.analysis.steps import Steps
-from lightning_prof.report.call_tree import CallNode, call_tree
+from lightning_prof.report.call_tree import CallNode
 from lightning_prof.store.parts import Part, RunData
-from lightning_prof.store.results import StacksResult
 from lightning_prof.store.state import DetailedStep
 from lightning_prof.store.table import Array
 
@@ -150,9 +149,8 @@ def _gauge(title: str, axis: str, x: Array, series: dict[str, Array]) -> Chart:
     return {"title": title, "axis": axis, "x": np.round(x, 2).tolist(), "series": shown}
 
 
-def flame(result: StacksResult) -> list[object] | None:
+def flame(root: CallNode) -> list[object] | None:
     """Nested `[name, seconds, children]`."""
-    root = call_tree(result)
 
     def nested(node: CallNode) -> list[object]:
         children = [child for child in node.children.values() if child.total_s >= _SMALLEST_FRAME * root.total_s]

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_prof.analysis.comparison import Comparison, PartChange
+from lightning_prof.analysis.line_changes import LineChange
+from lightning_prof.analysis.lines import short_place
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.report.layout import WIDTH, clean, fit, paragraph, table
 
@@ -68,6 +70,7 @@ def sections(comparison: Comparison) -> list[Section]:
         Section(["Steady state", "A", "B", "change", "95% interval"], totals),
         _self_times("Phases", comparison.phases, least_s),
         _self_times("Actions", comparison.actions, least_s),
+        _changed_lines(comparison.lines),
         Section(["What differs", "A", "B"], differences),
         Section(["Findings", "in B"], findings),
     ]
@@ -81,6 +84,14 @@ def _self_times(title: str, changes: list[PartChange], least_s: float) -> Sectio
         if max(each.a_s, each.b_s) >= least_s
     ]
     return Section([f"{title}, self time a step", "A", "B", "change", "give or take"], rows[:_MOST_ROWS])
+
+
+def _changed_lines(changes: list[LineChange]) -> Section:
+    rows = []
+    for each in changes[:_MOST_ROWS]:
+        name = f"{short_place(each.file, each.line)}{' (workers)' * (each.where == 'workers')}  {each.source}"
+        rows.append([name, duration(each.a_s), duration(each.b_s), signed(each.change_s)])
+    return Section(["Lines that changed, time a step", "A", "B", "change"], rows)
 
 
 def render(comparison: Comparison) -> str:

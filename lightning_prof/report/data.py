@@ -7,9 +7,12 @@ from typing import Any
 from msgspec import Struct
 
 from lightning_prof.actions import WORKING_LOOPS
-from lightning_prof.analysis import account, captures, steps
+from lightning_prof.analysis import account, batch_making, captures, lines, steps
 from lightning_prof.analysis.account import ActionRow
+from lightning_prof.analysis.batch_making import LoadingRow
 from lightning_prof.analysis.diagnosis import diagnose
+from lightning_prof.analysis.job import Effect, Finding, Job
+from lightning_prof.analysis.lines import LineRow, Place
 from lightning_prof.analysis.steps import StepFigures
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import listed
@@ -31,6 +34,22 @@ class FindingRow(Struct, frozen=True):
     saving_s: float | None
     rank: int | None
     capture: str | None
+    stack: list[Place]
+    effect: Effect
+
+    @classmethod
+    def of(cls, found: Finding) -> FindingRow:
+        return cls(
+            kind=found.kind,
+            culprit=found.culprit,
+            evidence=found.evidence,
+            advice=found.advice,
+            saving_s=found.saving_s,
+            rank=found.rank,
+            capture=found.capture,
+            stack=[Place.of(call) for call in found.stack],
+            effect=found.effect,
+        )
 
 
 class CaptureRow(Struct, frozen=True):
@@ -66,6 +85,8 @@ class Report(Struct, frozen=True, kw_only=True):
     steps: dict[str, StepFigures]
     phases: dict[str, float]
     actions: list[ActionRow]
+    lines: list[LineRow]
+    loading: list[LoadingRow]
     modules: list[ModuleTotals]
     captures: list[CaptureRow]
     ranks: list[RankRow]
@@ -109,6 +130,8 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         steps=step_figures,
         phases=account.phases(lead),
         actions=account.actions(lead),
+        lines=lines.rows(lead),
+        loading=[row for each in batch_making.of_each_loop(Job(run, lead, limits)) for row in each.rows()],
         modules=captures.modules(run),
         captures=[
             CaptureRow(each.tool, each.rank, each.loop, each.start, each.steps, each.path, each.when)
@@ -120,10 +143,7 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
             for part in run.parts
         ],
         missing_ranks=run.missing_ranks,
-        findings=[
-            FindingRow(each.kind, each.culprit, each.evidence, each.advice, each.saving_s, each.rank, each.capture)
-            for each in diagnosis.findings
-        ],
+        findings=[FindingRow.of(each) for each in diagnosis.findings],
         checked=diagnosis.checked,
         not_checked=diagnosis.not_checked,
         system=hardware.system(lead),

@@ -10,11 +10,14 @@ import jinja2
 from markupsafe import Markup
 
 from lightning_prof.action_names import parse
-from lightning_prof.analysis import captures, units
+from lightning_prof.analysis import captures, lines, units
 from lightning_prof.analysis.account import IN_STAGE, ActionRow
+from lightning_prof.analysis.batch_making import LoadingRow
 from lightning_prof.analysis.comparison import Comparison, flat_settings
+from lightning_prof.analysis.item_parts import ItemPart
+from lightning_prof.analysis.lines import LineRow
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.report import capture_text, charts, comparison_text, hardware_text, text
+from lightning_prof.report import call_tree, capture_text, charts, comparison_text, hardware_text, text
 from lightning_prof.report.data import all_notes, report_of
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import RunData
@@ -34,6 +37,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=units.duration, number=units.number, size=units.size)
+    environment.globals["short_place"] = lines.short_place
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = resources.files("lightning_prof.report") / "assets"
     environment.globals["asset"] = lambda name: Markup((assets / name).read_text(encoding="utf-8"))
@@ -63,6 +67,9 @@ def render(run: RunData, limits: Thresholds) -> str:
         nothing_found=text.nothing_found(run, report, limits),
         phases=[(phase, s) for phase, s in sorted(report.phases.items(), key=lambda item: -item[1]) if s],
         actions=[{**to_plain(row), "short": parse(row.name).short} for row in actions],
+        effects=text.EFFECTS,
+        lines=[_line(row) for row in report.lines[:_MOST_ROWS]],
+        loading=[_part_of_loading(row) for row in report.loading],
         modules=[to_plain(row) for row in report.modules[:_MOST_ROWS]],
         **_operators(run),
         hardware="\n".join(hardware_text.render(report)),
@@ -70,6 +77,16 @@ def render(run: RunData, limits: Thresholds) -> str:
         notes=all_notes(run, report),
         drawn=drawn,
     )
+
+
+def _line(row: LineRow) -> dict[str, Any]:
+    where = "workers" if row.where == "workers" else row.phase
+    label = f"{lines.short_place(row.file, row.line)} ({where})"
+    return {**to_plain(row), "name": f"{row.file}:{row.line} in {row.function}", "label": label, "type": row.source}
+
+
+def _part_of_loading(row: LoadingRow) -> dict[str, Any]:
+    return {"name": str(ItemPart(row.part, row.name)), "type": f"{row.loop}, {row.where}", "total_s": row.total_s}
 
 
 def _weight_s(row: ActionRow) -> float:
@@ -80,8 +97,12 @@ def _flames(run: RunData) -> list[charts.Chart]:
     part = captures.first_with_captures(run)
     entries = [entry for entry in part.captures if entry.tool in ("python", "sample")][-_MOST_FLAMES:]
     flames = []
+    sampled = {"The training thread": lines.of_training(run.lead), "The loader's workers": lines.of_workers(run.lead)}
+    for title, stacks in sampled.items():
+        if root := charts.flame(call_tree.of_samples(stacks)):
+            flames.append({"title": f"{title}, sampled over the whole run", "root": root, "estimated": False})
     for entry, result in captures.with_results(part, entries):
-        if isinstance(result, StacksResult) and (root := charts.flame(result)):
+        if isinstance(result, StacksResult) and (root := charts.flame(call_tree.call_tree(result))):
             title = capture_text.heading(entry, run.world_size)
             flames.append({"title": title, "root": root, "estimated": entry.tool == "python"})
     return flames

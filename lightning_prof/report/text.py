@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from lightning_prof.analysis import account
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration, number, plural, size
-from lightning_prof.report import action_tree_text, capture_text, hardware_text
+from lightning_prof.report import action_tree_text, capture_text, hardware_text, lines_text
 from lightning_prof.report.data import FindingRow, Report, all_notes, report_of
 from lightning_prof.report.layout import WIDTH, bar, clean, fit, paragraph, table
 from lightning_prof.store.parts import RunData
@@ -16,6 +16,12 @@ from lightning_prof.store.parts import RunData
 _SHORT_RUN = 4  # times the least saving
 _MOST_NOTES = 12
 _MOST_BESIDE = 20
+EFFECTS = {
+    "none": "Training stays the same.",
+    "rounding": "Results may differ by rounding.",
+    "numerics": "Results will differ, so check your metrics.",
+    "trade-off": "This is a trade-off.",
+}
 _ENDINGS = {"finished": "", "running": "still running", "died": "died without finishing"}
 
 
@@ -27,6 +33,8 @@ def render(run: RunData, limits: Thresholds, extended: bool = True) -> str:
         _heading(run, report),
         _verdict(run, report, limits),
         _account(report),
+        lines_text.top_lines(report.lines, report.wall_s),
+        lines_text.loading(report.loading, run.main_loop, run.lead.count(run.main_loop), report.wall_s),
         _steps(report),
         hardware_text.render(report),
         action_tree_text.render(run.lead, extended),
@@ -74,10 +82,20 @@ def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
             f"{text} The run is too short to tell much, since a finding has to save "
             f"{duration(limits.min_saving_s)}: run more steps."
         )
-    tool = "sample" if "modules" in report.checked else "torch"
+    return f"{text} {_next_to_try(run, report)}"
+
+
+def _next_to_try(run: RunData, report: Report) -> str:
     start = min(10, report.steps[run.main_loop].count // 2)
     loop = "" if run.main_loop == "train" else f', loop="{run.main_loop}"'
-    return f'{text} To look inside the step, add Capture("{tool}", start={start}, steps=3{loop}).'
+    if run.lead.state.lines is None:
+        return "Lines were not sampled. Next, run it with lines=True, which is the default."
+    if "modules" not in report.checked:
+        return f'Next, add Capture("torch", start={start}, steps=3{loop}) to see which modules and operators are slow.'
+    ways = ["torch.compile", "a larger batch"]
+    if (report.settings.precision or "").startswith(("32", "64")):
+        ways.insert(0, 'precision="bf16-mixed"')
+    return f"Next, make the model's own arithmetic cheaper: try {', '.join(ways)}, and time each with `compare`."
 
 
 def _why_no_steps(run: RunData, report: Report) -> str:
@@ -98,7 +116,10 @@ def _verdict(run: RunData, report: Report, limits: Thresholds) -> Iterator[str]:
         if finding.rank is not None and f"rank {finding.rank}" not in evidence.lower():
             evidence = f"On rank {finding.rank}: {evidence}"
         yield from paragraph(evidence, f"{place}. ")
-        yield from paragraph(f"{finding.advice} {saving(finding, report.wall_s)}", " " * len(f"{place}. "))
+        indent = " " * len(f"{place}. ")
+        yield from lines_text.stack(finding.stack, f"{indent}  ")
+        closing = " ".join(filter(None, [saving(finding, report.wall_s), EFFECTS[finding.effect]]))
+        yield from paragraph(f"{finding.advice} {closing}", indent)
 
 
 def verdict(run: RunData, limits: Thresholds) -> str:

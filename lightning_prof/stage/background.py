@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_prof.faults import Faults
+from lightning_prof.probes.sampling.hiding import hide_from_profilers
 
 _EARLY_S = 0.15  # a chore that is nearly due shares a waking with another
 _LONGEST_SLEEP_S = 3600.0
@@ -77,10 +76,3 @@ class Background:
             chore.work()
         except Exception as error:
             self._faults.fail(chore.name, error)
-
-
-def hide_from_profilers() -> None:
-    """From Python 3.12 cProfile hears all threads on one stack, and would give the user's time to our waits."""
-    if sys.version_info >= (3, 12) and sys.implementation.name == "cpython":
-        get_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_EnterTracing", ctypes.pythonapi))(get_state())

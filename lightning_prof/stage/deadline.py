@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from lightning_prof.stage.background import hide_from_profilers
+from lightning_prof.probes.sampling.hiding import hide_from_profilers
 
 LIMIT_S = 10.0
 

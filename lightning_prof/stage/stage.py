@@ -56,12 +56,15 @@ class Stage:
         clock: Clock,
         root_phase: str,
         hang_after_s: float | None,
+        samples_lines: bool,
         faults: Faults,
     ) -> None:
         self.kind = kind
         self.world_size = ranks.world_size
         self.folder = folder
         self.hang_after_s = hang_after_s
+        self.samples_lines = samples_lines
+        self._training = training
         self.main_loop = kind if kind in ("validate", "test", "predict") else "train"
         self.loops = ("train", "validate") if self.main_loop == "train" else (self.main_loop,)  # that it can run
         self.finished = False
@@ -171,6 +174,9 @@ class Stage:
 
     # For probes
 
+    def model(self) -> torch.nn.Module | None:
+        return self._training.model()
+
     def save_soon(self) -> None:
         self.saver.save_soon()
 
@@ -232,6 +238,7 @@ class Stage:
     def _take_down(self) -> None:
         steps = [*reversed(self._at_finish), self._unhook]
         self._at_finish.clear()
+        self._training = Training()  # lets go of the Trainer
         self._do_all(*steps)
 
     def _close_observers(self) -> None:

@@ -28,6 +28,7 @@ class Loader(Struct, frozen=True, omit_defaults=True):
     persistent_workers: bool | None = None
     pin_memory: bool | None = None
     collate_fn: str | UnsetType | None = UNSET  # None: torch's own
+    takes_batches: bool = False  # the dataset is asked for a whole batch at once
 
 
 class CheckpointSettings(Struct, frozen=True):
@@ -35,6 +36,8 @@ class CheckpointSettings(Struct, frozen=True):
     every_n_train_steps: Number | None = None
     every_n_epochs: Number | None = None
     train_time_interval_s: float | None = None
+    save_last: Number | str | None = None
+    save_top_k: Number | None = None
 
 
 class Settings(Struct, omit_defaults=True):
@@ -193,6 +196,7 @@ class Standstill(Position, frozen=True, omit_defaults=True):
     hang: bool = False  # it was reported as a hang, and then the job moved on
     since_ns: int | None = None
     file: str | None = None  # that holds all threads' stacks
+    own_frames: list[tuple[str, int, str]] = field(default_factory=list)  # file, line and function, innermost first
 
 
 class DeviceFigures(Struct):
@@ -239,6 +243,69 @@ class Machine(Struct, frozen=True):
     run_queue_wait_ns: int | None  # the training thread was ready, and had no core
     stolen_ns: int | None  # from an average core, by the hypervisor
     reference_loop_ns: int | None  # the median CPU time of a fixed loop
+    allowed_cores: int | None = None  # that the job may run on, whatever its quota
+    busy_ns: int | None = None  # of those cores together, in any process
+
+
+class Call(NamedTuple):
+    """A frame of a sampled stack: a line of the user's, or a library's function, which has no file and no line."""
+
+    module: str  # "" for a method of an object whose class is not known
+    function: str  # with its class
+    file: str = ""
+    line: int = 0
+    source: str = ""
+
+    @property
+    def is_own(self) -> bool:
+        return self.line > 0
+
+
+PLAIN_PYTHON = Call("builtins", "(Python itself)")  # what a line calls while the interpreter runs its own instructions
+
+
+class SampledStack(NamedTuple):
+    place: int  # on the training thread a node; in workers an index into LOOPS
+    calls: tuple[int, ...]  # indices into `Samples.calls`, outermost first, without the framework's own frames
+    samples: int
+    total_ns: int
+
+
+class Samples(Struct, frozen=True):
+    calls: list[Call] = field(default_factory=list)
+    stacks: list[SampledStack] = field(default_factory=list)
+
+
+class CountedLine(Struct, frozen=True):
+    """A line inside a Python loop, in one step in which it was counted."""
+
+    loop: str
+    step: int
+    file: str
+    line: int
+    runs: int
+    entries: int  # calls of the function that holds it
+    graph_nodes: int  # that it added to autograd's graph
+    carried: bool  # each round of its loop works on a result of the round before
+
+
+class WorkerTime(Struct):
+    """Of all workers of one loop's loaders."""
+
+    alive_ns: int = 0
+    runnable_ns: int = 0  # on a core, or waiting for one
+
+
+class Workers(Struct, frozen=True):
+    samples: Samples  # taken while they made a batch
+    time: dict[str, WorkerTime]  # by loop
+    ranges: list[SideAction]
+
+
+class ForwardHooks(Struct, frozen=True):
+    first: int  # on all of the model's modules, after the first step
+    most: int
+    newest: Call | None = None  # the function of the hook that was added last, when there were most
 
 
 class Process(Struct, kw_only=True):
@@ -261,6 +328,7 @@ class State(Process, kw_only=True):
     loops: dict[str, LoopTotals]
     detailed_steps: list[DetailedStep]
     long_spans: list[LongSpan]  # between steps
+    open_ns: dict[str, int] = field(default_factory=dict)  # by action: the part of its total whose call has not ended
     thread_actions: list[SideAction] = field(default_factory=list)
     thread_spans: list[ThreadSpan] = field(default_factory=list)
 
@@ -285,3 +353,7 @@ class State(Process, kw_only=True):
     cuda: Cuda | None = None
     xla: Xla | None = None
     machine: Machine | None = None
+    lines: Samples | None = None  # None: not sampled
+    counted_lines: list[CountedLine] = field(default_factory=list)
+    workers: Workers | None = None
+    forward_hooks: ForwardHooks | None = None

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_prof.actions import LOOPS
+from lightning_prof.analysis import lines
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.units import duration, listed, plural
-from lightning_prof.store.state import Cuda
+from lightning_prof.store.state import Call, Cuda
 
 _MOST_STEPS = 0.8
 _LEAST_XLA_STEPS = 5
@@ -47,16 +48,23 @@ def cuda(job: Job) -> Iterator[Finding]:
                 f"The queue is then empty, and the GPU idles for {job.share(idle_s)}."
             )
             advice = "Remove .item(), .cpu(), print and `if tensor:` there, or do them only every so many steps."
-            yield Finding("host_sync", culprit, evidence, advice, saving_s, causes=frozenset([name]))
+            stack = _waiting_line(job, name, worst.waited_ns * scale)
+            yield Finding("host_sync", culprit, evidence, advice, saving_s, causes=frozenset([name]), stack=stack)
             idle_s -= saving_s
     if job.matters(idle_s, limits.device_idle_share):
         name, worst = max(by_action.items(), key=lambda item: item[1].idle_ns)
         culprit = job.tree.own_name_of(name)
         evidence = f"The GPU has nothing to do for {job.share(idle_s)}, mostly during {worst.phase}: {culprit}."
         advice = f"Shorten that, or overlap it with the step. {job.python_capture()} shows what the host does."
-        yield Finding("device_idle", culprit, evidence, advice, idle_s, causes=frozenset([name]))
+        stack = job.blame_beside_model(job.tree.select(lambda node: node.name == name), worst.idle_ns * scale)
+        yield Finding("device_idle", culprit, evidence, advice, idle_s, causes=frozenset([name]), stack=stack)
     elif _launch_bound(device) and device.timed_steps >= limits.trend_steps and job.matters(steps_s):
         yield from _small_batches(job, steps_s)
+
+
+def _waiting_line(job: Job, action: str, waited_s: float) -> tuple[Call, ...]:
+    """Launching takes next to no time, so the line that holds the wait's seconds is the one that waits."""
+    return lines.blame(job.stacks_in(job.tree.select(lambda node: node.name == action)), 2 * waited_s)
 
 
 def _small_batches(job: Job, steps_s: float) -> Iterator[Finding]:
@@ -72,7 +80,7 @@ def _small_batches(job: Job, steps_s: float) -> Iterator[Finding]:
     advice = (
         f"Raise the batch size{f' (it is {batch})' if batch else ''}, or use torch.compile to launch fewer kernels."
     )
-    yield Finding("device_idle", culprit, evidence, advice, None if idle is None else idle * steps_s)
+    yield Finding("device_idle", culprit, evidence, advice, None if idle is None else idle * steps_s, effect="numerics")
 
 
 def xla(job: Job) -> Iterator[Finding]:
@@ -95,4 +103,6 @@ def xla(job: Job) -> Iterator[Finding]:
     advice = "Remove .item(), print and `if tensor:` from the step, or defer them with xm.add_step_closure."
     if others := [name for name in fallbacks if name != "aten::_local_scalar_dense"]:
         advice = f"Replace {listed(others, 4)} with operators that XLA can lower, with fixed shapes. {advice}"
-    yield Finding("host_sync", place, evidence, advice, float(rows["transfer_us"] @ weights) / 1e6)
+    saving_s = float(rows["transfer_us"] @ weights) / 1e6
+    stack = _waiting_line(job, max(transfers, key=transfers.__getitem__), saving_s) if transfers else ()
+    yield Finding("host_sync", place, evidence, advice, saving_s, stack=stack)

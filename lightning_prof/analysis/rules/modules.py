@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lightning_prof.analysis import captures
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.actions import Role
+from lightning_prof.analysis import captures, lines
+from lightning_prof.analysis.job import Effect, Finding, Job
+from lightning_prof.analysis.rules import hot_lines
 from lightning_prof.analysis.units import duration, number, plural
 from lightning_prof.store.results import Module
-from lightning_prof.store.state import CaptureEntry
+from lightning_prof.store.state import Call, CaptureEntry
 
 # What an operator's arithmetic could explain, set low enough for the slowest CPU.
 _SLOWEST_FLOPS_PER_S = 0.5e9
@@ -68,8 +70,21 @@ def _finding(job: Job, entry: CaptureEntry, module: Module, step_s: float, savin
         f"{module.name} ({module.type}) takes {duration(total_s)} of a {duration(step_s)} traced step, "
         f"mostly in {side}. Its arithmetic ({arithmetic}) does not explain that."
     )
+    stack = job.blame_beside_model(job.tree.select(lambda node: node.phase == side, entry.loop), saving_s)
+    effect: Effect = "none"
     if operators > _SWARM_OPERATORS:
         advice = "Replace its Python loop with operators on whole tensors, or torch.compile it."
+        effect = "rounding"
+        stack = _loop_in(job, entry.loop, module)
     else:
-        advice = f"Look in its {side} for Python work, I/O or a wait. {job.python_capture(entry.loop)} shows the line."
-    return Finding("hotspot", module.name, evidence, advice, saving_s, capture=entry.path)
+        advice = f"Look in its {side} for Python work, I/O or a wait."
+        if not stack:
+            advice += f" {job.python_capture(entry.loop)} shows the line."
+    return Finding("hotspot", module.name, evidence, advice, saving_s, capture=entry.path, stack=stack, effect=effect)
+
+
+def _loop_in(job: Job, loop: str, module: Module) -> tuple[Call, ...]:
+    stacks = job.stacks_in(job.tree.select(lambda node: node.action.role is Role.FORWARD, loop))
+    inside = [stack for stack in stacks if any(call.function.startswith(f"{module.type}.") for call in stack.own)]
+    wastes = hot_lines.wastes(job, job.loops[loop], inside)
+    return lines.blame(wastes[0].stacks if wastes else inside)

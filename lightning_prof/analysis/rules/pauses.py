@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from lightning_prof import action_names
+from lightning_prof.analysis import lines
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.units import duration, listed, plural
 
@@ -25,16 +26,27 @@ def gc(job: Job) -> Iterator[Finding]:
     longest_s = job.longest_s(action_names.GC)
     if not job.matters(seconds) or seconds < 2.5 * longest_s:  # one or two full collections are normal
         return
-    culprit = tree.own_name(tree.nodes[tree.largest(nodes)].parent)
+    around = tree.nodes[tree.largest(nodes)].parent
+    culprit = tree.own_name(around)
     evidence = (
         f"Garbage collection takes {job.share(seconds)}, in pauses of up to {duration(longest_s)}, "
         f"mostly inside {culprit}."
     )
+    stacks = job.stacks_in(nodes)
+    asked_for = [stack for stack in stacks if any(call[:2] == ("gc", "collect") for call in stack.callees)]
+    if lines.total_s(asked_for) > lines.total_s(stacks) / 2:
+        advice = "Remove this gc.collect(). Python frees tensors without it, and collects cycles by itself."
+        yield Finding("gc", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=lines.blame(asked_for))
+        return
     advice = (
-        "Remove any gc.collect() from the loop. Call gc.freeze() after set-up, so that long-lived objects are not "
-        "scanned again, and keep large tables in arrays instead of lists."
+        "Making many Python objects sets the collector off, and it then scans all that exist. Call gc.freeze() after "
+        "set-up, so that long-lived objects are not scanned again, and keep large tables in arrays instead of lists."
     )
-    yield Finding("gc", culprit, evidence, advice, seconds, causes=job.causes(nodes))
+    if not stacks:
+        advice += " Lines were not sampled, so also look for a call of gc.collect() there."
+    causes = job.causes([*nodes, around] if stacks else nodes)
+    stack = lines.blame(stacks)
+    yield Finding("gc", culprit, evidence, advice, seconds, causes=causes, stack=stack, is_side_effect=bool(stacks))
 
 
 def recompile(job: Job) -> Iterator[Finding]:
@@ -70,4 +82,6 @@ def recompile(job: Job) -> Iterator[Finding]:
         advice = "Pad batches to a fixed shape, or mark the dimension that varies with torch._dynamo.mark_dynamic."
     else:
         advice = "Keep what changes in a tensor, or out of the compiled code. TORCH_LOGS=recompiles gives each reason."
-    yield Finding("recompile", culprit, evidence, advice, seconds, causes=frozenset([action_names.COMPILE]))
+    yield Finding(
+        "recompile", culprit, evidence, advice, seconds, causes=frozenset([action_names.COMPILE]), effect="rounding"
+    )

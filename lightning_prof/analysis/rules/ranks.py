@@ -17,6 +17,7 @@ from lightning_prof.store.table import Array
 
 _LEAST_STEPS = 10
 _FIXED = 0.7  # of all lateness, for one rank to be the straggler
+_EVEN = 0.1  # by which an action's share of the step may rise on a core that is slower in all
 _NOT_OWN = ("communication", "compile", "checkpoint", "logging")  # rank 0 saves and logs for all; other rules see it
 
 
@@ -88,8 +89,31 @@ def straggler(job: Job) -> Iterator[Finding]:
     if lateness.lost_s < least_share * np.median(lateness.typical_s) or not job.matters(lateness.lost_s * lead.count):
         return
     others_wait = np.median(np.delete(waited_s, lateness.worst_row)) >= lateness.lost_s / 2
-    if others_wait:
+    if others_wait and not _could_be_the_machine(job, lead, lateness):
         yield _finding(job, lead, lateness)
+
+
+def _could_be_the_machine(job: Job, lead: Steps, lateness: _Lateness) -> bool:
+    """A shared core is slower for seconds on end, in all that it computes. A cause in the job is in one action."""
+    typical_s = float(np.median(lateness.typical_s))
+    if job.settings.device != "cpu" or lateness.lost_s * lead.count >= job.limits.even_straggler_s:
+        return False
+    slow = Steps(lateness.parts[lateness.worst_row], lead.loop)
+    is_late = np.isin(slow.index, lateness.worst_steps())
+    _, node, _ = _where_late(slow, is_late, Steps(lateness.typical_part(), lead.loop))
+    if slow.part.nodes[node].phase not in ("forward", "backward", "optimizer"):
+        return False
+    late_s = float(np.median(lateness.late_s[np.isin(lateness.steps, lateness.worst_steps())]))
+    in_node_s = slow.time_in([node])[is_late]
+    # If all is slower alike, the action's share of the lateness is its share of the step.
+    share_of_step = float(np.median(in_node_s)) / (typical_s + late_s)
+    usual_s = _usual_in(Steps(lateness.typical_part(), lead.loop), slow.part.nodes[node].name)
+    return share_of_step < usual_s / typical_s + _EVEN
+
+
+def _usual_in(steps: Steps, action: str) -> float:
+    nodes = [index for index, node in enumerate(steps.part.nodes) if node.name == action]
+    return float(np.median(steps.time_in(nodes)))
 
 
 def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Finding:
@@ -97,11 +121,13 @@ def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Finding:
     steps = Steps(slow, lead.loop)
     is_late = np.isin(steps.index, lateness.worst_steps())
     name, node, extra_s = _where_late(steps, is_late, Steps(lateness.typical_part(), lead.loop))
-    culprit = Job(job.run, slow, job.limits).tree.own_name(node)
+    of_slow = Job(job.run, slow, job.limits)
+    culprit = of_slow.tree.own_name(node)
     if slow.state.cuda and extra_s < lateness.lost_s / 3:
         culprit = f"{job.model} on its GPU"
         extra_s = lateness.lost_s
     saving_s = lateness.lost_s * lead.count
+    stack = of_slow.blame_beside_model([node], saving_s)
     loss = f"The others wait {duration(lateness.lost_s)} a step for it, {job.share(saving_s)}."
     if lateness.is_fixed:
         evidence = (
@@ -111,11 +137,15 @@ def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Finding:
             f"Check what differs on rank {slow.rank}: its share of the data, its disk, its cores or its device. "
             f'Capture("sample", start=10, steps=20, ranks=[{slow.rank}]) shows the functions.'
         )
-        return Finding("straggler", culprit, evidence, advice, saving_s, slow.rank, causes=frozenset([name]))
+        return Finding(
+            "straggler", culprit, evidence, advice, saving_s, slow.rank, causes=frozenset([name]), stack=stack
+        )
     ranks = [lateness.parts[row].rank for row in np.argsort(-lateness.by_row_s) if lateness.by_row_s[row]]
     evidence = f"The slowest rank moves from step to step (ranks {listed(ranks)}), late in {culprit}. {loss}"
     advice = "No one machine is at fault: even out the work of a step, for example by batching samples of like size."
-    return Finding("straggler", culprit, evidence, advice, saving_s, causes=frozenset([name]))
+    return Finding(
+        "straggler", culprit, evidence, advice, saving_s, causes=frozenset([name]), stack=stack, effect="numerics"
+    )
 
 
 def _own_times(job: Job, parts: list[Part], lead: Steps) -> tuple[Array, Array]:

@@ -41,7 +41,9 @@ def stall(job: Job) -> Iterator[Finding]:
             seconds = seen.duration_ns / 1e9
             evidence = f"Nothing moved for {duration(seconds)} {_position(seen)}, in {culprit}, at {seen.where}."
             advice = f"Look at what {seen.where} waits for. The job then went on."
-            yield Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=frozenset(seen.actions[-1:]))
+            causes = frozenset(seen.actions[-1:])
+            stack = job.with_source(seen.own_frames)
+            yield Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=causes, stack=stack)
 
 
 def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -85,18 +87,22 @@ def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seco
     evidence = f"{steps.loop.capitalize()} step {step} took {took} against the usual {usual}, in {culprit}"
     seen = [each for each in job.part.state.stalls if each.in_step and each.loop == steps.loop]
     seen = [each for each in seen if each.step in steps.index[rows]]
-    where = min(seen, key=lambda each: each.step != step).where if seen else None
+    seen.sort(key=lambda each: each.step != step)
+    where = seen[0].where if seen else None
+    stack = job.with_source(seen[0].own_frames) if seen else job.blame_beside_model([node], seconds)
     evidence += f", at {where}." if where else "."
     if len(rows) > 1:
         count = round(steps.weights[rows].sum())
         evidence += f" In all {plural(count, 'step')} stalled there: {listed(steps.index[rows].tolist())}."
     advice = f"Look at what {where or culprit} waits for, and move it off the training thread."
-    if not where:
+    if not where and not stack:
         loop = "" if steps.loop == "train" else f', loop="{steps.loop}"'
         advice += f' If it recurs at that step, Capture("sample", start={step}, steps=1{loop}) shows the line.'
     habit = len(rows) > _FEW or (len(rows) > 1 and _is_always_slow(job.tree.nodes[node], seconds / len(rows)))
     causes = job.causes([node])
-    return Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=causes, exceptional=not habit)
+    return Finding(
+        "stall", culprit, evidence, advice, seconds, job.rank, causes=causes, exceptional=not habit, stack=stack
+    )
 
 
 def hang(job: Job) -> Iterator[Finding]:
@@ -112,7 +118,8 @@ def hang(job: Job) -> Iterator[Finding]:
     part = next(part for part in run.parts if part.rank == first)
     seen = hangs[first]
     rank = first if run.world_size > 1 else None
-    culprit = _stuck_in(Job(run, part, job.limits), seen)
+    of_rank = Job(run, part, job.limits)
+    culprit = _stuck_in(of_rank, seen)
     evidence = (
         f"Nothing has moved for {duration(seen.duration_ns / 1e9)} {_position(seen)}: {culprit}, at {seen.where}."
     )
@@ -130,7 +137,7 @@ def hang(job: Job) -> Iterator[Finding]:
         advice = (
             f"All ranks wait, so they disagree on a collective: check code that runs on some only. See {seen.file}."
         )
-    yield Finding("hang", culprit, evidence, advice, None, rank)
+    yield Finding("hang", culprit, evidence, advice, None, rank, stack=of_rank.with_source(seen.own_frames))
 
 
 def _innermost_phase(seen: Standstill) -> str | None:

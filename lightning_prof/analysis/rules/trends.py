@@ -6,11 +6,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lightning_prof.analysis import lines
 from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.units import duration
+from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.table import Array
 
 _BLOCKS = 8
+_PARTS_OF_PASS = 4
+_MOST_RISES = 0.8  # of the changes from one part of a pass to the next
+_GROWN = 0.5  # of an early step
+_MANY_HOOKS = 20
 
 
 def _middle(rows: Array) -> Array:
@@ -69,11 +76,70 @@ def slowdown(job: Job) -> Iterator[Finding]:
         f"Steps grow slower: {culprit} goes from {duration(blocks[0, column])} to {duration(blocks[-1, column])}, "
         f"and a whole step from {duration(totals[0])} to {duration(totals[-1])}."
     )
-    advice = (
-        "Look for something that grows there, such as a list, a cache or a graph that is kept. Compare "
-        f'Capture("sample", start=10, steps=10, every={max(10, steps.count - 20)}) early and late.'
+    look = f'Compare Capture("sample", start=10, steps=10, every={max(10, steps.count - 20)}) early and late.'
+    yield _growth(job, int(nodes[column]), evidence, saving_s, look)
+
+
+def within_passes(job: Job) -> Iterator[Finding]:
+    """Growth that starts over with each epoch, or each pass of validation, and so shows no trend over the run."""
+    for steps in job.loops.values():
+        passes = _growing_passes(job, steps)
+        if not passes:
+            continue
+        nodes, matrix = steps.by_node
+        blocks = np.array([[_middle(matrix[rows]) for rows in np.array_split(each, _PARTS_OF_PASS)] for each in passes])
+        typical = np.median(blocks, axis=0)
+        column = int((typical[-1] - typical[0]).argmax())
+        node = int(nodes[column])
+        growth = typical[:, column]
+        rests = typical.sum(axis=1) - growth
+        beyond_rest_s = growth[-1] - growth[0] * max(1, rests[-1] / max(rests[0], 1e-9))
+        is_gradual = (np.diff(blocks[:, :, column], axis=1) > 0).mean() >= _MOST_RISES
+        if job.tree.nodes[node].phase in ("communication", "compile") or not is_gradual:
+            continue
+        start_s = float(np.median([np.median(matrix[each[: max(3, len(each) // 20)], column]) for each in passes]))
+        saving_s = (float(growth.mean()) - min(start_s, growth[0])) * steps.count
+        if beyond_rest_s >= _GROWN * typical[0].sum() and job.matters(saving_s):
+            evidence = (
+                f"{steps.loop.capitalize()} steps grow slower within each pass: {job.tree.own_name(node)} goes from "
+                f"{duration(start_s)} to {duration(growth[-1])}."
+            )
+            yield _growth(job, node, evidence, saving_s, f"{job.python_capture(steps.loop)} shows the functions.")
+
+
+def _growing_passes(job: Job, steps: Steps) -> list[Array]:
+    """The steady rows of each pass that is long enough. None if batches grow too, as when they are sorted by size."""
+    usable = steps.steady & (steps.weights == steps.weights.max())
+    # The sample of a long run may lack a pass's first step, but then passes of training still differ by epoch.
+    begins = (steps.rows["flags"] & FIRST_OF_PASS > 0) | (np.diff(steps.rows["epoch"], prepend=0) != 0)
+    passes = [rows[usable[rows]] for rows in np.split(np.arange(len(usable)), np.flatnonzero(begins))]
+    passes = [rows for rows in passes if len(rows) >= 3 * _PARTS_OF_PASS]
+    if len(passes) < (2 if steps is job.main_steps else 1):  # one pass of the main loop is the whole run
+        return []
+    sizes = [steps.rows["samples"][part].mean() for part in np.array_split(passes[0], _PARTS_OF_PASS)]
+    return [] if sizes[-1] >= job.limits.slowdown_factor * sizes[0] > 0 else passes
+
+
+def _growth(job: Job, node: int, evidence: str, saving_s: float, look: str) -> Finding:
+    stacks = job.stacks_in([node])
+    stack = job.blame_beside_model([node], 2 * saving_s) or lines.blame(stacks, 2 * saving_s)
+    hooks = job.part.state.forward_hooks
+    if hooks is not None and hooks.most >= max(2 * hooks.first, hooks.first + _MANY_HOOKS):
+        evidence += f" Forward hooks pile up: the model had {hooks.first:,} early on, and later {hooks.most:,}."
+        advice = "Register the hook once, or keep the handle that register_forward_hook returns and call its remove()."
+        if hooks.newest is not None and not any(call.function == hooks.newest.function for call in stack):
+            stack = (hooks.newest,)
+    elif stack:
+        advice = (
+            "This line takes longer as something grows, such as a list of all batches so far. Keep a running result, "
+            "or only collect in the step and compute once, at the end of the epoch."
+        )
+    else:
+        advice = f"Look for something that grows there, such as a list, a cache or a graph that is kept. {look}"
+    causes = job.causes([node])
+    return Finding(
+        "slowdown", job.tree.own_name(node), evidence, advice, saving_s, job.rank, causes=causes, stack=stack
     )
-    yield Finding("slowdown", culprit, evidence, advice, saving_s, job.rank, causes=job.causes([nodes[column]]))
 
 
 def slow_spell(job: Job) -> Iterator[Finding]:
@@ -98,5 +164,7 @@ def slow_spell(job: Job) -> Iterator[Finding]:
                 f"{duration(spell.sum())}, in {culprit}."
             )
             advice = "The capture that they set off shows where the time went."
-            yield Finding("slowdown", culprit, evidence, advice, saving_s, job.rank, causes=job.causes([nodes[column]]))
+            causes = job.causes([nodes[column]])
+            stack = job.blame_beside_model([nodes[column]], saving_s)
+            yield Finding("slowdown", culprit, evidence, advice, saving_s, job.rank, causes=causes, stack=stack)
             return

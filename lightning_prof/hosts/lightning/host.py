@@ -63,6 +63,8 @@ class LightningHost(Host):
         self._loops = Loops(self._trainer, internals, stage)
         self._loops.attach()
         self._time_loggers_and_collectives()
+        if (plugin := internals.read(names.CHECKPOINT_IO)) is not None:  # one that writes in the background waits here
+            self._time(plugin, "teardown", action_names.CHECKPOINT_WAIT)
         settings.add_trainer(stage.settings, self._trainer, internals)
         stage.session.recorder.ledger.nesting.checkpoint_callbacks = {
             each.name for each in stage.settings.checkpoints or ()

@@ -57,6 +57,8 @@ def _of_checkpoint(callback: Any) -> CheckpointSettings:
         every_n_train_steps=_number(getattr(callback, names.SAVES_EVERY_STEPS, None)) or None,
         every_n_epochs=_number(getattr(callback, names.SAVES_EVERY_EPOCHS, None)) or None,
         train_time_interval_s=interval.total_seconds() if interval else None,
+        save_last=_number_or_text(getattr(callback, "save_last", None)),
+        save_top_k=_number(getattr(callback, "save_top_k", None)),
     )
 
 

@@ -1,0 +1,71 @@
+"""What to do about a line, by the kind of work that it does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_prof.analysis import lines, work
+from lightning_prof.analysis.job import Effect
+from lightning_prof.analysis.lines import Stack
+from lightning_prof.analysis.work import Work
+
+
+class Advice(NamedTuple):
+    what: str  # as in "... is spent on"
+    text: str
+    effect: Effect = "none"
+
+
+IN_STEP = {
+    Work.COPY: Advice(
+        "copying", "Make the copy once, outside the loop or the step, or copy only the part that changes."
+    ),
+    Work.ARRAYS: Advice(
+        "NumPy or the like, on the host",
+        "Work it out once if it does not change. Else move it into the Dataset, or write it with torch operators.",
+        "rounding",
+    ),
+    Work.FILES: Advice(
+        "files", "Read the file once, in setup(). Collect what you write, and write it at the end of the epoch."
+    ),
+    Work.WAIT: Advice("waiting", "Take the wait out of the step: do it once, or on another thread."),
+    Work.METRIC: Advice(
+        "a metric",
+        "Only collect in the step, with metric.update(), and compute at the end of the epoch. "
+        "With torchmetrics, validate_args=False skips its checks too.",
+    ),
+    Work.LOGGING: Advice(
+        "logging",
+        "Log fewer values, or log them only every so many steps. The price is a coarser record.",
+        "trade-off",
+    ),
+    Work.TOKENIZER: Advice("tokenising", "Tokenise once, ahead of training, or in the loader's collate_fn."),
+    Work.PYTHON: Advice(
+        "plain Python", "Work it out once if it does not change, or write it with operators on whole tensors."
+    ),
+}
+_THROUGH_STATE_DICT = Advice(
+    "copying",
+    "state_dict() and load_state_dict() walk the whole model. Collect the tensors in lists once, and change them in "
+    "place; for a moving average, torch._foreach_lerp_(averages, weights, 1 - decay) does all in one call.",
+    "rounding",
+)
+
+
+def for_work(kind: Work, stacks: Sequence[Stack]) -> Advice:
+    if "state_dict" in (lines.main_callee(stacks) or ""):
+        return _THROUGH_STATE_DICT
+    return IN_STEP[kind]
+
+
+def in_loader(stacks: Sequence[Stack]) -> str:
+    kind = next(iter(work.by_kind(stacks)))
+    if kind is Work.WAIT:
+        return "This line waits for each item: keep a local copy of what it waits for."
+    if kind is Work.FILES or (kind is Work.PYTHON and any("read" in call.function for call in stacks[0].own)):
+        return (
+            "If this line reads the same file for each item, read it once, in __init__, or map it into memory. "
+            "If each item has a file of its own, pack them into a few large ones."
+        )
+    return "This line runs for each item: do its work once, in __init__, or cache its result."

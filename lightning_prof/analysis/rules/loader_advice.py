@@ -1,0 +1,182 @@
+"""What to do about a slow loader: mend its cause if that is known, and add workers only where they have room."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from lightning_prof.analysis import cores, lines
+from lightning_prof.analysis.batch_making import BatchMaking
+from lightning_prof.analysis.job import Effect
+from lightning_prof.analysis.lines import Stack
+from lightning_prof.analysis.rules import line_advice
+from lightning_prof.analysis.units import duration, plural
+
+_MOST_WORKERS = 16  # for loading that waits on I/O, and so needs no core
+_LEAST_SAMPLES = 10
+_MAIN_CAUSE = 0.4  # of the time that making batches takes
+_LARGE_PHOTO_S = 0.008  # to decode; a JPEG of the size that models take needs a third of this
+_DRAFT_SAVES = 0.6  # the entropy coding must still be read in full
+_ROW_S = 50e-6  # an item that takes less is only looked up
+_MANY_ROWS = 64
+_BATCH_LOOKUP_SAVES = 0.75
+
+
+class Remedy(NamedTuple):
+    text: str
+    saves: float  # a share of the wait
+    effect: Effect = "none"
+    stacks: tuple[Stack, ...] = ()  # where the cause is
+
+
+def remedy(making: BatchMaking, waited_s: float) -> Remedy:
+    if of_sampler := _sampler(making, waited_s):
+        return of_sampler
+    workers = _workers(making, waited_s)
+    cause = _large_photos(making) or _row_by_row(making) or _own_line(making)
+    if cause is None and workers.saves:
+        return workers
+    if cause is None:
+        look = (
+            "" if making.parts else f" With num_workers=0, {making.job.python_capture(making.loop)} shows what is slow."
+        )
+        return Remedy(f"Make loading cheaper: do its work once, and cache the result. {workers.text}{look}", 1)
+    cause = cause._replace(saves=_share_of_wait(making, cause.saves))
+    if not workers.saves:
+        return cause._replace(text=f"{cause.text} {workers.text}")
+    return cause._replace(text=f"{cause.text} Or hide the wait: {workers.text}", saves=max(cause.saves, workers.saves))
+
+
+def _share_of_wait(making: BatchMaking, share_of_making: float) -> float:
+    """Workers hide a part of their time, so a cheaper batch ends the wait sooner."""
+    wait_s = making.steps.mean(making.waits_s)
+    if not making.loader.num_workers or wait_s <= 0:
+        return share_of_making
+    return min(1, share_of_making * (wait_s + making.rest_s) / wait_s)
+
+
+def _share(making: BatchMaking, stacks: list[Stack]) -> float:
+    if lines.sample_count(stacks) < _LEAST_SAMPLES:
+        return 0.0
+    return lines.total_s(stacks) / lines.total_s(making.item_stacks)
+
+
+def _item_s(making: BatchMaking) -> float:
+    return making.batch_s / (making.loader.batch_size or 1)
+
+
+def _sampler(making: BatchMaking, waited_s: float) -> Remedy | None:
+    stacks = making.stacks("sampler")
+    share = lines.total_s(stacks) / waited_s
+    if share < _MAIN_CAUSE or lines.sample_count(stacks) < _LEAST_SAMPLES:
+        return None
+    text = "The sampler runs in the main process, where workers cannot help. "
+    if lines.blame(stacks):
+        text += "Work out once, in its __init__, what this line works out for each batch, and keep it in arrays."
+    else:
+        text += "Write one that yields whole batches of indices, such as slices of one torch.randperm."
+    return Remedy(text, min(1, share), stacks=tuple(stacks))
+
+
+def _large_photos(making: BatchMaking) -> Remedy | None:
+    parts = [(part, its) for part, its in making.parts.items() if part.kind == "decode" and part.name in ("PIL", "cv2")]
+    if not parts:
+        return None
+    part, stacks = parts[0]
+    share = _share(making, stacks)
+    if share < _MAIN_CAUSE or share * _item_s(making) < _LARGE_PHOTO_S:
+        return None
+    how = "pass cv2.IMREAD_REDUCED_COLOR_4 (or _2, or _8)"
+    if part.name == "PIL":
+        how = 'call image.draft("RGB", (width, height)) straight after Image.open, with the least size that you need'
+        if not lines.blame(stacks):
+            how += f", in a function that you give {making.loader.dataset} as its loader"
+    text = (
+        f"Decoding takes {duration(share * _item_s(making))} an image, so the images are large. If the model takes "
+        f"them smaller, decode less: for JPEGs, {how}. Or shrink the files once. The pixels then differ a little."
+    )
+    return Remedy(
+        text, _DRAFT_SAVES * share + _share(making, making.stacks("transform")) / 2, "numerics", tuple(stacks)
+    )
+
+
+def _row_by_row(making: BatchMaking) -> Remedy | None:
+    loader = making.loader
+    size = loader.batch_size or 0
+    if loader.takes_batches or loader.method != "__getitem__" or size < 2:
+        return None
+    in_pandas = [
+        each for each in making.item_stacks if any("pandas.core.indexing" in call.module for call in each.calls)
+    ]
+    lookup = (
+        f"DataLoader(dataset, batch_size=None, sampler=BatchSampler(RandomSampler(dataset), {size}, drop_last=False))"
+    )
+    if _share(making, in_pandas) >= _MAIN_CAUSE:
+        text = (
+            "A DataFrame is indexed row by row. Turn its columns into tensors once, in __init__. "
+            f"To index a whole batch at once as well, use {lookup}."
+        )
+        return Remedy(text, _share(making, in_pandas), stacks=tuple(in_pandas))
+    is_more_than_a_lookup = _share(making, making.stacks("read", "decode", "transform")) >= _MAIN_CAUSE / 2
+    if size < _MANY_ROWS or not 0 < _item_s(making) <= _ROW_S or is_more_than_a_lookup:
+        return None
+    text = (
+        f"Each batch is {size:,} lookups of one row, which are then stacked. Index a whole batch at once: {lookup}. "
+        "The dataset then gets a list of indices. Use SequentialSampler if it is not shuffled."
+    )
+    return Remedy(text, _BATCH_LOOKUP_SAVES, stacks=tuple(making.item_stacks))
+
+
+def _own_line(making: BatchMaking) -> Remedy | None:
+    stack = lines.blame(making.item_stacks)
+    if not stack:
+        return None
+    # The innermost function is what to change, whichever of its lines was blamed.
+    stacks = [each for each in making.item_stacks if any(call.function == stack[0].function for call in each.own)]
+    share = _share(making, lines.through(stacks, stack[0]))
+    if share < _MAIN_CAUSE:
+        return None
+    return Remedy(line_advice.in_loader(lines.through(stacks, stack[0])), share, stacks=tuple(stacks))
+
+
+def _workers(making: BatchMaking, waited_s: float) -> Remedy:
+    """It saves nothing if more workers would not help, and then says why."""
+    job = making.job
+    loader = making.loader
+    workers = loader.num_workers
+    if workers is None:
+        return Remedy("Load through a DataLoader with num_workers above 0, or prefetch.", 1)
+    wait_s = making.steps.mean(making.waits_s)
+    rest_s = making.rest_s
+    batch_s = (wait_s + rest_s) * workers if workers else wait_s
+    needs_a_core = cores.loading_needs_a_core(job, making.loop, workers, waited_s)
+    has = f"the job has {plural(job.settings.cores or 1, 'core')}"
+    if needs_a_core:
+        most = cores.spare(job, waited_s)
+    else:
+        most = max(2, cores.of_rank(job)) if workers < cores.of_rank(job) else _MOST_WORKERS
+    wanted = min(max(math.ceil(1.25 * batch_s / rest_s), workers + 1, 2), most)
+    if wanted <= workers or wait_s <= 0:
+        return Remedy(f"More workers would not help: {has}, and {_who_takes_the_cores(making, waited_s)}.", 0)
+    text = f"Set num_workers={wanted} (it is {workers}; {has})"
+    if not loader.persistent_workers and making.passes > 1:
+        text += ", with persistent_workers=True"
+    if loader.method == "__iter__" and not workers:
+        text += ", and split the stream by get_worker_info()"
+    if not needs_a_core and batch_s / rest_s > cores.of_rank(job):
+        text += ". Loading mostly waits, so more workers than cores do no harm, though torch warns of them"
+    return Remedy(f"{text}.", 1 - min(1, max(0, batch_s / wanted - rest_s) / wait_s))
+
+
+def _who_takes_the_cores(making: BatchMaking, waited_s: float) -> str:
+    job = making.job
+    users = []
+    if making.loader.num_workers:
+        users.append("the workers")
+    threads = round(cores.used_by_step(job, waited_s))
+    users.append(f"the model's {threads} threads" if threads > 1 else "training")
+    if (job.settings.processes_per_node or 1) > 1:
+        users.append("the other ranks")
+    if cores.taken_by_others(job) >= 0.5:
+        users.append("other programs")
+    return f"none is idle beside {' and '.join(users)}"

@@ -1,0 +1,155 @@
+"""What a function's bytecode tells about one of its instructions. No code of the user's is run, and no local is read.
+
+A function that is written in C has no frame. Its name is still there, in the instructions that lead to the call.
+"""
+
+from __future__ import annotations
+
+import bisect
+import builtins
+import dis
+import functools
+import types
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from lightning_prof.store.state import PLAIN_PYTHON, Call
+
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
+_MAY_RUN_AN_OPERATOR = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_", "CONTAINS_", "STORE_SUBSCR", "STORE_SLICE")
+_VARIABLES = ("FAST", "DEREF", "NAME", "GLOBAL", "ATTR")
+
+
+class Instruction(NamedTuple):
+    line: int
+    begins_function: bool
+    callee: Call | None  # None for an operator, or for a call that cannot be named
+    in_loop: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+def line_at(code: types.CodeType, offset: int) -> int:
+    """Some instructions have no line, and belong to the one before."""
+    lines = [line for start, _, line in code.co_lines() if start <= offset and line]
+    return lines[-1] if lines else code.co_firstlineno
+
+
+def describe(code: types.CodeType, offset: int, names: dict[str, Any]) -> Instruction:
+    instructions = _instructions(code)
+    index = max(0, bisect.bisect_right(instructions, offset, key=attrgetter("offset")) - 1)
+    if instructions[index].opname == "PRECALL":  # Python 3.11 makes many calls from there
+        index += 1
+    at = instructions[index]
+    callee: Call | None = PLAIN_PYTHON
+    if at.opname in _CALLS:
+        callee = _callee(instructions[: index + 1], names)
+    elif at.opname.startswith(_MAY_RUN_AN_OPERATOR) or not _is_a_place_to_switch(at):
+        callee = None
+    begins_function = offset < 0 or (at.opname == "RESUME" and at.arg == 0)
+    return Instruction(line_at(code, offset), begins_function, callee, bool(_loop_around(instructions, at.offset)))
+
+
+def _is_a_place_to_switch(at: dis.Instruction) -> bool:
+    """Whether the interpreter stops here by itself. At others, such as a tensor's `.T`, C code gave up the lock."""
+    return at.opname.startswith(("JUMP", "POP_JUMP", "RESUME", "LOAD_FAST", "LOAD_CONST"))
+
+
+def _callee(instructions: list[dis.Instruction], names: dict[str, Any]) -> Call | None:
+    """Walk back over the arguments of the call at the end, to where the stack was as deep as after it."""
+    depth = 0
+    for index in reversed(range(len(instructions))):
+        each = instructions[index]
+        if each.opcode in _JUMPS:  # a conditional among the arguments
+            return None
+        effect = dis.stack_effect(each.opcode, each.arg)
+        depth += effect
+        if depth >= 1 or (depth == 0 and effect == 1 and each.opname in _ATTRIBUTES):
+            return _named(instructions, index, names)
+    return None
+
+
+def _named(instructions: list[dis.Instruction], index: int, names: dict[str, Any]) -> Call | None:
+    """The dotted name of which this instruction is a part."""
+    index += instructions[index].opname == "PUSH_NULL"
+    while instructions[index].opname in _ATTRIBUTES:
+        index -= 1
+    root = instructions[index]
+    path = []
+    for each in instructions[index + 1 :]:
+        if each.opname not in _ATTRIBUTES:
+            break
+        path.append(each.argval)
+    if root.opname in _GLOBALS and (found := _look_up(root.argval, path, names)):
+        return found
+    return Call("", path[-1]) if path else None
+
+
+def _look_up(root: str, path: list[str], names: dict[str, Any]) -> Call | None:
+    thing: Any = names.get(root, vars(builtins).get(root))
+    if not path:
+        if type(thing) in (types.BuiltinFunctionType, type) and isinstance(thing.__module__, str):
+            return Call(thing.__module__, thing.__name__)
+        home = type(thing).__module__  # NumPy's functions are objects of its own classes
+        return Call(home, root) if isinstance(home, str) and home.startswith("numpy") else None
+    for name in path[:-1]:
+        thing = vars(thing).get(name) if issubclass(type(thing), types.ModuleType) else None
+    if issubclass(type(thing), types.ModuleType):
+        return Call(str(vars(thing).get("__name__")), path[-1])
+    return None
+
+
+def _loop_around(instructions: list[dis.Instruction], offset: int) -> list[dis.Instruction]:
+    """The body of the innermost loop. A loop is a jump backwards, or several to one place."""
+    ends = {each.argval: each.offset for each in instructions if each.opcode in _JUMPS and each.argval <= each.offset}
+    around = [(start, end) for start, end in ends.items() if start <= offset <= end]
+    if not around:
+        return []
+    start, end = max(around)
+    return [each for each in instructions if start <= each.offset <= end]
+
+
+def loop_at(code: types.CodeType, line: int) -> list[dis.Instruction]:
+    """The shortest loop that holds a part of this line."""
+    instructions = _instructions(code)
+    loops = [_loop_around(instructions, start) for start, _, its_line in code.co_lines() if its_line == line]
+    return min(filter(None, loops), key=len, default=[])
+
+
+def carries_a_result(loop: list[dis.Instruction]) -> bool:
+    """Whether a round reads what the round before has stored, as in `x = layer(x)`. A running sum does not count."""
+    early_reads: list[str] = []
+    stored = set()
+    previous = None
+    for each in loop:
+        for is_store, name in _accesses(each):
+            if not is_store and name not in stored:
+                early_reads.append(name)
+            elif is_store and name not in stored:
+                stored.add(name)
+                if early_reads.count(name) > _is_a_sum(previous):
+                    return True
+        if not each.opname.startswith(("SWAP", "ROT_")):
+            previous = each
+    return False
+
+
+def _accesses(each: dis.Instruction) -> list[tuple[bool, str]]:
+    """Whether it stores or loads, and the variable. From Python 3.13 one instruction can do two of these."""
+    words = each.opname.split("_")
+    if not set(words) & set(_VARIABLES) or "CLEAR" in words:
+        return []
+    verbs = [word == "STORE" for word in words if word in ("LOAD", "STORE")]
+    variables = each.argval if isinstance(each.argval, tuple) else [each.argval]
+    prefix = "." if "ATTR" in words else ""
+    return [(is_store, f"{prefix}{name}") for is_store, name in zip(verbs, variables, strict=False)]
+
+
+def _is_a_sum(before_store: dis.Instruction | None) -> bool:
+    return before_store is not None and (before_store.opname.endswith("_ADD") or before_store.argrepr in ("+", "+="))

@@ -1,0 +1,120 @@
+"""The sampler inside a DataLoader worker. A spawned worker imports this file, so it imports little."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import msgspec
+from torch.utils.data._utils import worker as torch_worker
+
+from lightning_prof import resources
+from lightning_prof.probes.sampling.sampler import Sampler
+from lightning_prof.probes.sampling.snapshot import Snapshot
+from lightning_prof.probes.sampling.tally import Tally
+from lightning_prof.probes.sampling.trimming import Trimmer
+from lightning_prof.recording import ranges
+from lightning_prof.recording.threads import OtherThreads
+from lightning_prof.store import json_files
+from lightning_prof.store.state import Samples, SideAction, WorkerTime
+
+TORCHS_MODULE = torch_worker.__name__
+LONGEST_MESSAGE = 200_000
+_SEND_EVERY_S = 1.0
+_MOST_UNSENT = 100  # stacks, or ranges, so that a message stays within its length
+_SHORTEST_INTERVAL_S = 0.025
+_LONGEST_INTERVAL_S = 0.2
+_SAMPLES_IN_ELAPSED = 200
+
+
+class Orders(NamedTuple):
+    """What a worker is told when it starts."""
+
+    channel: Connection  # of datagrams, and it never blocks
+    loop: str
+    own_packages: frozenset[str]
+    sampled_s: float  # for how long this loop's workers have been sampled, so that a new one does not begin fast again
+
+
+class Message(msgspec.Struct, frozen=True):
+    """What a worker has measured since its last message."""
+
+    loop: str
+    samples: Samples
+    time: WorkerTime
+    ranges: list[SideAction]
+    error: str = ""
+
+
+def worker_loop() -> Callable[..., Any]:
+    """torch looks this function up each time that it starts a worker."""
+    return torch_worker._worker_loop
+
+
+def set_worker_loop(function: Callable[..., Any]) -> None:
+    torch_worker._worker_loop = function
+
+
+def run_sampled(orders: Orders | None, loop: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+    """A worker's whole life. `loop` is None for torch's own. Nothing that fails here may reach the job."""
+    sampler = None
+    if orders is not None and not ranges.in_worker:  # else the stage is over, or another's sampler is here
+        with contextlib.suppress(Exception):
+            sampler = _WorkerSampler(orders)
+            sampler.start()
+    try:
+        return (loop or worker_loop())(*args, **kwargs)
+    finally:
+        if sampler is not None:
+            with contextlib.suppress(Exception):
+                sampler.stop()
+                sampler.send()
+
+
+class _WorkerSampler(Sampler):
+    def __init__(self, orders: Orders) -> None:
+        super().__init__()
+        self._orders = orders
+        self._trimmer = Trimmer(orders.own_packages)
+        self._tally = Tally()
+        self._native_thread = threading.get_native_id()
+        self._started_s = time.monotonic()
+        self._sent_s = self._started_s
+        self._sent_runnable_ns = resources.runnable_ns(self._native_thread)
+        self._ranges = OtherThreads(time.perf_counter_ns)
+        self._unsent_ranges: list[SideAction] = []
+        ranges.in_worker.append(self._ranges)
+
+    def interval_s(self) -> float:
+        elapsed_s = self._orders.sampled_s + time.monotonic() - self._started_s
+        return min(max(elapsed_s / _SAMPLES_IN_ELAPSED, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
+
+    def take(self, stack: Snapshot, weight_s: float) -> None:
+        calls = self._trimmer.trim(stack).calls
+        is_idle = not calls or calls[0].module.startswith("multiprocessing")
+        if not is_idle and len(self._tally) < _MOST_UNSENT:
+            self._tally.add(0, calls, round(weight_s * 1e9))
+        if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
+            self.send()
+
+    def fail(self, error: Exception) -> None:
+        self.send(f"{type(error).__name__}: {error}")
+
+    def send(self, error: str = "") -> None:
+        """What cannot be sent now goes with the next message."""
+        now_s = time.monotonic()
+        runnable_ns = resources.runnable_ns(self._native_thread)
+        spent = WorkerTime(round((now_s - self._sent_s) * 1e9), runnable_ns - self._sent_runnable_ns)
+        self._unsent_ranges = self._unsent_ranges or self._ranges.take_totals(_MOST_UNSENT)
+        message = Message(self._orders.loop, self._tally.record(), spent, self._unsent_ranges, error)
+        with contextlib.suppress(OSError):  # the channel is full, or the stage is over
+            os.write(self._orders.channel.fileno(), json_files.encode(message))
+            self._tally = Tally()
+            self._unsent_ranges = []
+            self._sent_s = now_s
+            self._sent_runnable_ns = runnable_ns

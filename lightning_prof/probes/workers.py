@@ -1,0 +1,111 @@
+"""Start a sampler in each DataLoader worker, and add up what they send."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from lightning_prof.actions import LOOPS
+from lightning_prof.probes.lines import LineProbe
+from lightning_prof.probes.probe import Probe, Surroundings
+from lightning_prof.probes.sampling import worker
+from lightning_prof.probes.sampling.tally import Tally
+from lightning_prof.recording.threads import OtherThreads
+from lightning_prof.store import json_files
+from lightning_prof.store.state import State, Workers, WorkerTime
+
+_SERVES = {"sanity": "validate", "tune": "train"}  # a rehearsal starts the workers of the real loop
+
+
+class _SampledLoop:
+    """Stands in for torch's worker loop. A forked worker calls it, and a spawned one gets it pickled."""
+
+    def __init__(self, orders: Callable[[], worker.Orders], original: Callable[..., Any]) -> None:
+        self.original = original
+        self.orders: Callable[[], worker.Orders] | None = orders
+        self._pid = os.getpid()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.orders is None or os.getpid() == self._pid:  # a thread that plays the worker is not ours to sample
+            return self.original(*args, **kwargs)
+        return worker.run_sampled(self.orders(), self.original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # pickle finds torch's function by its name, under which it would now find us.
+        is_torchs = getattr(self.original, "__module__", None) == worker.TORCHS_MODULE
+        orders = None if self.orders is None else self.orders()
+        return functools.partial, (worker.run_sampled, orders, None if is_torchs else self.original)
+
+
+class WorkerProbe(Probe):
+    name = "Sampling the loader's workers"
+
+    def __init__(self, stage: Surroundings) -> None:
+        super().__init__(stage)
+        self._tally = Tally()
+        self._time: dict[str, WorkerTime] = {}
+        self._first_ns: dict[str, int] = {}  # when each loop's workers were first heard of
+        self._ranges = OtherThreads(self.session.recorder.now_ns)
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._inbox: socket.socket | None = None
+        self._stand_in: _SampledLoop | None = None
+
+    def start(self) -> None:
+        if not self.stage.samples_lines or not hasattr(socket, "AF_UNIX"):
+            return
+        self._inbox, outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        for end, buffer in ((self._inbox, socket.SO_RCVBUF), (outbox, socket.SO_SNDBUF)):
+            end.setblocking(False)
+            end.setsockopt(socket.SOL_SOCKET, buffer, 4 * worker.LONGEST_MESSAGE)
+        channel = Connection(outbox.detach())  # multiprocessing knows how to hand one to a spawned process
+        self._stand_in = _SampledLoop(functools.partial(self._orders, channel), worker.worker_loop())
+        worker.set_worker_loop(self._stand_in)
+
+    def _orders(self, channel: Connection) -> worker.Orders:
+        loop = _SERVES.get(self.session.loop.name, self.session.loop.name)
+        now_ns = self.session.recorder.now_ns()
+        sampled_s = min(now_ns - self._first_ns.get(loop, now_ns), self._time.get(loop, WorkerTime()).alive_ns) / 1e9
+        return worker.Orders(channel, loop, self.stage.probe(LineProbe).own_packages, sampled_s)
+
+    def tick(self) -> None:
+        with self._lock, contextlib.suppress(BlockingIOError):
+            while self._inbox is not None and self._inbox.recv(1, socket.MSG_PEEK):
+                self._add(json_files.decode(self._inbox.recv(worker.LONGEST_MESSAGE), worker.Message, "A message"))
+
+    def _add(self, message: worker.Message) -> None:
+        if message.error:
+            self.session.faults.warn(f"{self.name} failed, and training goes on: {message.error}", self.name)
+        self._first_ns.setdefault(message.loop, self.session.recorder.now_ns())
+        self._tally.merge(message.samples, LOOPS.index(message.loop))
+        before = self._time.get(message.loop, WorkerTime())
+        self._time[message.loop] = WorkerTime(
+            before.alive_ns + message.time.alive_ns, before.runnable_ns + message.time.runnable_ns
+        )
+        for each in message.ranges:
+            self._ranges.add(each)
+
+    def stop(self, failed: bool) -> None:
+        self.tick()
+
+    def store(self, state: State) -> None:
+        with self._lock:
+            if self._time:
+                state.workers = Workers(self._tally.record(), dict(self._time), self._ranges.totals())
+
+    def unhook(self) -> None:
+        stand_in = self._stand_in
+        if stand_in is not None and worker.worker_loop() is stand_in:
+            worker.set_worker_loop(stand_in.original)
+        if stand_in is not None and os.getpid() == self._pid:  # a forked worker is about to call it
+            stand_in.orders = None
+        inbox = self._inbox
+        self._inbox = None
+        if inbox is not None:
+            inbox.close()
