@@ -2,8 +2,10 @@
 
 import importlib
 import logging
+import multiprocessing
 import statistics
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import pytorch_lightning as pl
 import torch
@@ -23,6 +25,12 @@ def quiet():
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
+
+
+def apart(function, *args):
+    """Call it in a process of its own: the heap that one job leaves behind would hide the next one's leak."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(function, *args).result()
 
 
 def spread(ratios):

@@ -6,7 +6,6 @@ python verdicts.py --xla          judge the jobs for torch_xla, on its CPU devic
 """
 
 import gc
-import multiprocessing
 import re
 import sys
 import tempfile
@@ -238,14 +237,6 @@ def judge(name):
     return right
 
 
-def judge_apart(name):
-    """In a process of its own: the heap that one job leaves behind would hide the next one's leak."""
-    process = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not judge(name)))
-    process.start()
-    process.join()
-    return process.exitcode == 0
-
-
 def follow_advice():
     for setting, (job, value) in ADVISED.items():
         before = job(value)
@@ -262,6 +253,6 @@ if __name__ == "__main__":
         follow_advice()
     else:
         names = XLA_JOBS if sys.argv[1:] == ["--xla"] else sys.argv[1:] or JOBS
-        results = [judge_apart(name) for name in names]
+        results = [jobs.apart(judge, name) for name in names]
         print(f"{sum(results)} of {len(results)} right")
         sys.exit(not all(results))

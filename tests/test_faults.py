@@ -147,7 +147,7 @@ def test_a_thread_that_cannot_be_started_does_not_end_the_job(monkeypatch, recwa
     monkeypatch.setattr(threading.Thread, "start", planted)
     assert weights(fit(profiler := SimpleProfiler(filename="report"))) == weights(fit(None))
     assert profiler.run.lead.count("train") == 6
-    assert "Starting the background threads failed" in our_warnings(recwarn)[0]
+    assert "Starting the background threads failed" in " ".join(our_warnings(recwarn))
 
 
 def test_a_warning_that_cannot_be_shown_goes_to_the_log(monkeypatch, caplog):

@@ -157,3 +157,9 @@ def eventually(check, timeout_s=90):
             last = error
         time.sleep(0.05)
     raise AssertionError(f"not within {timeout_s} s: {last}")
+
+
+def has_news(profiler):
+    """Whether a request, or a change of the capture file, waits for the next step."""
+    waiting = [getattr(work, "func", work) for work in list(profiler._current.scheduler._inbox)]
+    return any(not work.__module__.startswith("lightning_prof.probes") for work in waiting)

@@ -73,15 +73,15 @@ def actions(part: Part) -> list[ActionRow]:
 
 def _row(stats: ActionStats, self_ns: int, where: str, open_ns: int = 0) -> ActionRow:
     """The total includes a call that has not ended, and the other figures do not."""
-    mean_ns = (stats.total_ns - open_ns) / stats.calls if stats.calls else None
-    if mean_ns is not None and stats.max_ns is not None:  # runs of 0.1.0 do not say how much was open
-        mean_ns = min(mean_ns, stats.max_ns)
+    mean_s = (stats.total_ns - open_ns) / 1e9 / stats.calls if stats.calls else None
+    if mean_s is not None and stats.max_ns is not None:  # runs of 0.1.0 do not say how much was open
+        mean_s = min(mean_s, stats.max_ns / 1e9)
     return ActionRow(
         name=stats.name,
         count=stats.calls,
         total_s=stats.total_ns / 1e9,
         self_s=self_ns / 1e9,
-        mean_s=seconds(mean_ns),
+        mean_s=mean_s,
         median_s=seconds(stats.median_ns),
         p99_s=seconds(stats.p99_ns),
         max_s=seconds(stats.max_ns),
@@ -89,7 +89,7 @@ def _row(stats: ActionStats, self_ns: int, where: str, open_ns: int = 0) -> Acti
     )
 
 
-def seconds(nanoseconds: float | None) -> float | None:
+def seconds(nanoseconds: int | None) -> float | None:
     return None if nanoseconds is None else nanoseconds / 1e9
 
 

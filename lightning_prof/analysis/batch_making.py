@@ -81,11 +81,11 @@ class BatchMaking:
         usual_s = self.usual_wait_s
         if self.loader.num_workers:  # nothing is prefetched yet, so the whole making of the batch shows
             usual_s = max(usual_s, _UNEVEN * self.batch_s)
+        if self.loader.persistent_workers:  # they have started, and while they keep up a batch can take this long
+            usual_s = max(usual_s, (self.loader.num_workers or 0) * self.rest_s)
         beyond_s: Array = (self.waits_s - usual_s).clip(0) * self.is_first
         if self.is_first.all() and not self.loader.num_workers:
             beyond_s[:] = 0
-        if self.loader.persistent_workers and self.loader.method == "__getitem__":  # they started once
-            beyond_s[1:] = 0
         return beyond_s
 
     @property

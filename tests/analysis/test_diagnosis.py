@@ -83,7 +83,7 @@ def test_loading_in_the_main_process():
         finding["evidence"]
         == "Loading data takes 72% of the run: Crops.__getitem__, 50.0 ms a batch, in the main process."
     )
-    assert finding["advice"] == "Set num_workers=4 (it is 0; this machine has 8 cores)."
+    assert finding["advice"] == "Set num_workers=4 (it is 0; the job has 8 cores)."
     assert finding["saving_s"] == pytest.approx(10)
 
 
@@ -97,7 +97,8 @@ def test_workers_that_cannot_keep_up():
 
 def test_no_more_workers_are_advised_than_can_help():
     (finding,) = Script(loader={"num_workers": 8}).train(200, {DATA: 0.05}).findings()
-    assert "num_workers" not in finding["advice"]
+    assert "Set num_workers" not in finding["advice"]
+    assert "More workers would not help: the job has 8 cores" in finding["advice"]
 
 
 def test_a_marked_range_is_the_culprit():
@@ -111,7 +112,7 @@ def test_workers_that_start_in_each_epoch(persistent):
         script.train(20, {DATA: lambda step: 0.0005 + 0.6 * (step % 20 == 0)}, epochs=10), "loader_startup", "Crops"
     )
     assert ("persistent_workers" in finding["advice"]) != persistent
-    assert finding["saving_s"] == pytest.approx(5.4)
+    assert finding["saving_s"] == pytest.approx(4.7 if persistent else 5.4, abs=0.01)
 
 
 def test_a_slow_transfer_hook():
@@ -159,14 +160,18 @@ def test_a_hook_that_waits_for_an_xla_device_is_no_slow_callback(waited_s, found
 
 def test_a_slow_checkpoint_is_no_callback_and_no_stall():
     finding = only(Script(checkpoints=[CHECKPOINT]).train(1200, {SAVE: every(20, 1)}), "checkpoint", "ModelCheckpoint")
-    assert finding["advice"] == "Set every_n_train_steps=1200 (it is 20)."
+    assert (
+        finding["advice"] == "Set every_n_train_steps=1200 (it is 20). The price: a crash can lose 24.0 s of training."
+    )
+    assert finding["effect"] == "trade-off"
     assert finding["saving_s"] == pytest.approx(59)
 
 
 def test_writing_in_the_background_is_not_advised_for_a_slow_hook():
     script = Script(checkpoints=[CHECKPOINT], checkpoint_io="TorchCheckpointIO")
     (finding,) = script.train(200, {(*SAVE, "[LightningModule]Net.on_save_checkpoint"): every(20, 1)}).findings()
-    assert finding["advice"] == "Set every_n_train_steps=200 (it is 20). Or make Net.on_save_checkpoint cheaper."
+    assert finding["advice"].startswith("Make Net.on_save_checkpoint cheaper. If that is not enough: Set every_n_")
+    assert ("Async" in finding["advice"], finding["effect"]) == (False, "none")
 
 
 def test_a_logger_that_is_slow_in_each_of_a_few_calls_is_no_stall():
@@ -179,7 +184,7 @@ def test_a_logger_that_is_slow_in_each_of_a_few_calls_is_no_stall():
 
 def test_a_slow_logger():
     finding = only(Script(log_every_n_steps=1).train(200, {LOG: 0.01}), "logging", "WandbLogger.log_metrics")
-    assert finding["advice"] == "Set log_every_n_steps=25 (it is 1)."
+    assert finding["advice"] == "Set log_every_n_steps=25 (it is 1). The price is a coarser record."
 
 
 @pytest.mark.parametrize(
@@ -393,17 +398,14 @@ def test_only_what_was_measured_is_listed_as_checked():
     short = Script().train(20, {FORWARD: 0.5}).run()
     long = Script(device="cuda").train(200, {HOOK: 1e-5}).memory(lambda share: 500).run()
     assert short.to_dict()["checked"] == ["loading", "set-up", "garbage collection", "stalls"]
-    assert short.to_dict()["not_checked"] == ["modules", "slowdown", "memory"]
+    assert short.to_dict()["not_checked"] == ["your lines", "modules", "slowdown", "memory"]
     assert {"callbacks", "slowdown", "memory"} <= set(long.to_dict()["checked"])
-    assert (
-        'Not checked: modules, the device. To look inside the step, add Capture("torch", start=10, steps=3).'
-        in " ".join(long.summary().split())
-    )
+    assert "Not checked: your lines, modules, the device. Lines were not sampled." in " ".join(long.summary().split())
 
 
 def test_a_rule_that_fails_has_not_checked_and_leaves_the_run_as_it_was(monkeypatch):
-    monkeypatch.setattr("lightning_prof.analysis.rules.loading._first_batch_s", lambda *_: 1 / 0)
-    run = Script().train().run()
+    monkeypatch.setattr("lightning_prof.analysis.rules.loader_starts._restarts", lambda *_: 1 / 0)
+    run = Script().train(epochs=2).run()
     assert "loading" in run.to_dict()["not_checked"]
     assert (["The check of loading failed" in note for note in run.to_dict()["notes"]], run.notes) == ([True], [])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import doing, eventually, fit, python, script, windows
+from toys import doing, eventually, fit, has_news, python, script, windows
 
 from lightning_prof import Capture, ProfilerCallback, SimpleProfiler
 from lightning_prof.capture import config_watcher, parsing
@@ -107,12 +107,7 @@ def test_changes_in_mid_run(monkeypatch, recwarn):
     def work(loop, index):
         if index in (3, 4, 5):
             file.write_text(text := {3: second, 4: "captures: [{tool: ", 5: ""}[index])
-            eventually(
-                lambda: (
-                    profiler._config_files[0].content == text.encode()
-                    and (index > 3 or profiler._current.scheduler._inbox)
-                )
-            )
+            eventually(lambda: profiler._config_files[0].content == text.encode() and (index > 3 or has_news(profiler)))
         elif index == 6:
             file.unlink()
             time.sleep(0.3)
@@ -155,7 +150,7 @@ def test_ranks_stop_together_whatever_happens_to_a_stop_in_the_file():
         def work(loop, index):
             if (rank, index) == (0, 1):
                 file.write_text("captures: []")
-                eventually(lambda: profiler._current.scheduler._inbox)
+                eventually(lambda: has_news(profiler))
 
         model = fit(profiler := SimpleProfiler(config=file), doing(work), batches=40, strategy="ddp", devices=2)
         Path(f"steps{rank}").write_text(str(model.seen["train"]))
@@ -172,7 +167,7 @@ def test_on_one_rank_a_stop_can_be_taken_out_and_another_still_holds(monkeypatch
     def work(loop, index):
         if index == 1:
             Path("a.yaml").write_text(stops[1])
-            eventually(lambda: profiler._current.scheduler._inbox)
+            eventually(lambda: has_news(profiler))
 
     profiler = SimpleProfiler(config="a.yaml")
     assert fit(profiler, doing(work), batches=20).seen["train"] == 7

@@ -322,7 +322,7 @@ def test_summary_and_describe_in_mid_run_change_nothing():
 
     fit(profiler := SimpleProfiler(filename="report"), Peeking())
     report = Path("fit-report.txt").read_text()
-    assert (report.count("Profiler Report"), report.count("still running")) == (8, 7)
+    assert (report.count("Profiler Report"), report.count(", still running")) == (8, 7)
     assert all(name in report for name in actions(profiler.run))
     assert profiler.summary() == profiler.summary() == load(".").summary()
 

@@ -88,17 +88,19 @@ def test_a_million_distinct_names_harm_neither_training_nor_memory():
 
 def collate(rows):
     with record("in a worker"):
-        return torch.stack(rows) * (not is_recording())
+        return torch.stack(rows) * is_recording()
 
 
-def test_in_a_worker_it_keeps_nothing():
+@pytest.mark.parametrize("lines", [True, False])
+def test_in_a_worker_it_counts_beside_the_account(lines):
     class Checking(Toy):
         def training_step(self, batch, index):
-            assert batch.abs().sum() > 0
+            assert bool(batch.any()) == lines
             return super().training_step(batch, index)
 
-    trainer(profiler := SimpleProfiler()).fit(Checking(), loader(4, num_workers=1, collate_fn=collate))
-    assert "in a worker" not in actions(profiler.run)
+    trainer(profiler := SimpleProfiler(lines=lines)).fit(Checking(), loader(4, num_workers=2, collate_fn=collate))
+    found = [(row["count"], row["where"]) for name, row in actions(profiler.run).items() if name == "in a worker"]
+    assert found == [(4, "workers")] * lines
 
 
 def test_it_adds_no_graph_to_compiled_code():

@@ -18,15 +18,32 @@ def after_the_verdict(text):
     return text[text.index("Where the time went") :]
 
 
+def as_then(now, then):
+    """Without the keys that later releases have added."""
+    if isinstance(then, dict):
+        return {key: as_then(now[key], value) for key, value in then.items()}
+    if isinstance(then, list):
+        return [as_then(*pair) for pair in zip(now, then, strict=True)]
+    return now
+
+
+def corrected(data):
+    """That release took an open call's time into the mean, and spoke of the machine's cores."""
+    for row in data["actions"]:
+        if row["max_s"] is not None:
+            row["mean_s"] = min(row["mean_s"], row["max_s"])
+    for finding in data["findings"]:
+        finding["advice"] = finding["advice"].replace("this machine has", "the job has")
+    return data
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_it_gives_the_same_figures_findings_and_text(name):
-    expected = json.loads((RUNS / name / "expected.json").read_text())
+    expected = json.loads((RUNS / name / "expected.json").read_text(), parse_float=rounded)
     run = load(RUNS / name)
-    data = run.to_dict()
-    for key, value in expected["data"].items():
-        assert json.loads(json.dumps(data[key]), parse_float=rounded) == json.loads(
-            json.dumps(value), parse_float=rounded
-        ), key
+    data = json.loads(json.dumps(run.to_dict()), parse_float=rounded)
+    assert as_then(data, expected["data"]) == corrected(expected["data"])
+    assert data["lines"] == []
     assert after_the_verdict(run.summary()).startswith(after_the_verdict(expected["text"]))
     assert {table: len(run.table(table)) for table in expected["rows"]} == expected["rows"]
 

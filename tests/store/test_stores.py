@@ -11,7 +11,7 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from synthetic import Script
-from toys import doing, eventually, fit, our_warnings, windows
+from toys import doing, eventually, fit, has_news, our_warnings, windows
 
 from lightning_prof import Capture, SimpleProfiler, load
 from lightning_prof.capture import parsing
@@ -80,7 +80,7 @@ def test_a_request_reaches_a_job_on_s3_without_a_listing_by_the_job(s3):
         if index == 1:
             Mailbox(Folder.at(profiler.run.path)).post("asked", parsing.to_json([Capture("sample", steps=2)]))
             s3.clear()
-            eventually(lambda: profiler._current.scheduler._inbox)
+            eventually(lambda: has_news(profiler))
 
     fit(profiler := SimpleProfiler("s3://bucket/asked"), doing(work))
     assert (windows(profiler.run), s3["LIST"]) == ([("train", 2, 2)], 0)

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from lightning_prof.analysis import lines, work
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.lines import Stack
@@ -19,6 +21,7 @@ from lightning_prof.store.state import Call, CountedLine
 _IN_STEP = ("forward", "backward", "optimizer", "validation", "other")
 _LEAST_SAMPLES = 15
 _LEAST_STEPS = 5
+_STALLS = 2
 _BACKWARD_OF_FORWARD = 2.0  # at most
 _REMAINS = 0.15  # of a loop's time, once it is written with whole tensors
 _TINY_LOOP = Advice(
@@ -120,13 +123,16 @@ def _tiny_loops(job: Job, steps: Steps, stacks: Sequence[Stack]) -> dict[Call, C
 
 
 def _steady_s(job: Job, steps: Steps, stacks: Sequence[Stack]) -> float:
-    """Their time, less all that could be something else: a slow first step, or a wait for a busy device."""
+    """Their time, less all that could be something else: warm-up, a stall or two, or a wait for a busy device."""
     seconds = 0.0
     for node, its in lines.grouped(stacks, attrgetter("node")).items():
         in_node_s = steps.time_in([node])
-        warm_up_s = (in_node_s - steps.mean(in_node_s))[steps.index < steps.warm_up].clip(0).sum()
+        is_warm = steps.index >= steps.warm_up
+        slowest_s = np.sort(in_node_s[is_warm])[-_STALLS - 1 :]
+        warm_up_s = (in_node_s[~is_warm] - steps.mean(in_node_s.clip(0, slowest_s[0]))).clip(0).sum()
+        stalled_s = (slowest_s - slowest_s[0]).sum()
         queued_s = job.tree.self_s([node]) - job.cost_s([node])
-        seconds += max(0.0, lines.total_s(its) - float(warm_up_s) - queued_s)
+        seconds += max(0.0, lines.total_s(its) - float(warm_up_s + stalled_s) - queued_s)
     return seconds
 
 

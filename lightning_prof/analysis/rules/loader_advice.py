@@ -44,7 +44,8 @@ def remedy(making: BatchMaking, waited_s: float) -> Remedy:
     cause = cause._replace(saves=_share_of_wait(making, cause.saves))
     if not workers.saves:
         return cause._replace(text=f"{cause.text} {workers.text}")
-    return cause._replace(text=f"{cause.text} Or hide the wait: {workers.text}", saves=max(cause.saves, workers.saves))
+    text = f"{cause.text} Workers can also hide the wait. {workers.text}"
+    return cause._replace(text=text, saves=max(cause.saves, workers.saves))
 
 
 def _share_of_wait(making: BatchMaking, share_of_making: float) -> float:
@@ -146,6 +147,10 @@ def _workers(making: BatchMaking, waited_s: float) -> Remedy:
     workers = loader.num_workers
     if workers is None:
         return Remedy("Load through a DataLoader with num_workers above 0, or prefetch.", 1)
+    if workers and making.usual_wait_s * making.steps.count < waited_s / 2:
+        return Remedy(
+            "More workers would not help: the wait is for each pass's first batch, which none makes ahead.", 0
+        )
     wait_s = making.steps.mean(making.waits_s)
     rest_s = making.rest_s
     batch_s = (wait_s + rest_s) * workers if workers else wait_s
