@@ -75,6 +75,10 @@ CHECKS = [
     Check("the device", [devices.cuda, devices.xla], _has_accelerator, devices.can_tell),
     Check("stragglers", [ranks.straggler], _has_other_ranks, ranks.can_tell),
     Check("stalls", [stalls.hang, stalls.stall], can_tell=stalls.can_tell),
-    Check("slowdown", [trends.slowdown, trends.within_passes, trends.slow_spell], can_tell=trends.can_tell),
+    Check(
+        "slowdown",
+        [trends.slowdown, trends.within_passes, trends.piling_hooks, trends.slow_spell],
+        can_tell=trends.can_tell,
+    ),
     Check("memory", [leaks.worst_leaks], can_tell=leaks.can_tell),
 ]

@@ -40,7 +40,8 @@ def diagnose(run: RunData, limits: Thresholds) -> Diagnosis:
 
 def _with_side_effect(cause: Finding, collections: Finding, job: Job) -> Finding:
     seconds = collections.saving_s or 0
-    evidence = f"{cause.evidence} The objects that it makes also set off garbage collection: {job.share(seconds)}."
+    more = f"a further {job.share(seconds)}"
+    evidence = f"{cause.evidence} The objects that it makes set off garbage collection, which takes {more}."
     return dataclasses.replace(cause, evidence=evidence, saving_s=(cause.saving_s or 0) + seconds)
 
 

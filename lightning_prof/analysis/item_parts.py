@@ -60,7 +60,7 @@ def part_of(stack: Stack, loader: Loader) -> ItemPart | None:
         return None
     first = inside[0] if inside else None
     if first is not None and _is_collate(first, loader):
-        return ItemPart("collate", _class_of(first) or first.function)
+        return ItemPart("collate", first.function.removesuffix(".__call__"))
     for call in inside:
         if _DECODES.fullmatch(_full_name(call)):
             return ItemPart("decode", call.module.partition(".")[0])
@@ -70,6 +70,8 @@ def part_of(stack: Stack, loader: Loader) -> ItemPart | None:
         alone = stack._replace(calls=tuple(inside[index : index + 1]))
         if not call.is_own and (work.of_stack(alone) is Work.FILES or _OPENS_AN_IMAGE.fullmatch(_full_name(call))):
             return ItemPart("read", lines.callee_name(call))
+    if work.of_stack(stack) is Work.FILES:
+        return ItemPart("read", stack.own[-1].function if stack.own else "files")
     return ItemPart("dataset", f"{loader.dataset}.{loader.method}")
 
 

@@ -20,6 +20,7 @@ Where = Literal["training", "workers"]
 _LEAST_SAMPLES = 3  # for a line to be blamed
 _BLAMED_SHARE = 0.3
 _MOSTLY = 0.4
+_IMPORTED_BY_NAME = ("torch.nn.functional", "torch.nn.init", "torchvision.transforms.functional", "PIL.Image")
 
 
 class Stack(NamedTuple):
@@ -166,6 +167,8 @@ def callee_name(call: Call) -> str:
         return "Python itself"
     if call.module == "builtins" or "." in call.function:
         return call.function
+    if call.module in _IMPORTED_BY_NAME:
+        return f"{call.module.rpartition('.')[2]}.{call.function}"
     return f"{call.module.partition('.')[0].lstrip('_')}.{call.function}"
 
 

@@ -49,7 +49,7 @@ class Thresholds:
     # Healthy steps keep a metric or two, so a line must take more than other findings to be one.
     hot_line_share: float = 0.15
     # A Python loop is all overhead from this many rounds, each this short, or made of operators that are this short.
-    # Models loop over their layers and time steps, so rounds that need the one before must be far more.
+    # Models loop over their layers, time steps and experts, so such rounds must be far more.
     loop_rounds: int = 16
     sequential_rounds: int = 500
     tiny_round_s: float = 150e-6

@@ -15,6 +15,7 @@ from lightning_prof.store.state import Call
 
 class Work(enum.Enum):
     MODEL = enum.auto()
+    BUILDING = enum.auto()  # a module, a tokenizer or the like
     COPY = enum.auto()
     ARRAYS = enum.auto()  # NumPy, and the libraries that are built on it
     FILES = enum.auto()
@@ -60,6 +61,8 @@ _PATTERNS = {
     ],
 }
 _COMPILED = {work: re.compile("|".join(patterns)) for work, patterns in _PATTERNS.items()}
+_BUILDS = re.compile(r"torch\.nn\.modules\..*\.__init__|torch\.(nn\.init|hub):.*|.*[:.]from_pretrained")
+_READS_A_FILE = re.compile(r"\bcsv\.|\bopen\(")  # a line's text, since iterating over a file calls nothing by name
 # They only pass a call on, or happen once.
 _TRANSPARENT = ("functools", "typing", "abc", "contextlib", "operator", "_operator")
 _ONCE = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
@@ -74,6 +77,8 @@ def of_stack(stack: Stack) -> Work:
     callees = [call for call in stack.callees if _package(call) not in _TRANSPARENT]
     if not callees or any(_package(call) in _ONCE for call in callees):
         return Work.MODEL
+    if any(_BUILDS.fullmatch(f"{call.module}:{call.function}") for call in callees):
+        return Work.BUILDING
     first = callees[0]
     for work, pattern in _COMPILED.items():
         if pattern.fullmatch(f"{first.module}:{first.function}"):
@@ -81,7 +86,7 @@ def of_stack(stack: Stack) -> Work:
     if first.module == "builtins" and first.function in _READS_A_TENSOR:
         return Work.MODEL
     if all(_package(call) in sys.stdlib_module_names for call in callees):
-        return Work.PYTHON
+        return Work.FILES if stack.line and _READS_A_FILE.search(stack.line.source) else Work.PYTHON
     return Work.MODEL
 
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import linecache
+import re
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
+import msgspec
 import torch
 
 from lightning_prof.probes.probe import Probe, Surroundings
@@ -13,6 +17,8 @@ from lightning_prof.probes.sampling.trimming import own_call
 from lightning_prof.store.state import Call, ForwardHooks, State
 
 _LATER = 1.5  # times the steps at the last count
+_REGISTERS = re.compile(r"register_(?:module_)?forward_(?:pre_)?hook\(")
+_DEFINES = re.compile(r"\s*def (\w+)")
 
 
 def forward_hooks(model: torch.nn.Module) -> dict[int, Callable[..., Any]]:
@@ -32,6 +38,7 @@ class HookProbe(Probe):
     def __init__(self, stage: Surroundings) -> None:
         super().__init__(stage)
         self._record: ForwardHooks | None = None
+        self._newest: CodeType | None = None  # of the hook that was added last
         self._due_step = 1.0
 
     def tick(self) -> None:
@@ -41,7 +48,10 @@ class HookProbe(Probe):
             self.stage.between_steps(self._count)
 
     def store(self, state: State) -> None:
-        state.forward_hooks = self._record
+        record = self._record
+        if record is not None and (code := self._newest) is not None:
+            record = msgspec.structs.replace(record, newest=_origin(code), function=code.co_name)
+        state.forward_hooks = record
 
     def _count(self) -> None:
         model = self.stage.model()
@@ -50,7 +60,8 @@ class HookProbe(Probe):
         hooks = {number: hook for number, hook in forward_hooks(model).items() if not _is_ours(hook)}
         before = self._record or ForwardHooks(len(hooks), len(hooks))
         if len(hooks) > before.most:
-            before = ForwardHooks(before.first, len(hooks), _definition(hooks[max(hooks)]))
+            self._newest = getattr(_function_of(hooks[max(hooks)]), "__code__", None)
+            before = ForwardHooks(before.first, len(hooks), before.rises + 1)
         self._record = before
 
 
@@ -64,6 +75,14 @@ def _is_ours(hook: Callable[..., Any]) -> bool:
     return str(getattr(_function_of(hook), "__module__", "")).startswith("lightning_prof.")
 
 
-def _definition(hook: Callable[..., Any]) -> Call | None:
-    code = getattr(_function_of(hook), "__code__", None)
-    return None if code is None else own_call(code, code.co_firstlineno, "")
+@functools.lru_cache(maxsize=16)
+def _origin(hook: CodeType) -> Call:
+    """The line of the hook's file that registers it, if only one can be meant. Else the line that defines it."""
+    text = linecache.getlines(hook.co_filename)
+    registering = [number for number, line in enumerate(text, 1) if _REGISTERS.search(line)]
+    name = hook.co_name.strip("<>")
+    found = [number for number in registering if name in _REGISTERS.split(text[number - 1])[-1]] or registering
+    if len(found) != 1:
+        return own_call(hook, hook.co_firstlineno, "")
+    functions = [match[1] for line in text[: found[0]] if (match := _DEFINES.match(line)) and match[1] != name]
+    return own_call(hook, found[0], "")._replace(function=functions[-1] if functions else "<module>")

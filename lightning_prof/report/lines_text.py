@@ -13,7 +13,7 @@ from lightning_prof.report.layout import WIDTH, clean, fit, table
 _MOST_LINES = 8
 _MOST_PARTS = 10
 _MOST_FRAMES = 3
-_LEAST_SHARE = 0.01  # of the run
+_LEAST_SHARE = 0.01
 _LOADING_SHOWN_FROM = 0.05
 
 
@@ -54,5 +54,6 @@ def loading(rows: Sequence[LoadingRow], loop: str, batches: int, wall_s: float) 
             f"{row.total_s / total_s:.0%}",
         ]
         for row in rows[:_MOST_PARTS]
+        if row.total_s >= _LEAST_SHARE * total_s
     ]
     return table([f"Making a {loop} batch", "where", "a batch", "share"], cells)

@@ -287,6 +287,9 @@ class CountedLine(Struct, frozen=True):
     entries: int  # calls of the function that holds it
     graph_nodes: int  # that it added to autograd's graph
     carried: bool  # each round of its loop works on a result of the round before
+    modules: int = 0  # different ones that it called
+    module_calls: int = 0
+    cut_short: bool = False  # it ran so often that counting stopped
 
 
 class WorkerTime(Struct):
@@ -305,7 +308,9 @@ class Workers(Struct, frozen=True):
 class ForwardHooks(Struct, frozen=True):
     first: int  # on all of the model's modules, after the first step
     most: int
-    newest: Call | None = None  # the function of the hook that was added last, when there were most
+    rises: int = 0  # counts that found more than any before
+    newest: Call | None = None  # where the latest hook was registered, or else where it is defined
+    function: str = ""  # of that hook
 
 
 class Process(Struct, kw_only=True):

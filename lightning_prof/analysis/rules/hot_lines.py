@@ -24,6 +24,7 @@ _LEAST_STEPS = 5
 _STALLS = 2
 _BACKWARD_OF_FORWARD = 2.0  # at most
 _REMAINS = 0.15  # of a loop's time, once it is written with whole tensors
+_WITHOUT_TENSORS = 0.8  # of a loop's time is plain Python
 _TINY_LOOP = Advice(
     "a Python loop",
     "Replace the loop with operators on whole tensors: broadcasting, indexing, torch.vmap or torch._foreach_*.",
@@ -89,12 +90,19 @@ def wastes(job: Job, steps: Steps | None, stacks: Sequence[Stack]) -> list[Waste
         busiest = max(tiny, key=lambda line: lines.total_s(lines.through(its, line)))
         # The loop's own line is to blame, and not what it calls.
         cut = [stack._replace(calls=_down_to_loop(stack, tiny)) for stack in its]
-        found.append(Waste(cut, _TINY_RECURRENCE if tiny[busiest].carried else _TINY_LOOP, tiny[busiest]))
+        found.append(Waste(cut, _about_loop(tiny[busiest], its), tiny[busiest]))
     for of_function in lines.grouped(rest, attrgetter("line.function")).values():
         for kind, its in lines.grouped(of_function, lambda stack: kinds[id(stack)]).items():
             found.append(Waste(its, line_advice.for_work(kind, its)))
     found = [waste for waste in found if lines.sample_count(waste.stacks) >= _LEAST_SAMPLES]
     return sorted(found, key=lambda waste: -lines.total_s(waste.stacks))
+
+
+def _about_loop(counted: CountedLine, stacks: list[Stack]) -> Advice:
+    in_python_s = lines.total_s(work.by_kind(stacks).get(Work.PYTHON, []))
+    if in_python_s >= _WITHOUT_TENSORS * lines.total_s(stacks) and not counted.graph_nodes:
+        return line_advice.IN_STEP[Work.PYTHON]._replace(what=_TINY_LOOP.what)
+    return _TINY_RECURRENCE if counted.carried else _TINY_LOOP
 
 
 def _down_to_loop(stack: Stack, tiny: dict[Call, CountedLine]) -> tuple[Call, ...]:
@@ -114,12 +122,18 @@ def _tiny_loops(job: Job, steps: Steps, stacks: Sequence[Stack]) -> dict[Call, C
         its = lines.through(stacks, line)
         # A model's layers, or a sequence's time steps, each need the one before.
         is_sequential = counted.carried or any("Cell." in call.function for stack in its for call in stack.calls)
+        is_models_own = is_sequential or _goes_through_modules(counted)
         rounds = counted.runs / max(counted.entries, 1)
         step_s = lines.total_s(its) / steps.count
         is_tiny = step_s <= max(counted.runs * limits.tiny_round_s, counted.graph_nodes * limits.tiny_operator_s)
-        if is_tiny and rounds >= (limits.sequential_rounds if is_sequential else limits.loop_rounds):
+        if is_tiny and rounds >= (limits.sequential_rounds if is_models_own else limits.loop_rounds):
             found[line] = counted
     return found
+
+
+def _goes_through_modules(counted: CountedLine) -> bool:
+    """Each round calls a module of its own, such as a table or an expert, and not the same one for another sample."""
+    return 0 < counted.module_calls < 2 * counted.modules * max(counted.entries, 1)
 
 
 def _steady_s(job: Job, steps: Steps, stacks: Sequence[Stack]) -> float:
@@ -148,7 +162,8 @@ def _backward_s(job: Job, loop: str, counted: CountedLine, seconds: float) -> fl
 
 def describe(waste: Waste) -> str:
     if waste.loop is not None:
-        return f"{waste.advice.what} of {number(waste.loop.runs)} small rounds a step"
+        rounds = f"{'over ' * waste.loop.cut_short}{number(waste.loop.runs)}"
+        return f"{waste.advice.what} of {rounds} small rounds a step"
     callee = lines.main_callee(waste.stacks)
     return waste.advice.what if callee in (None, "Python itself") else f"{waste.advice.what} ({callee})"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Advice(NamedTuple):
 
 
 IN_STEP = {
+    Work.BUILDING: Advice("building a module", "Build it once, in __init__ or setup(), and keep it."),
     Work.COPY: Advice(
         "copying", "Make the copy once, outside the loop or the step, or copy only the part that changes."
     ),
@@ -26,9 +28,7 @@ IN_STEP = {
         "Work it out once if it does not change. Else move it into the Dataset, or write it with torch operators.",
         "rounding",
     ),
-    Work.FILES: Advice(
-        "files", "Read the file once, in setup(). Collect what you write, and write it at the end of the epoch."
-    ),
+    Work.FILES: Advice("reading files", "Read the file once, in setup(), and keep what it holds."),
     Work.WAIT: Advice("waiting", "Take the wait out of the step: do it once, or on another thread."),
     Work.METRIC: Advice(
         "a metric",
@@ -42,7 +42,8 @@ IN_STEP = {
     ),
     Work.TOKENIZER: Advice("tokenising", "Tokenise once, ahead of training, or in the loader's collate_fn."),
     Work.PYTHON: Advice(
-        "plain Python", "Work it out once if it does not change, or write it with operators on whole tensors."
+        "plain Python",
+        "Work it out once if it does not change. Else use a compiled library for it, or operators on whole tensors.",
     ),
 }
 _THROUGH_STATE_DICT = Advice(
@@ -51,21 +52,34 @@ _THROUGH_STATE_DICT = Advice(
     "place; for a moving average, torch._foreach_lerp_(averages, weights, 1 - decay) does all in one call.",
     "rounding",
 )
+_WRITING = Advice(
+    "writing files", "Collect what you write, and write it at the end of the epoch, or on another thread."
+)
+_WRITES = re.compile(r"save|write|dump|flush|\.to_")
 
 
 def for_work(kind: Work, stacks: Sequence[Stack]) -> Advice:
-    if "state_dict" in (lines.main_callee(stacks) or ""):
+    callee = lines.main_callee(stacks) or ""
+    if "state_dict" in callee:
         return _THROUGH_STATE_DICT
+    if kind is Work.FILES and _WRITES.search(callee):
+        return _WRITING
     return IN_STEP[kind]
 
 
-def in_loader(stacks: Sequence[Stack]) -> str:
+def in_loader(stacks: Sequence[Stack], each: str) -> str:
+    """`each` is what the line runs for: an item or a batch."""
     kind = next(iter(work.by_kind(stacks)))
     if kind is Work.WAIT:
-        return "This line waits for each item: keep a local copy of what it waits for."
-    if kind is Work.FILES or (kind is Work.PYTHON and any("read" in call.function for call in stacks[0].own)):
+        return f"This line waits for each {each}: keep a local copy of what it waits for."
+    if kind is Work.FILES:
         return (
-            "If this line reads the same file for each item, read it once, in __init__, or map it into memory. "
+            f"If this line reads the same file for each {each}, read it once, in __init__, or map it into memory. "
             "If each item has a file of its own, pack them into a few large ones."
         )
-    return "This line runs for each item: do its work once, in __init__, or cache its result."
+    if kind in (Work.BUILDING, Work.TOKENIZER):
+        return f"This line runs for each {each}: do its work once, ahead of training, and keep the result."
+    return (
+        f"This line runs for each {each}. If it repeats its work, do that once, in __init__, or cache the result. "
+        "Else write it with whole arrays, without Python loops or lists."
+    )

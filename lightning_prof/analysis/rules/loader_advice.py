@@ -134,10 +134,12 @@ def _own_line(making: BatchMaking) -> Remedy | None:
         return None
     # The innermost function is what to change, whichever of its lines was blamed.
     stacks = [each for each in making.item_stacks if any(call.function == stack[0].function for call in each.own)]
-    share = _share(making, lines.through(stacks, stack[0]))
+    on_line = lines.through(stacks, stack[0])
+    share = _share(making, on_line)
     if share < _MAIN_CAUSE:
         return None
-    return Remedy(line_advice.in_loader(lines.through(stacks, stack[0])), share, stacks=tuple(stacks))
+    each = "batch" if lines.through(making.stacks("collate"), stack[0]) else "item"
+    return Remedy(line_advice.in_loader(on_line, each), share, stacks=tuple(stacks))
 
 
 def _workers(making: BatchMaking, waited_s: float) -> Remedy:

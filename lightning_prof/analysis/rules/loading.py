@@ -25,7 +25,7 @@ def data(job: Job) -> Iterator[Finding]:
         samplers = [
             part.name for part, its in making.parts.items() if part.kind == "sampler" and its[0] in remedy.stacks
         ]
-        culprit = samplers[0] if samplers else _loader_name(job, making.loop, making.fetches)
+        culprit = samplers[0] if samplers else _loader_name(job, making)
         workers = making.loader.num_workers
         what = "Loading data" if making.loop == job.run.main_loop else "Loading validation data"
         where = "in the main process"
@@ -70,15 +70,20 @@ def data_in_step(job: Job) -> Iterator[Finding]:
         yield Finding("data", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=stack)
 
 
-def _loader_name(job: Job, loop: str, nodes: list[int]) -> str:
+def _loader_name(job: Job, making: BatchMaking) -> str:
     tree = job.tree
-    loaders = job.settings.loaders.get(loop, [])
-    loader = tree.loader(loop)
+    loaders = job.settings.loaders.get(making.loop, [])
+    loader = making.loader
     suspects = [each for each in loaders if each.num_workers == loader.num_workers]
     name = " or ".join(dict.fromkeys(f"{each.dataset}.{each.method}" for each in suspects)) or "the loader"
-    if tree.nodes[largest := tree.largest(nodes)].action.is_users:
+    if tree.nodes[largest := tree.largest(making.fetches)].action.is_users:
         return f"{tree.own_name(largest)} in {name}"
-    return f"{name} or {loader.collate_fn}" if loader.collate_fn else name
+    if not loader.collate_fn:
+        return name
+    if lines.sample_count(making.item_stacks) < _LEAST_SAMPLES:
+        return f"{name} or {loader.collate_fn}"
+    is_mostly_collate = lines.total_s(making.stacks("collate")) > lines.total_s(making.item_stacks) / 2
+    return loader.collate_fn if is_mostly_collate else name
 
 
 def transfer(job: Job) -> Iterator[Finding]:

@@ -95,25 +95,21 @@ def straggler(job: Job) -> Iterator[Finding]:
 
 def _could_be_the_machine(job: Job, lead: Steps, lateness: _Lateness) -> bool:
     """A shared core is slower for seconds on end, in all that it computes. A cause in the job is in one action."""
-    typical_s = float(np.median(lateness.typical_s))
     if job.settings.device != "cpu" or lateness.lost_s * lead.count >= job.limits.even_straggler_s:
         return False
     slow = Steps(lateness.parts[lateness.worst_row], lead.loop)
+    usual = Steps(lateness.typical_part(), lead.loop)
     is_late = np.isin(slow.index, lateness.worst_steps())
-    _, node, _ = _where_late(slow, is_late, Steps(lateness.typical_part(), lead.loop))
+    name, node, _ = _where_late(slow, is_late, usual)
     if slow.part.nodes[node].phase not in ("forward", "backward", "optimizer"):
         return False
-    late_s = float(np.median(lateness.late_s[np.isin(lateness.steps, lateness.worst_steps())]))
-    in_node_s = slow.time_in([node])[is_late]
-    # If all is slower alike, the action's share of the lateness is its share of the step.
-    share_of_step = float(np.median(in_node_s)) / (typical_s + late_s)
-    usual_s = _usual_in(Steps(lateness.typical_part(), lead.loop), slow.part.nodes[node].name)
-    return share_of_step < usual_s / typical_s + _EVEN
+    return _share_of_own_time(slow, name, is_late) < _share_of_own_time(usual, name, usual.steady) + _EVEN
 
 
-def _usual_in(steps: Steps, action: str) -> float:
-    nodes = [index for index, node in enumerate(steps.part.nodes) if node.name == action]
-    return float(np.median(steps.time_in(nodes)))
+def _share_of_own_time(steps: Steps, action: str, rows: Array) -> float:
+    own = [index for index, node in enumerate(steps.part.nodes) if node.phase not in _NOT_OWN]
+    in_action = [index for index in own if steps.part.nodes[index].name == action]
+    return float(np.median(steps.time_in(in_action)[rows] / steps.time_in(own)[rows].clip(1e-9)))
 
 
 def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Finding:

@@ -8,9 +8,11 @@ import numpy as np
 
 from lightning_prof.analysis import lines
 from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.lines import Place
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.units import duration
 from lightning_prof.store.format import FIRST_OF_PASS
+from lightning_prof.store.state import ForwardHooks
 from lightning_prof.store.table import Array
 
 _BLOCKS = 8
@@ -18,6 +20,8 @@ _PARTS_OF_PASS = 4
 _MOST_RISES = 0.8  # of the changes from one part of a pass to the next
 _GROWN = 0.5  # of an early step
 _MANY_HOOKS = 20
+_HOOKS_KEEP_RISING = 3  # counts
+_ONE_HOOK = "Register the hook once, or keep the handle that register_forward_hook returns and call its remove()."
 
 
 def _middle(rows: Array) -> Array:
@@ -123,12 +127,10 @@ def _growing_passes(job: Job, steps: Steps) -> list[Array]:
 def _growth(job: Job, node: int, evidence: str, saving_s: float, look: str) -> Finding:
     stacks = job.stacks_in([node])
     stack = job.blame_beside_model([node], 2 * saving_s) or lines.blame(stacks, 2 * saving_s)
-    hooks = job.part.state.forward_hooks
-    if hooks is not None and hooks.most >= max(2 * hooks.first, hooks.first + _MANY_HOOKS):
-        evidence += f" Forward hooks pile up: the model had {hooks.first:,} early on, and later {hooks.most:,}."
-        advice = "Register the hook once, or keep the handle that register_forward_hook returns and call its remove()."
-        if hooks.newest is not None and not any(call.function == hooks.newest.function for call in stack):
-            stack = (hooks.newest,)
+    if hooks := _many_more_hooks(job):
+        evidence += f" {_piling_up(hooks)}"
+        advice = _ONE_HOOK
+        stack = (hooks.newest,) if hooks.newest else stack
     elif stack:
         advice = (
             "This line takes longer as something grows, such as a list of all batches so far. Keep a running result, "
@@ -140,6 +142,27 @@ def _growth(job: Job, node: int, evidence: str, saving_s: float, look: str) -> F
     return Finding(
         "slowdown", job.tree.own_name(node), evidence, advice, saving_s, job.rank, causes=causes, stack=stack
     )
+
+
+def _many_more_hooks(job: Job) -> ForwardHooks | None:
+    hooks = job.part.state.forward_hooks
+    return hooks if hooks is not None and hooks.most >= max(2 * hooks.first, hooks.first + _MANY_HOOKS) else None
+
+
+def _piling_up(hooks: ForwardHooks) -> str:
+    return f"Forward hooks pile up: the model had {hooks.first:,} early on, and later {hooks.most:,}."
+
+
+def piling_hooks(job: Job) -> Iterator[Finding]:
+    """They slow each step a little more, so they are a fault before any trend shows. Pruning adds many, but once."""
+    hooks = _many_more_hooks(job)
+    if hooks is None or hooks.rises < _HOOKS_KEEP_RISING or any([*slowdown(job), *within_passes(job)]):
+        return
+    inside = [stack for stack in job.stacks if any(Place.of(call).function == hooks.function for call in stack.own)]
+    evidence = f"{_piling_up(hooks)} Each step runs them all."
+    stack = (hooks.newest,) if hooks.newest else ()
+    culprit = hooks.function or job.model
+    yield Finding("slowdown", culprit, evidence, _ONE_HOOK, lines.total_s(inside) or None, job.rank, stack=stack)
 
 
 def slow_spell(job: Job) -> Iterator[Finding]:

@@ -35,9 +35,11 @@ class LineCounter:
     def __init__(self, codes: Iterable[CodeType]) -> None:
         self._codes = {id(code): code for code in codes}
         self._counting = set(self._codes)
+        self._cut_short: set[int] = set()
         self._entries: collections.Counter[int] = collections.Counter()
         self._runs: collections.Counter[tuple[int, int]] = collections.Counter()
         self._graph_nodes: collections.Counter[tuple[int, int]] = collections.Counter()
+        self._modules: dict[tuple[int, int], collections.Counter[int]] = collections.defaultdict(collections.Counter)
         self._running: list[tuple[int, int]] = []  # the line of each counted frame that is open
         self._nodes_before = graph_nodes_so_far()
 
@@ -64,6 +66,10 @@ class LineCounter:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code_id = id(frame.f_code)
+        if frame.f_code.co_name == "forward" and self._running:
+            module = id(frame.f_locals.get("self"))
+            for line in set(self._running):
+                self._modules[line][module] += 1
         if code_id not in self._counting:
             return None
         if not frame.f_trace:  # else it is a generator that goes on
@@ -82,6 +88,7 @@ class LineCounter:
             self._runs[line] += 1
             if self._runs[line] >= _MOST_RUNS:
                 self._counting.discard(line[0])
+                self._cut_short.add(line[0])
                 frame.f_trace_lines = False
         return self._on_line
 
@@ -106,5 +113,8 @@ class LineCounter:
                     entries=self._entries[code_id],
                     graph_nodes=self._graph_nodes[code_id, line],
                     carried=bytecode.carries_a_result(body),
+                    modules=len(self._modules[code_id, line]),
+                    module_calls=self._modules[code_id, line].total(),
+                    cut_short=code_id in self._cut_short,
                 )
         return list(found.values())
