@@ -62,6 +62,7 @@ test-oldest:
 bench: .venv/dev
 	$(call environment,traceml,$(PYTHON),$(TORCH) traceml-ai transformers)
 	$(BIN)/python benchmarks/action.py
+	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/step.py --traceml-python $(CACHE)/traceml/bin/python
 
 bench-scale: .venv/dev
@@ -75,6 +76,8 @@ bench-scale: .venv/dev
 bench-verdicts: .venv/dev
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/verdicts.py --advice
+	$(BIN)/python benchmarks/causes.py
+	$(BIN)/python benchmarks/healthy.py
 	$(BIN)/python benchmarks/gate.py
 
 bench-xla: xla-environment

@@ -4,11 +4,12 @@ import contextlib
 
 import msgspec
 
+from lightning_prof.probes.sampling.tally import Tally
 from lightning_prof.recording.session import Session
 from lightning_prof.run import Run
 from lightning_prof.stage.own_part import part_of
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.state import Manifest, Settings
+from lightning_prof.store.state import Call, Manifest, Settings, Workers, WorkerTime
 from lightning_prof.store.writer import PartWriter
 
 FETCH = {"train": "[_TrainingEpochLoop].train_dataloader_next", "validate": "[_EvaluationLoop].val_next"}
@@ -22,6 +23,11 @@ LOADER = {
     "pin_memory": False,
     "collate_fn": None,
 }
+
+
+def own(line, source, function="Net.training_step"):
+    """A frame of the user's."""
+    return Call("__main__", function, "/jobs/train.py", line, source)
 
 
 class Clock:
@@ -84,7 +90,27 @@ class Script:
         with self.inside("[Loop]validate.run"):
             self.steps("validate", count, {FETCH["validate"]: 0.0005, VALIDATE: 0.0065, **dict(extra)})
 
-    def memory(self, rss_mb, samples=50):
+    def sampled(self, *stacks):
+        """Each is an action, a share of its own time, and the calls there, outermost first. 100 samples a second."""
+        nodes = self.part().nodes
+        tally = Tally()
+        for action, share, *calls in stacks:
+            for index, node in enumerate(nodes):
+                if node.name == action:
+                    tally.add(index, tuple(calls), round(node.self_ns * share), round(node.self_ns * share / 1e7))
+        self.fields["lines"] = tally.record()
+        return self
+
+    def sampled_in_workers(self, *stacks, running=1.0):
+        """Each is seconds, and the calls. `running` is the share of them for which a worker needed a core."""
+        tally = Tally()
+        for seconds, *calls in stacks:
+            tally.add(0, tuple(calls), round(seconds * 1e9), round(seconds * 40))
+        busy_ns = round(sum(stack[0] for stack in stacks) * 1e9)
+        self.fields["workers"] = Workers(tally.record(), {"train": WorkerTime(busy_ns, round(busy_ns * running))}, [])
+        return self
+
+    def memory(self, rss_mb, samples=50, cores=1):
         """System samples over the run so far; `rss_mb` is a function of the share of it that has passed."""
         steps, wall_ns = self.session.loops["train"].count, self.session.recorder.now_ns()
         for i in range(samples):
@@ -94,7 +120,7 @@ class Script:
                 i,
                 time_ns,
                 int(share * steps),
-                time_ns,
+                round(time_ns * cores),
                 time_ns,
                 0,
                 int(rss_mb(share) * 1e6),

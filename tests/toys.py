@@ -163,3 +163,17 @@ def has_news(profiler):
     """Whether a request, or a change of the capture file, waits for the next step."""
     waiting = [getattr(work, "func", work) for work in list(profiler._current.scheduler._inbox)]
     return any(not work.__module__.startswith("lightning_prof.probes") for work in waiting)
+
+
+def until(check, timeout_s=60):
+    """A callback that ends the fit once `check` holds. It looks twice a second, between two steps."""
+
+    class Until(pl.Callback):
+        started = looked = time.monotonic()
+
+        def on_train_batch_end(self, trainer, *_):
+            if time.monotonic() > self.looked + 0.5:
+                trainer.should_stop = bool(check()) or time.monotonic() > self.started + timeout_s
+                self.looked = time.monotonic()
+
+    return Until()

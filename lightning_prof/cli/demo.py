@@ -103,10 +103,12 @@ def main(arguments: argparse.Namespace) -> None:
     fixed = _fit(folders[1], int(advised[0]["advice"].partition("every_n_train_steps=")[2].split()[0]))
     difference, _, _ = comparison_text.render(compare([slow], [fixed], slow.thresholds)).partition("\n\n")
     saved_s = slow.lead.wall_s - fixed.lead.wall_s
+    is_first_advice = advised[0]["effect"] == "trade-off"  # else the saving is that of writing in the background
+    promised = f", and {duration(advised[0]['saving_s'])} promised" if is_first_advice else ""
     terminal.show(
         f"{text.verdict(fixed, fixed.thresholds)}\n\n"
-        f"It took {duration(fixed.lead.wall_s)} instead of {duration(slow.lead.wall_s)}: {duration(saved_s)} saved, "
-        f"and {duration(advised[0]['saving_s'])} promised.\n"
+        f"It took {duration(fixed.lead.wall_s)} instead of {duration(slow.lead.wall_s)}: {duration(saved_s)} saved"
+        f"{promised}.\n"
         f"{difference}\n\n"
         f"Next: lightning-prof report {folders[0]} --html report.html\n"
         f"      lightning-prof compare {folders[0]} {folders[1]}\n"

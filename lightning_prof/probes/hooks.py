@@ -17,7 +17,7 @@ from lightning_prof.probes.sampling.trimming import own_call
 from lightning_prof.store.state import Call, ForwardHooks, State
 
 _LATER = 1.5  # times the steps at the last count
-_REGISTERS = re.compile(r"register_(?:module_)?forward_(?:pre_)?hook\(")
+_REGISTERS = re.compile(r"^[^#]*?register_(?:module_)?forward_(?:pre_)?hook\(")
 _DEFINES = re.compile(r"\s*def (\w+)")
 
 

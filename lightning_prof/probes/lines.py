@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import sys
 from collections.abc import Callable, Iterable
 from types import CodeType
@@ -25,8 +26,11 @@ _SHORTEST_INTERVAL_S = 0.005
 _START_UP_INTERVAL_S = 0.02
 _LONGEST_INTERVAL_S = 0.1
 _SAMPLES_IN_ELAPSED = 500
-_FRAMEWORKS_STEP_S = 0.002  # a shorter step is mostly the framework's own work, and has no line to find
+# A step that spends less than this in the user's lines and in loading has no line to find, and is sampled seldom.
+_TRIVIAL_S = 0.001
+_TRIVIAL_INTERVAL_S = 0.2
 _STEPS_TO_TELL = 20
+_SAMPLES_TO_TELL = 32
 _MOST_UNPLACED = 200
 
 # A function's loops are counted once it has this many of a loop's samples, and this share of them.
@@ -53,11 +57,13 @@ class _TrainingSampler(Sampler):
         self._first_step_ns: int | None = None
         self._earlier_ns = 0
         self._earlier_steps = 0
+        self._step_s = math.inf
+        self._were_the_jobs = collections.deque([True], _SAMPLES_TO_TELL)  # the latest samples, or the framework's
 
     def interval_s(self) -> float:
         now_ns = self._session.recorder.now_ns()
         if self._steps_are_trivial(now_ns):
-            return _LONGEST_INTERVAL_S
+            return _TRIVIAL_INTERVAL_S
         loop = self._session.loop
         if self._first_step_ns is None and loop.count and loop.name in WORKING_LOOPS:
             self._first_step_ns = now_ns
@@ -67,12 +73,13 @@ class _TrainingSampler(Sampler):
 
     def _steps_are_trivial(self, now_ns: int) -> bool:
         steps = self._session.steps_done - self._earlier_steps
-        if steps < _STEPS_TO_TELL:
-            return False
-        step_s = (now_ns - self._earlier_ns) / 1e9 / steps
-        self._earlier_ns = now_ns
-        self._earlier_steps += steps
-        return step_s < _FRAMEWORKS_STEP_S
+        step_s = (now_ns - self._earlier_ns) / 1e9 / max(steps, _STEPS_TO_TELL)
+        if steps >= _STEPS_TO_TELL:
+            self._earlier_ns = now_ns
+            self._earlier_steps += steps
+            self._step_s = step_s
+        jobs_share = max(sum(self._were_the_jobs), 1) / len(self._were_the_jobs)
+        return jobs_share * max(step_s, self._step_s) < _TRIVIAL_S
 
     def at_each_sample(self) -> Iterable[Any]:
         recorder = self._session.recorder
@@ -82,6 +89,7 @@ class _TrainingSampler(Sampler):
         loop = self._session.step
         calls, looping = self._trimmer.trim(stack)
         self.unplaced.append(_Sample(calls, round(weight_s * 1e9)))
+        self._were_the_jobs.append(any(call.is_own or call.module.startswith("torch.utils.data") for call in calls))
         if self._session.recorder.closed:
             self.ask_to_stop()
         if loop is not None and loop.count:

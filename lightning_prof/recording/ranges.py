@@ -52,8 +52,8 @@ class record:
     def begin(self) -> record:
         if is_dynamo_compiling():
             return self
-        if in_worker:
-            in_worker[0].begin(self.name)
+        for ranges in in_worker:
+            ranges.begin(self.name)
         if not sessions:
             return self
         thread = get_ident()
@@ -71,8 +71,8 @@ class record:
     def end(self, *_: object) -> None:
         if is_dynamo_compiling():
             return
-        if in_worker:
-            in_worker[0].end(self.name)
+        for ranges in in_worker:
+            ranges.end(self.name)
         if self._open and (spans := self._open.get(get_ident())):
             spans.pop().__exit__(None, None, None)
 

@@ -255,6 +255,7 @@ class Call(NamedTuple):
     file: str = ""
     line: int = 0
     source: str = ""
+    decodes_small: bool = False  # its function names a way to decode an image at less than its size
 
     @property
     def is_own(self) -> bool:

@@ -3,13 +3,13 @@ import statistics
 
 import pytest
 import torch
-from synthetic import BACKWARD, FETCH, FORWARD, Clock, Script, together
+from synthetic import BACKWARD, FETCH, FORWARD, Clock, Script, own, together
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from lightning_prof import RunError, SimpleProfiler, Thresholds
 from lightning_prof.analysis.comparison import compare
-from lightning_prof.report.comparison_text import headline
+from lightning_prof.report.comparison_text import headline, render
 from lightning_prof.store import table
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.state import CaptureEntry, Machine
@@ -31,6 +31,17 @@ def drifting(seed, extra=()):
 
 def versus(a, b, fail_above=0.1):
     return to_plain(compare([a], [b], Thresholds(), fail_above))
+
+
+def test_lines_that_changed_are_named_wherever_they_have_moved():
+    before = Script().train(400, {FORWARD: 0.03})
+    before.sampled((FORWARD, 2 / 3, own(7, "copy.deepcopy(graph)")), (FORWARD, 1 / 3, own(8, "self.net(x)")))
+    after = Script().train(400, {FORWARD: 0.01}).sampled((FORWARD, 1, own(7, "self.net(x)")))
+    comparison = compare([before.run()], [after.run()], Thresholds())
+    (change,) = to_plain(comparison)["lines"]
+    assert (change["source"], change["a_s"], change["b_s"]) == ("copy.deepcopy(graph)", pytest.approx(0.02), 0)
+    assert "train.py:7  copy.deepcopy(graph)" in render(comparison)
+    assert versus(before.run(), Script().train(400).run())["lines"] == []
 
 
 def test_the_interval_covers_the_truth_despite_correlation():

@@ -372,6 +372,32 @@ def test_jitter_between_ranks_is_no_straggler():
     assert ranks(8, lambda rank, step: random.Random(rank * 1000 + step).uniform(0, 0.005)).to_dict()["findings"] == []
 
 
+@pytest.mark.parametrize(("steps", "found"), [(200, []), (4000, ["straggler"])])
+def test_a_core_that_is_slower_in_all_is_a_straggler_only_once_that_has_cost_much(steps, found):
+    slower = {FORWARD: 0.0065 * 1.5, BACKWARD: 0.013 * 1.5, WAIT: 0.001}
+    scripts = [Script(rank, 2, device="cpu").train(steps, costs) for rank, costs in enumerate([{WAIT: 0.011}, slower])]
+    assert [each["kind"] for each in together(*scripts).to_dict()["findings"]] == found
+
+
+def test_a_rank_on_a_cpu_that_is_slow_in_one_action_is_a_straggler_at_once():
+    costs = [{WAIT: 0.011}, {FORWARD: 0.0165, WAIT: 0.001}]
+    run = together(*(Script(rank, 2, device="cpu").train(200, its) for rank, its in enumerate(costs)))
+    assert only(run, "straggler", "Net.training_step")["rank"] == 1
+
+
+def test_under_accumulation_the_first_update_is_warm_up():
+    script = Script(accumulate_grad_batches=8).train(200, {"optimizer_step": lambda step: {7: 3}.get(step, 0)})
+    assert (script.run().to_dict()["steps"]["train"]["warm_up_steps"], script.findings()) == (8, [])
+
+
+def test_a_call_that_has_not_ended_is_in_the_total_and_not_in_the_mean():
+    script = Script().train(10)
+    with script.inside(FORWARD):
+        script.clock.wait(60)
+        (row,) = [row for row in script.run().to_dict()["actions"] if row["name"] == FORWARD]
+    assert (row["total_s"], row["mean_s"]) == (pytest.approx(60.065), pytest.approx(0.0065))
+
+
 def test_a_stall_is_blamed_on_the_rank_that_had_it():
     assert only(ranks(3, lambda rank, step: 3 * ((rank, step) == (1, 50))), "stall", "Net.training_step")["rank"] == 1
 

@@ -4,12 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from synthetic import FORWARD, Script, together
+from synthetic import FORWARD, Script, own, together
 from toys import doing, fit
 
 from lightning_prof import Capture, SimpleProfiler, record
 from lightning_prof.cli.main import main
 from lightning_prof.report import charts
+from lightning_prof.store.state import Call
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\">{{ 7*7 }}"
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -95,6 +96,19 @@ def test_a_real_run_with_captures_keeps_names_as_text(visit):
     frames = page.locator(".flame button").count()
     page.locator(".flame button", has_text="<record ").first.click()
     assert 0 < page.locator(".flame button").count() < frames
+
+
+@pytest.mark.browser
+def test_lines_are_in_the_verdict_a_table_and_a_flame_graph_as_text(visit):
+    copying = (FORWARD, 0.8, own(7, HOSTILE), Call("copy", "deepcopy"))
+    script = Script().train(200, {FORWARD: 0.03}).sampled(copying, (FORWARD, 0.2, own(8, "self.net(x)")))
+    page = visit(script.run().to_html(), viewport={"width": 390, "height": 800})
+    assert page.locator("#verdict .stack").inner_text() == f"at train.py:7  {HOSTILE}"
+    assert "Training stays the same." in page.locator("#verdict").inner_text()
+    assert HOSTILE in page.locator("#lines").inner_text()
+    assert (page.locator("img").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 390)
+    page.locator(".flame button", has_text="copy.deepcopy").click()
+    assert page.locator(".flame button", has_text="self.net(x)").count() == 0
 
 
 @pytest.mark.browser

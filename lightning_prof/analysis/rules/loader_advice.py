@@ -17,6 +17,7 @@ _LEAST_SAMPLES = 10
 _MAIN_CAUSE = 0.4  # of the time that making batches takes
 _LARGE_PHOTO_S = 0.008  # to decode; a JPEG of the size that models take needs a third of this
 _DRAFT_SAVES = 0.6  # the entropy coding must still be read in full
+_SHRINKING_SAVES = 0.85
 _ROW_S = 50e-6  # an item that takes less is only looked up
 _MANY_ROWS = 64
 _BATCH_LOOKUP_SAVES = 0.75
@@ -87,14 +88,20 @@ def _large_photos(making: BatchMaking) -> Remedy | None:
     share = _share(making, stacks)
     if share < _MAIN_CAUSE or share * _item_s(making) < _LARGE_PHOTO_S:
         return None
+    took = f"Decoding takes {duration(share * _item_s(making))} an image"
+    if any(call.decodes_small for stack in stacks for call in stack.own):
+        text = (
+            f"{took}, even at a reduced size, since the whole file is read. Shrink the files once, and train on those."
+        )
+        return Remedy(text, _SHRINKING_SAVES * share, "numerics", tuple(stacks))
     how = "pass cv2.IMREAD_REDUCED_COLOR_4 (or _2, or _8)"
     if part.name == "PIL":
         how = 'call image.draft("RGB", (width, height)) straight after Image.open, with the least size that you need'
         if not lines.blame(stacks):
             how += f", in a function that you give {making.loader.dataset} as its loader"
     text = (
-        f"Decoding takes {duration(share * _item_s(making))} an image, so the images are large. If the model takes "
-        f"them smaller, decode less: for JPEGs, {how}. Or shrink the files once. The pixels then differ a little."
+        f"{took}, so the images are large. If the model takes them smaller, decode less: for JPEGs, {how}. "
+        "Or shrink the files once. The pixels then differ a little."
     )
     return Remedy(
         text, _DRAFT_SAVES * share + _share(making, making.stacks("transform")) / 2, "numerics", tuple(stacks)

@@ -138,7 +138,8 @@ def _shortened(library: list[Call]) -> list[Call]:
 
 def own_call(code: CodeType, line: int, module: str) -> Call:
     source = linecache.getline(code.co_filename, line).strip()[:_LONGEST_SOURCE]
-    return Call(module, _qualified_name(code), code.co_filename, line, source)
+    decodes_small = any(name == "draft" or name.startswith("IMREAD_REDUCED") for name in code.co_names)
+    return Call(module, _qualified_name(code), code.co_filename, line, source, decodes_small)
 
 
 def _qualified_name(code: CodeType) -> str:

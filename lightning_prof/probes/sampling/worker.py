@@ -112,8 +112,14 @@ class _WorkerSampler(Sampler):
         spent = WorkerTime(round((now_s - self._sent_s) * 1e9), runnable_ns - self._sent_runnable_ns)
         self._unsent_ranges = self._unsent_ranges or self._ranges.take_totals(_MOST_UNSENT)
         message = Message(self._orders.loop, self._tally.record(), spent, self._unsent_ranges, error)
-        with contextlib.suppress(OSError):  # the channel is full, or the stage is over
+        try:
             os.write(self._orders.channel.fileno(), json_files.encode(message))
+        except ConnectionError:  # the stage is over, and this worker is a persistent one
+            self.ask_to_stop()
+            ranges.in_worker.clear()
+        except OSError:  # the channel is full
+            pass
+        else:
             self._tally = Tally()
             self._unsent_ranges = []
             self._sent_s = now_s
