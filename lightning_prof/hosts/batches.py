@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,15 @@ from lightning_prof.store.format import UNMEASURED
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 8
+# 0 without dimensions. `shape` builds an object, and with cold caches that took 2% of a trivial step.
+_length: Callable[[Tensor], int] = super(Tensor, Tensor).__len__
 
 
 def batch_size(batch: Any, nominal: int | None) -> int:
     """The first dimension of the first tensor. Where that is missing, or is time and not samples, the loader's."""
     try:
         if type(batch) is Tensor:
-            found: int | None = batch.shape[0]
+            found: int | None = _length(batch) or _leading_size(batch, nominal, 0)
         else:
             found = _leading_size(batch, nominal, _MAX_DEPTH)
     except Exception:  # a tensor without dimensions, or a nested one
@@ -39,7 +41,7 @@ def _leading_size(item: Any, nominal: int | None, depth: int) -> int | None:
     kind = type(item)  # not isinstance, which asks the object for its `__class__`
     inner: Iterable[Any]
     if kind is Tensor:
-        return item.shape[0] if item.ndim else None  # type: ignore[no-any-return]
+        return _length(item) or (0 if item.ndim else None)
     if issubclass(kind, (list, tuple)):
         base: Any = list if issubclass(kind, list) else tuple
         length: int = base.__len__(item)
