@@ -14,10 +14,11 @@ from lightning_prof.store.state import Call, Loader
 Kind = Literal["sampler", "read", "decode", "transform", "collate", "dataset"]
 
 _DECODES = re.compile(
-    r"PIL\.\w+:(\w+\.)?(load|load_read|load_end)|PIL\.Image:(Image\.)?convert|cv2:im(read|decode)"
+    r"PIL\.(ImageFile|\w+Plugin):(\w+\.)?(load|load_read|load_end)|cv2:im(read|decode)"
     r"|(torchvision\.io|torchcodec|imageio|skimage\.io|tifffile|nibabel|pydicom|soundfile|av|decord|turbojpeg)\b.*"
     r"|(torchaudio|librosa)\b.*[:.]load"
 )
+_CONVERTS_AN_IMAGE = re.compile(r"PIL\.Image:(Image\.)?convert")  # ends a decode, unless a transform calls it
 _OPENS_AN_IMAGE = re.compile(r"PIL\.Image:open")
 _OF_TRANSFORMS = re.compile(r"transform|augment|albument|kornia|audiomentations")
 _HOLDS_TRANSFORMS = re.compile(r"\w*Compose|\w*Sequential|RandomApply|RandomChoice|RandomOrder|OneOf|SomeOf|Lambda")
@@ -52,7 +53,7 @@ def part_of(stack: Stack, loader: Loader) -> ItemPart | None:
     """None for time in which no batch was made, such as a wait for the workers."""
     if (inside := _after(stack.calls, "_next_index")) is not None:
         named = [call for call in inside if call.is_own][:1] or [call for call in inside if "Sampler" in call.function]
-        return ItemPart("sampler", _class_of(named[-1]) or named[-1].function if named else "the sampler")
+        return ItemPart("sampler", _class_of(named[-1]) or named[-1].function if named else "Sampler")
     inside = _after(stack.calls, "fetch")
     if inside is None and loader.num_workers is None and stack.calls:  # no DataLoader: all is the dataset's
         inside = stack.calls
@@ -66,6 +67,8 @@ def part_of(stack: Stack, loader: Loader) -> ItemPart | None:
             return ItemPart("decode", call.module.partition(".")[0])
     if transform := _transform(inside):
         return ItemPart("transform", transform)
+    if any(_CONVERTS_AN_IMAGE.fullmatch(_full_name(call)) for call in inside):
+        return ItemPart("decode", "PIL")
     for index, call in enumerate(inside):
         alone = stack._replace(calls=tuple(inside[index : index + 1]))
         if not call.is_own and (work.of_stack(alone) is Work.FILES or _OPENS_AN_IMAGE.fullmatch(_full_name(call))):
@@ -98,6 +101,10 @@ def _is_a_transform(call: Call, is_listed: bool, is_in_a_base: bool) -> bool:
     if call.is_own:
         return is_listed or call.function.endswith((".__call__", ".forward"))
     return bool(_OF_TRANSFORMS.search(call.module) and (_class_of(call) or not is_in_a_base))
+
+
+def is_in_a_librarys_transform(stack: Stack) -> bool:
+    return any(_OF_TRANSFORMS.search(call.module) for call in stack.callees)
 
 
 def split(stacks: Sequence[Stack], loader: Loader) -> dict[ItemPart, list[Stack]]:

@@ -25,7 +25,13 @@ def test_a_short_fit_keeps_a_checkpoint():
 
 
 def test_the_only_save_is_not_told_to_go_to_the_background():
-    assert finding_of(epochs=1)["advice"].startswith("Save to a faster disk")
+    assert finding_of(epochs=1, save_s=4)["advice"].startswith("Save to a faster disk")
+
+
+def test_one_short_save_is_no_finding():
+    script = Script().train(150)
+    script.spend(SAVE, 1)
+    assert script.findings() == []
 
 
 @pytest.mark.parametrize(("lightning", "advised"), [("2.6.0", True), ("2.5.3", False)])

@@ -54,6 +54,13 @@ def test_photos_that_are_decoded_small_are_not_told_so_again():
     assert ("draft" in advice, "Shrink the files once" in advice) == (False, True)
 
 
+def test_a_transform_that_converts_an_image_decodes_nothing_and_is_not_cached():
+    _, _, *jitter = transform("ColorJitter")
+    finding = finding_of(Script(cores=1).train(50, {DATA: 1}).sampled((DATA, 1, BATCH, ITEM, *jitter[:2], DECODE[2])))
+    assert "mostly ColorJitter 100%" in finding["evidence"]
+    assert (finding["advice"].startswith("The transforms take 31.2 ms"), finding["effect"]) == (True, "numerics")
+
+
 def test_a_line_of_the_dataset_comes_before_workers():
     finding = finding_of(Script().train(200, {DATA: 0.03}).sampled((DATA, 1, BATCH, ITEM, Call("numpy", "load"))))
     assert finding["stack"][0]["line"] == 12

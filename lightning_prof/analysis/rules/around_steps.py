@@ -16,7 +16,7 @@ from lightning_prof.analysis.units import duration, plural
 from lightning_prof.store.parts import Node
 
 _MOST = 0.75  # of a logger's time, for one interval to be the remedy
-_LESS_OFTEN = "Or run it less often, at the price of its work on the other steps."
+_LESS_OFTEN = "Failing that, run it less often, if you can do without it in between."
 _UNEVEN = 5  # times the mean
 _PART_OF_SETUP = 0.1  # for a hook to be named
 

@@ -57,6 +57,8 @@ def checkpoint(job: Job) -> Iterator[Finding]:
     chosen = min(candidates, key=lambda each: each.every_n_train_steps or math.inf, default=CheckpointSettings(""))
     after_validation = bool(candidates and caller and "validation" in tree.nodes[caller].action.hook)
     saves = _Saves(seconds, writes, chosen, after_validation)
+    if writes < 2 and seconds < job.limits.setup_s:  # any job saves once, and a longer one would not notice it
+        return
     action = tree.nodes[largest].action
     if action.hook in ("on_save_checkpoint", "state_dict") or action.is_users:
         culprit = f"{tree.own_name(largest)}, through {culprit}"

@@ -55,6 +55,7 @@ _THROUGH_STATE_DICT = Advice(
 _WRITING = Advice(
     "writing files", "Collect what you write, and write it at the end of the epoch, or on another thread."
 )
+_REDUCTIONS = ("sum", "min", "max", "any", "all")
 _WRITES = re.compile(r"save|write|dump|flush|\.to_")
 
 
@@ -62,13 +63,16 @@ def for_work(kind: Work, stacks: Sequence[Stack]) -> Advice:
     callee = lines.main_callee(stacks) or ""
     if "state_dict" in callee:
         return _THROUGH_STATE_DICT
+    if callee in _REDUCTIONS:
+        text = f"If {callee}() gets a tensor here, it takes each element in turn: write tensor.{callee}() instead."
+        return Advice("plain Python", f"{text} {IN_STEP[Work.PYTHON].text}", "rounding")
     if kind is Work.FILES and _WRITES.search(callee):
         return _WRITING
     return IN_STEP[kind]
 
 
-def in_loader(stacks: Sequence[Stack], each: str) -> str:
-    """`each` is what the line runs for: an item or a batch."""
+def in_loader(stacks: Sequence[Stack], is_collate: bool) -> str:
+    each = "batch" if is_collate else "item"
     kind = next(iter(work.by_kind(stacks)))
     if kind is Work.WAIT:
         return f"This line waits for each {each}: keep a local copy of what it waits for."
@@ -79,7 +83,12 @@ def in_loader(stacks: Sequence[Stack], each: str) -> str:
         )
     if kind in (Work.BUILDING, Work.TOKENIZER):
         return f"This line runs for each {each}: do its work once, ahead of training, and keep the result."
+    if is_collate:
+        return (
+            "This line runs for each batch. Join the items in one call, such as torch.stack, np.stack or pad_sequence, "
+            "and not through Python loops or lists."
+        )
     return (
-        f"This line runs for each {each}. If it repeats its work, do that once, in __init__, or cache the result. "
-        "Else write it with whole arrays, without Python loops or lists."
+        "This line runs for each item. Work out once, in __init__, whatever is not random in it. "
+        "Write the rest with whole arrays, without Python loops or lists."
     )

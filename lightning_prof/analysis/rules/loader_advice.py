@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from lightning_prof.analysis import cores, lines
+from lightning_prof.analysis import cores, item_parts, lines
 from lightning_prof.analysis.batch_making import BatchMaking
 from lightning_prof.analysis.job import Effect
 from lightning_prof.analysis.lines import Stack
@@ -17,6 +17,7 @@ _LEAST_SAMPLES = 10
 _MAIN_CAUSE = 0.4  # of the time that making batches takes
 _LARGE_PHOTO_S = 0.008  # to decode; a JPEG of the size that models take needs a third of this
 _DRAFT_SAVES = 0.6  # the entropy coding must still be read in full
+_FAR_MORE = 1.7  # times what mending the cause saves, for workers to come first
 _SHRINKING_SAVES = 0.85
 _ROW_S = 50e-6  # an item that takes less is only looked up
 _MANY_ROWS = 64
@@ -34,7 +35,7 @@ def remedy(making: BatchMaking, waited_s: float) -> Remedy:
     if of_sampler := _sampler(making, waited_s):
         return of_sampler
     workers = _workers(making, waited_s)
-    cause = _large_photos(making) or _row_by_row(making) or _own_line(making)
+    cause = _large_photos(making) or _transforms(making) or _row_by_row(making) or _own_line(making)
     if cause is None and workers.saves:
         return workers
     if cause is None:
@@ -45,8 +46,9 @@ def remedy(making: BatchMaking, waited_s: float) -> Remedy:
     cause = cause._replace(saves=_share_of_wait(making, cause.saves))
     if not workers.saves:
         return cause._replace(text=f"{cause.text} {workers.text}")
-    text = f"{cause.text} Workers can also hide the wait. {workers.text}"
-    return cause._replace(text=text, saves=max(cause.saves, workers.saves))
+    if workers.saves > cause.saves * _FAR_MORE:
+        return workers._replace(text=f"{workers.text} Loading can also do less. {cause.text}", stacks=cause.stacks)
+    return cause._replace(text=f"{cause.text} Failing that, workers can hide a part of the wait. {workers.text}")
 
 
 def _share_of_wait(making: BatchMaking, share_of_making: float) -> float:
@@ -74,7 +76,9 @@ def _sampler(making: BatchMaking, waited_s: float) -> Remedy | None:
         return None
     text = "The sampler runs in the main process, where workers cannot help. "
     if lines.blame(stacks):
-        text += "Work out once, in its __init__, what this line works out for each batch, and keep it in arrays."
+        text += (
+            "Work out once, in its __init__, what this line works out again and again, or draw all of a pass at once."
+        )
     else:
         text += "Write one that yields whole batches of indices, such as slices of one torch.randperm."
     return Remedy(text, min(1, share), stacks=tuple(stacks))
@@ -106,6 +110,21 @@ def _large_photos(making: BatchMaking) -> Remedy | None:
     return Remedy(
         text, _DRAFT_SAVES * share + _share(making, making.stacks("transform")) / 2, "numerics", tuple(stacks)
     )
+
+
+def _transforms(making: BatchMaking) -> Remedy | None:
+    """A library's. They are often random, so their results must not be cached."""
+    stacks = [stack for stack in making.stacks("transform") if item_parts.is_in_a_librarys_transform(stack)]
+    share = _share(making, stacks)
+    if share < _MAIN_CAUSE:
+        return None
+    text = (
+        f"The transforms take {duration(share * _item_s(making))} an item. Put those that shrink it, such as a resize "
+        "or a crop, before the others, and do those that are not random once, ahead of training."
+    )
+    if making.job.settings.device == "cuda":
+        text += " Or run them on whole batches on the GPU, in on_after_batch_transfer."
+    return Remedy(text, share / 2, "numerics", tuple(stacks))
 
 
 def _row_by_row(making: BatchMaking) -> Remedy | None:
@@ -145,8 +164,8 @@ def _own_line(making: BatchMaking) -> Remedy | None:
     share = _share(making, on_line)
     if share < _MAIN_CAUSE:
         return None
-    each = "batch" if lines.through(making.stacks("collate"), stack[0]) else "item"
-    return Remedy(line_advice.in_loader(on_line, each), share, stacks=tuple(stacks))
+    is_collate = bool(lines.through(making.stacks("collate"), stack[0]))
+    return Remedy(line_advice.in_loader(on_line, is_collate), share, stacks=tuple(stacks))
 
 
 def _workers(making: BatchMaking, waited_s: float) -> Remedy:

@@ -31,7 +31,10 @@ def data(job: Job) -> Iterator[Finding]:
         where = "in the main process"
         if workers and not samplers:
             where = f"and its {plural(workers, 'worker')} cannot keep up"
-        evidence = f"{what} takes {job.share(waited_s)}: {culprit}, {duration(waited_s / count)} a batch, {where}."
+        each = f"{'a wait of ' if workers else ''}{duration(waited_s / count)} a batch"
+        evidence = (
+            f"{what} takes {job.share(waited_s)}: {'the sampler ' if samplers else ''}{culprit}, {each}, {where}."
+        )
         yield Finding(
             "data",
             culprit,
@@ -50,7 +53,7 @@ def _main_parts(making: BatchMaking) -> str:
         return ""
     shares = {part: lines.total_s(its) / lines.total_s(stacks) for part, its in making.parts.items()}
     named = [f"{part} {share:.0%}" for part, share in shares.items() if share >= _NAMED_FROM][:_NAMED_PARTS]
-    if not named or (len(named) == 1 and next(iter(shares)).kind in ("dataset", "sampler")):
+    if not named or (len(named) == 1 and next(iter(shares)).kind in ("dataset", "sampler", "collate")):
         return ""
     return f" Making a batch is mostly {', '.join(named)}."
 

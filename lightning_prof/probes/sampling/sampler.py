@@ -23,6 +23,7 @@ from typing import Any
 from lightning_prof.probes.sampling import snapshot
 from lightning_prof.probes.sampling.hiding import hide_from_profilers
 from lightning_prof.probes.sampling.snapshot import Snapshot, later
+from lightning_prof.probes.sampling.waking import ask_for_short_turns
 
 _SHORT_WAIT_US = 47  # a value that nobody else would choose, so that we know it for ours
 _LEAD_S = 0.006  # the interpreter's usual wait, and a little more
@@ -95,6 +96,7 @@ class Sampler(abc.ABC):
     def _run(self) -> None:
         try:
             hide_from_profilers()
+            ask_for_short_turns()
             self._sample_until_stopped()
         except Exception as error:
             self.fail(error)

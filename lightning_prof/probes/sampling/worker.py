@@ -27,9 +27,9 @@ TORCHS_MODULE = torch_worker.__name__
 LONGEST_MESSAGE = 200_000
 _SEND_EVERY_S = 1.0
 _MOST_UNSENT = 100  # stacks, or ranges, so that a message stays within its length
-_SHORTEST_INTERVAL_S = 0.025
-_LONGEST_INTERVAL_S = 0.2
-_SAMPLES_IN_ELAPSED = 200
+_SHORTEST_INTERVAL_S = 0.04
+_LONGEST_INTERVAL_S = 0.25
+_SAMPLES_IN_ELAPSED = 50
 
 
 class Orders(NamedTuple):
