@@ -66,7 +66,7 @@ _READS_A_FILE = re.compile(r"\bcsv\.|\bopen\(")  # a line's text, since iteratin
 # They only pass a call on, or happen once.
 _TRANSPARENT = ("functools", "typing", "abc", "contextlib", "operator", "_operator")
 _ONCE = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
-_READS_A_TENSOR = ("float", "int", "bool")  # which is the device's work on an accelerator, and next to none without
+_TAKES_A_TENSOR = ("float", "int", "bool", "abs", "pow")  # that is arithmetic, or a wait for the device
 
 
 def _package(call: Call) -> str:
@@ -83,7 +83,8 @@ def of_stack(stack: Stack) -> Work:
     for work, pattern in _COMPILED.items():
         if pattern.fullmatch(f"{first.module}:{first.function}"):
             return work
-    if first.module == "builtins" and first.function in _READS_A_TENSOR:
+    adds_tensors = first.function == "sum" and stack.line is not None and stack.line.function.endswith("forward")
+    if first.module == "builtins" and (first.function in _TAKES_A_TENSOR or adds_tensors):
         return Work.MODEL
     if all(_package(call) in sys.stdlib_module_names for call in callees):
         return Work.FILES if stack.line and _READS_A_FILE.search(stack.line.source) else Work.PYTHON

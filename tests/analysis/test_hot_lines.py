@@ -50,6 +50,12 @@ def test_a_models_hottest_line_is_no_finding(calls):
     assert 'Next, add Capture("torch", start=10, steps=3)' in " ".join(run.summary().split())
 
 
+@pytest.mark.parametrize(("function", "advised"), [("Fuse.forward", []), ("Net.training_step", [True])])
+def test_a_sum_inside_a_module_adds_whole_tensors(function, advised):
+    script = Script().train(200, {FORWARD: 0.026}).sampled((FORWARD, 1, own(7, "", function), Call("builtins", "sum")))
+    assert ["tensor.sum()" in each["advice"] for each in script.findings()] == advised
+
+
 @pytest.mark.parametrize(("slow_step", "found"), [(0, []), (100, ["stall"])])
 def test_one_slow_step_is_not_steady(slow_step, found):
     script = with_line(COPY, forward=lambda step: 0.0065 + 3.9 * (step == slow_step))

@@ -81,10 +81,10 @@ def test_a_slow_sampler_gets_no_workers():
     assert "num_workers" not in finding["advice"]
 
 
-@pytest.mark.parametrize("takes_batches", [False, True])
-def test_a_table_is_told_to_index_whole_batches(takes_batches):
-    script = Script(loader={"batch_size": 2048, "takes_batches": takes_batches}).train(200, {DATA: 0.02})
-    assert ("BatchSampler" in finding_of(script)["advice"]) != takes_batches
+@pytest.mark.parametrize("loader", [{}, {"takes_batches": True}, {"collate_fn": "pad"}])
+def test_only_a_plain_table_is_told_to_index_whole_batches(loader):
+    script = Script(loader={"batch_size": 2048, **loader}).train(200, {DATA: 0.02})
+    assert ("BatchSampler(sampler, 2048, drop_last)" in finding_of(script)["advice"]) == (not loader)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """The sampler in real DataLoader workers."""
 
+import threading
 import time
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
-from toys import Toy, our_warnings, python, script, trainer
+from toys import Toy, doing, eventually, our_warnings, python, script, trainer
 
 from lightning_prof import SimpleProfiler, load
 from lightning_prof.probes.sampling import worker
@@ -67,6 +68,26 @@ def test_workers_are_sampled_and_make_the_same_batches(context, persistent):
     assert {("transform", "Blur"), ("collate", "collate")} <= {(row["part"], row["name"]) for row in data["loading"]}
     (item,) = [row for row in data["actions"] if row["name"] == "item"]
     assert (item["count"], item["where"], data["notes"]) == (240, "workers", [])
+
+
+class Wrapped:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        yield from self.rows
+
+
+def has_sampler(rows):
+    return torch.stack(rows) * any("lightning_prof" in thread.name for thread in threading.enumerate())
+
+
+def test_an_idle_worker_has_no_lines_and_stops_sampling_after_the_stage():
+    rows = DataLoader(torch.ones(160, 8), 4, num_workers=2, persistent_workers=True, collate_fn=has_sampler)
+    trainer(profiler := SimpleProfiler()).fit(doing(lambda *_: time.sleep(0.04)), Wrapped(rows))
+    assert profiler.run.lead.state.workers.time["train"].alive_ns > 1e9
+    assert "__iter__" not in [row["function"] for row in profiler.run.to_dict()["lines"] if row["where"] == "workers"]
+    eventually(lambda: not torch.cat(list(rows)).any())
 
 
 class Failing(Dataset):

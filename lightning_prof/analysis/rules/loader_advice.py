@@ -92,7 +92,7 @@ def _large_photos(making: BatchMaking) -> Remedy | None:
     share = _share(making, stacks)
     if share < _MAIN_CAUSE or share * _item_s(making) < _LARGE_PHOTO_S:
         return None
-    took = f"Decoding takes {duration(share * _item_s(making))} an image"
+    took = f"Decoding takes {duration(share * _item_s(making))} an item"
     if any(call.decodes_small for stack in stacks for call in stack.own):
         text = (
             f"{took}, even at a reduced size, since the whole file is read. Shrink the files once, and train on those."
@@ -104,7 +104,7 @@ def _large_photos(making: BatchMaking) -> Remedy | None:
         if not lines.blame(stacks):
             how += f", in a function that you give {making.loader.dataset} as its loader"
     text = (
-        f"{took}, so the images are large. If the model takes them smaller, decode less: for JPEGs, {how}. "
+        f"{took}. If the images are larger than the model takes them, decode less: for JPEGs, {how}. "
         "Or shrink the files once. The pixels then differ a little."
     )
     return Remedy(
@@ -136,20 +136,20 @@ def _row_by_row(making: BatchMaking) -> Remedy | None:
         each for each in making.item_stacks if any("pandas.core.indexing" in call.module for call in each.calls)
     ]
     lookup = (
-        f"DataLoader(dataset, batch_size=None, sampler=BatchSampler(RandomSampler(dataset), {size}, drop_last=False))"
+        f"DataLoader(dataset, batch_size=None, sampler=BatchSampler(sampler, {size}, drop_last)), with the sampler and "
+        "the drop_last that it has now; shuffle=True is RandomSampler(dataset)"
     )
     if _share(making, in_pandas) >= _MAIN_CAUSE:
-        text = (
-            "A DataFrame is indexed row by row. Turn its columns into tensors once, in __init__. "
-            f"To index a whole batch at once as well, use {lookup}."
-        )
+        text = "A DataFrame is indexed row by row. Turn its columns into tensors once, in __init__."
+        if not loader.collate_fn:
+            text += f" To index a whole batch at once as well, use {lookup}."
         return Remedy(text, _share(making, in_pandas), stacks=tuple(in_pandas))
     is_more_than_a_lookup = _share(making, making.stacks("read", "decode", "transform")) >= _MAIN_CAUSE / 2
-    if size < _MANY_ROWS or not 0 < _item_s(making) <= _ROW_S or is_more_than_a_lookup:
+    if size < _MANY_ROWS or not 0 < _item_s(making) <= _ROW_S or is_more_than_a_lookup or loader.collate_fn:
         return None
     text = (
         f"Each batch is {size:,} lookups of one row, which are then stacked. Index a whole batch at once: {lookup}. "
-        "The dataset then gets a list of indices. Use SequentialSampler if it is not shuffled."
+        "The dataset must then take a list of indices, as a TensorDataset does."
     )
     return Remedy(text, _BATCH_LOOKUP_SAVES, stacks=tuple(making.item_stacks))
 

@@ -19,6 +19,7 @@ from lightning_prof.store.state import CountedLine
 
 _MOST_RUNS = 20_000  # of one line; after that its function runs at full speed again
 _LEAST_RUNS = 2
+_CALLS_A_MODULE = "_wrapped_call_impl"  # not `forward`: reading its locals would keep tensors alive that it has let go
 
 
 def graph_nodes_so_far() -> int:
@@ -66,7 +67,7 @@ class LineCounter:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code_id = id(frame.f_code)
-        if frame.f_code.co_name == "forward" and self._running:
+        if frame.f_code.co_name == _CALLS_A_MODULE and self._running:
             module = id(frame.f_locals.get("self"))
             for line in set(self._running):
                 self._modules[line][module] += 1

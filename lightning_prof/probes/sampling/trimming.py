@@ -29,7 +29,8 @@ class _Kind(enum.Enum):
     OWN = enum.auto()
     LIBRARY = enum.auto()
     FRAMEWORK = enum.auto()  # it calls the user's hooks, and the phase says all that its frames would
-    START = enum.auto()  # the Trainer's, or a worker's loop: the lines that led there say nothing
+    START = enum.auto()  # the Trainer's: the lines that led there say nothing
+    WORKER = enum.auto()  # its loop. A forked one still has its parent's frames below that
     PLUMBING = enum.auto()
 
 
@@ -57,7 +58,9 @@ class Trimmer:
         known = self._seen.get
         seen = [known((id(code), at)) or self._learn(code, at, names) for code, at, names in frames_in(stack)]
         kinds = [each.kind for each in seen]
-        if _Kind.START in kinds:
+        if _Kind.WORKER in kinds:
+            del seen[: len(kinds) - kinds[::-1].index(_Kind.WORKER)]
+        elif _Kind.START in kinds:
             del seen[: kinds.index(_Kind.START)]
         elif _Kind.OWN in kinds:
             del seen[: kinds.index(_Kind.OWN)]
@@ -88,7 +91,7 @@ class Trimmer:
         if module.endswith(("lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")):
             return _Kind.START
         if code.co_name == "_worker_loop" and module.startswith("torch."):
-            return _Kind.START
+            return _Kind.WORKER
         is_ours = module.startswith("lightning_prof.")
         if is_ours or module == "contextlib" or code.co_name in _COMPREHENSIONS or _WRAPPERS.fullmatch(code.co_name):
             return _Kind.PLUMBING

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -25,6 +26,7 @@ from lightning_prof.store.state import Samples, SideAction, WorkerTime
 
 TORCHS_MODULE = torch_worker.__name__
 LONGEST_MESSAGE = 200_000
+_CHANNEL_IS_FULL = (errno.EAGAIN, errno.ENOBUFS)
 _SEND_EVERY_S = 1.0
 _MOST_UNSENT = 100  # stacks, or ranges, so that a message stays within its length
 _SHORTEST_INTERVAL_S = 0.04
@@ -114,11 +116,10 @@ class _WorkerSampler(Sampler):
         message = Message(self._orders.loop, self._tally.record(), spent, self._unsent_ranges, error)
         try:
             os.write(self._orders.channel.fileno(), json_files.encode(message))
-        except ConnectionError:  # the stage is over, and this worker is a persistent one
-            self.ask_to_stop()
-            ranges.in_worker.clear()
-        except OSError:  # the channel is full
-            pass
+        except OSError as refusal:
+            if refusal.errno not in _CHANNEL_IS_FULL:  # the stage is over, and this worker is a persistent one
+                self.ask_to_stop()
+                ranges.in_worker.clear()
         else:
             self._tally = Tally()
             self._unsent_ranges = []
