@@ -81,10 +81,15 @@ def first_batch(job: Job) -> Iterator[Finding]:
         evidence = (
             f"Waiting for the first {making.loop} batch takes {job.share(seconds)}: {culprit}, {duration(seconds)}."
         )
-        advice = (
-            f"Cache on disk what {culprit} or its sampler works out before the first item, or fill a smaller buffer. "
-            "It happens once for each pass, so it matters less in a longer one."
-        )
         nodes = starts + making.fetches
         stack = lines.blame(job.stacks_in(nodes), seconds)
+        advice = (
+            f"Cache on disk what {culprit} or its sampler works out before the first item, or fill a smaller buffer. "
+        )
+        if making.loader.num_workers and not stack:
+            advice += (
+                "Workers that are spawned also import your script and unpickle the dataset: "
+                'keep slow work under if __name__ == "__main__", and open files inside the worker. '
+            )
+        advice += "It happens once for each pass, so it matters less in a longer one."
         yield Finding("loader_startup", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=stack)

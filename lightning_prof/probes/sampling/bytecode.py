@@ -118,7 +118,9 @@ def _loop_around(instructions: list[dis.Instruction], offset: int) -> list[dis.I
 def loop_at(code: types.CodeType, line: int) -> list[dis.Instruction]:
     """The shortest loop that holds a part of this line."""
     instructions = _instructions(code)
-    loops = [_loop_around(instructions, start) for start, _, its_line in code.co_lines() if its_line == line]
+    spans = [range(start, end) for start, end, its_line in code.co_lines() if its_line == line]
+    offsets = [each.offset for each in instructions if any(each.offset in span for span in spans)]
+    loops = [_loop_around(instructions, offset) for offset in offsets]
     return min(filter(None, loops), key=len, default=[])
 
 

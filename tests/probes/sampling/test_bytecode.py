@@ -70,3 +70,8 @@ def test_a_loop_is_seen(body, in_loop):
 def test_a_running_sum_carries_no_result(statement, carried):
     code = compiled(f"for row in rows:\n        {statement}").__code__
     assert bytecode.carries_a_result(bytecode.loop_at(code, 3)) == carried
+
+
+def test_a_loop_that_begins_in_the_middle_of_its_line_is_found():
+    code = compiled("for row in rows: abs(row)").__code__
+    assert "FOR_ITER" in [each.opname for each in bytecode.loop_at(code, 2)]
