@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 import time
@@ -15,6 +16,8 @@ import psutil
 Gauge = Callable[[], int]
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_CPU_INFO = Path("/proc/cpuinfo")
+_FLAGS_OF_TYPE = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
 _LONGEST_READING_NS = 500_000
 _MALLINFO = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
 
@@ -44,6 +47,16 @@ def _own_cgroups() -> set[Path]:
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             groups.update([group, *group.parents])
     return groups
+
+
+@functools.cache
+def fast_types_of_cpu() -> list[str] | None:
+    """The half-precision types that it has instructions for. None where the system does not tell."""
+    with contextlib.suppress(OSError), open(_CPU_INFO, errors="replace") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return [name for name, flags in _FLAGS_OF_TYPE.items() if flags.intersection(line.split())]
+    return None
 
 
 def runnable_ns(native_thread: int) -> int:

@@ -5,20 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from lightning_prof.analysis import batches, model_time
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.rules import (
+    arithmetic,
     around_steps,
     checkpoints,
+    communication,
     devices,
     hot_lines,
     leaks,
     loader_starts,
     loading,
     modules,
+    padding,
     pauses,
     ranks,
     stalls,
+    switches,
     trends,
+    updates,
 )
 
 Rule = Callable[[Job], Iterable[Finding]]
@@ -56,6 +62,18 @@ def _has_accelerator(job: Job) -> bool:
     return job.settings.device not in ("cpu", None)
 
 
+def _has_tokens(job: Job) -> bool:
+    return batches.tokens_of(job.part, job.run.main_loop) is not None
+
+
+def _has_model_facts(job: Job) -> bool:
+    return job.part.state.model is not None
+
+
+def _knows_the_models_time(job: Job) -> bool:
+    return model_time.steady_s(job, *model_time.MODEL) > 0
+
+
 CHECKS = [
     Check(
         "loading",
@@ -69,11 +87,29 @@ CHECKS = [
     Check("validation", [around_steps.validation], _has_phase("validation")),
     Check("set-up", [around_steps.setup], _has_phase("setup")),
     Check("garbage collection", [pauses.gc]),
-    Check("recompiling", [pauses.recompile], _has_compiled),
+    Check("recompiling", [pauses.recompile, pauses.compiling], _has_compiled),
+    Check("padding", [padding.padding], _has_tokens, _knows_the_models_time),
+    Check(
+        "settings",
+        [
+            switches.anomaly_mode,
+            switches.threads,
+            arithmetic.half_without_hardware,
+            arithmetic.float64,
+            arithmetic.float32_on_gpu,
+            arithmetic.cudnn_benchmark,
+            updates.dense_embedding,
+            updates.unfused_optimizer,
+            updates.micro_batches,
+        ],
+        _has_model_facts,
+        _knows_the_models_time,
+    ),
     Check("your lines", [hot_lines.hot_line], can_tell=hot_lines.can_tell),
     Check("modules", [modules.hotspot], can_tell=modules.can_tell),
     Check("the device", [devices.cuda, devices.xla], _has_accelerator, devices.can_tell),
     Check("stragglers", [ranks.straggler], _has_other_ranks, ranks.can_tell),
+    Check("communication", [communication.communication], _has_other_ranks, lambda job: job.main_steps is not None),
     Check("stalls", [stalls.hang, stalls.stall], can_tell=stalls.can_tell),
     Check(
         "slowdown",

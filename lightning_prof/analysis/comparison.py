@@ -25,6 +25,7 @@ from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import RunData
 
 Verdict = Literal["slower", "faster", "no clear difference"]
+Measure = Literal["per_step", "per_sample", "per_token"]
 _LEAST_CHANGE = 0.02  # two runs of one job differ by this much, in ways that neither run can show
 _FAR_PAST = 1.5  # times as long as the limit allows
 _RUNS_THAT_SHOW_NOISE = 4  # on both sides together
@@ -70,12 +71,13 @@ class Comparison(Struct, frozen=True, kw_only=True):
     a_runs: list[str | None]
     b_runs: list[str | None]
     verdict: Verdict
-    decided_by: Literal["per_step", "per_sample"]
+    decided_by: Measure
     regression: bool
     fail_above: float | None
     culprit: str | None
     per_step: Change
     per_sample: Change | None
+    per_token: Change | None
     at_equal_speed: None = None  # for the programs that read it
     machine_factor: float
     phases: list[PartChange]
@@ -88,7 +90,8 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
     @property
     def deciding(self) -> Change:
-        return self.per_sample if self.decided_by == "per_sample" and self.per_sample else self.per_step
+        change: Change = getattr(self, self.decided_by)
+        return change
 
 
 def compare(
@@ -105,7 +108,14 @@ def compare(
         # A batch's first dimension may be time. Longer sequences must not pass for more samples.
         same_batches = a.declared_samples is not None and a.declared_samples == b.declared_samples
         by_sample = not same_batches and abs(b.samples / a.samples - 1) > _LEAST_CHANGE
-    deciding = per_sample if per_sample and by_sample else per_step
+    deciding = per_step
+    decided_by: Measure = "per_step"
+    if (per_token := _per_token(a, b)) is not None:
+        deciding = per_token
+        decided_by = "per_token"
+    elif per_sample and by_sample:
+        deciding = per_sample
+        decided_by = "per_sample"
     regression = fail_above is not None and _is_past(deciding, fail_above)
     actions = _action_changes(a, b)
     culprit = None
@@ -120,12 +130,13 @@ def compare(
         a_runs=a.paths,
         b_runs=b.paths,
         verdict=deciding.verdict,
-        decided_by="per_sample" if by_sample else "per_step",
+        decided_by=decided_by,
         regression=regression,
         fail_above=fail_above,
         culprit=culprit,
         per_step=per_step,
         per_sample=per_sample,
+        per_token=per_token,
         machine_factor=machine.slowness(first, second) or 1.0,
         phases=_ranked([_part_change(name, a.phase(name), b.phase(name)) for name in a.phases | b.phases]),
         actions=actions,
@@ -133,8 +144,28 @@ def compare(
         differences=differences,
         findings_gone=sorted(before - after),
         findings_new=sorted(after - before),
-        warnings=[*_warnings(a, b, by_sample, differences), *machine.warnings(first, second)],
+        warnings=[*_warnings(a, b, decided_by, differences), *machine.warnings(first, second)],
     )
+
+
+def _per_token(a: Side, b: Side) -> Change | None:
+    """Tokens are counted in a few batches. Where the counts could be equal, their noise must not move the verdict."""
+    if a.tokens is None or b.tokens is None:
+        return None
+    counts = (a.tokens, b.tokens)
+    doubt = math.hypot(*(each.error / each.value for each in counts))
+    if not _differ(*counts):
+        counts = (Estimate.mean_of(counts),) * 2
+        doubt = 0.0
+    first, second = (
+        [Estimate(run.step.value / count.value, run.step.error / count.value) for run in side.runs]
+        for side, count in zip((a, b), counts, strict=True)
+    )
+    return _change(first, second, doubt)
+
+
+def _differ(a: Estimate, b: Estimate) -> bool:
+    return abs(a.value - b.value) > math.hypot(a.error, b.error)
 
 
 def _is_past(change: Change, limit: float) -> bool:
@@ -142,14 +173,14 @@ def _is_past(change: Change, limit: float) -> bool:
     return change.low > limit or 1 + change.change > _FAR_PAST * (1 + limit)
 
 
-def _change(a: Sequence[Estimate], b: Sequence[Estimate]) -> Change:
+def _change(a: Sequence[Estimate], b: Sequence[Estimate], doubt: float = 0.0) -> Change:
     """Each estimate is one run's. What runs vary by includes what their steps vary by, but a few cannot show it."""
     mean_a = Estimate.mean_of(a)
     mean_b = Estimate.mean_of(b)
     half_width = _between_runs(a, b)
     if len(a) + len(b) < _RUNS_THAT_SHOW_NOISE:
         half_width = max(half_width, math.hypot(mean_a.error / mean_a.value, mean_b.error / mean_b.value))
-    spread = math.exp(half_width)
+    spread = math.exp(math.hypot(half_width, doubt))
     ratio = mean_b.value / mean_a.value
     low = ratio / spread - 1
     high = ratio * spread - 1
@@ -220,11 +251,16 @@ def _differences(first: RunData, second: RunData) -> list[Difference]:
     return [Difference(name, a.get(name), b.get(name)) for name in sorted(a | b) if a.get(name) != b.get(name)]
 
 
-def _warnings(a: Side, b: Side, by_sample: bool, differences: list[Difference]) -> Iterator[str]:
+def _warnings(a: Side, b: Side, decided_by: Measure, differences: list[Difference]) -> Iterator[str]:
     for each in differences:
         if each.name in _NOT_COMPARABLE:
             yield f"The runs may not be comparable: {each.name} is {each.a} in A and {each.b} in B."
-    if by_sample:
+    if a.tokens and b.tokens and _differ(a.tokens, b.tokens):
+        yield (
+            f"Steps are not comparable ({a.tokens.value:,.0f} real tokens in A, {b.tokens.value:,.0f} in B): "
+            "time per token decides."
+        )
+    if decided_by == "per_sample":
         yield f"Steps are not comparable ({a.samples:.0f} samples in A, {b.samples:.0f} in B): time per sample decides."
     for path in sorted(set(filter(None, a.paths)).intersection(b.paths)):
         yield f"The same run is on both sides: {path}"

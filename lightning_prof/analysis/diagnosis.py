@@ -75,6 +75,8 @@ def _same_cause(one: Finding, other: Finding) -> bool:
         return False  # they share the fetch, and their rules split its time
     if {one.kind, other.kind} <= {"hot_line", "slowdown", "hotspot"} and one.stack and other.stack:
         return bool(set(one.stack[:1]) & set(other.stack) or set(other.stack[:1]) & set(one.stack))
+    if {one.kind, other.kind} == {"straggler", "communication"}:  # to wait for a late rank is no cost of talking
+        return any(each.kind == "communication" and each.effect in ("numerics", "trade-off") for each in (one, other))
     return bool(one.causes & other.causes)
 
 
@@ -89,8 +91,10 @@ def _precedence(finding: Finding, found: list[Finding]) -> int:
         return 1 if explains_most and finding.exceptional and not by_nature else 4
     if finding.kind == "slowdown":
         return 1 if explains_most else 4
-    if finding.kind == "hotspot":
+    if finding.kind in ("hotspot", "setting"):
         return 1
+    if finding.kind in ("compile", "communication"):  # compiling again, and a late rank, say more
+        return 4
     if finding.kind == "validation" and any(other.kind == "hot_line" for other in rivals):
         return 3  # mending the line gives nothing up
     return 5 if finding.kind == "device_idle" or finding.is_side_effect else 2

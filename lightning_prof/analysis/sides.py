@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_prof.actions import PHASES
-from lightning_prof.analysis import captures
+from lightning_prof.analysis import batches, captures
 from lightning_prof.analysis.account import phase_of_node
 from lightning_prof.analysis.intervals import Estimate
 from lightning_prof.analysis.job import Job
@@ -51,6 +51,8 @@ class SteadyRun:
             raise RunError(f"The steps of run {label} took no time that the clock could measure.")
         samples = steps.rows["samples"][rows]
         self.samples = float(np.average(samples, weights=weights)) * run.world_size if samples.min() > 0 else None
+        tokens = batches.tokens_of(run.lead, steps.loop)
+        self.tokens = tokens and Estimate(*(each * run.world_size for each in tokens.estimate))  # real ones, in a step
         loaders = job.settings.loaders.get(steps.loop, [])
         self.declared_samples = [(loader.batch_size or 0) * run.world_size for loader in loaders]
         by_phase = steps.rows.self_s(phase_of_node(run.lead), len(PHASES)).T
@@ -95,6 +97,8 @@ class Side:
         self.unsteady_s = self.working_s - statistics.fmean(run.step.value for run in self.runs)
         samples = [run.samples for run in self.runs if run.samples]
         self.samples = statistics.fmean(samples) if len(samples) == len(runs) else None
+        tokens = [run.tokens for run in self.runs if run.tokens]
+        self.tokens = Estimate.mean_of(tokens) if len(tokens) == len(runs) else None
         declared = self.runs[0].declared_samples
         self.declared_samples = declared if declared and all(declared) else None  # in a step, by each loader's setting
 

@@ -56,3 +56,12 @@ class Thresholds:
     tiny_operator_s: float = 40e-6
     # A rank on a CPU that is slower in all actions alike may only share its core for a while, until it has lost this.
     even_straggler_s: float = 30.0
+    # What a setting saves is estimated and not measured, so it must be more than other findings' savings.
+    setting_share: float = 0.18
+    # The arithmetic from which cuDNN's search for kernels is sure to be repaid.
+    cudnn_search_s: float = 120.0
+    # Compiling once, in seconds and as a share of the run.
+    compile_s: float = 5.0
+    compile_share: float = 0.40
+    # Ranks always wait for each other a little, and small models spend a third of their time so.
+    communication_share: float = 0.40

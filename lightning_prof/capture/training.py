@@ -1,8 +1,10 @@
-"""What captures need to know of the training that they run in."""
+"""What captures and probes need to know of the training that they run in."""
 
 from __future__ import annotations
 
 import torch
+
+from lightning_prof.probes.probe import Look
 
 
 class Training:
@@ -11,6 +13,12 @@ class Training:
     def model(self) -> torch.nn.Module | None:
         """Whose names a trace gives to modules. With None, each outermost module names its own parts."""
         return None
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return []
+
+    def look_at_batches(self, look: Look) -> None:
+        """Show it the coming batches, before they are moved to the device, until it returns False."""
 
     def batches_per_update(self) -> int:
         return 1

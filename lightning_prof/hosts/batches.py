@@ -1,4 +1,4 @@
-"""How many samples a batch holds.
+"""How many samples a batch holds, and what it is made of.
 
 A batch can be any object of the user's: lazy, one that counts its reads, or one that loads on access. So none of its
 own code is run. Only what the built-in types store is looked at.
@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_prof.faults import Faults
+from lightning_prof.probes.probe import BatchPart, Look
 from lightning_prof.store.format import UNMEASURED
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 8
+_MOST_PARTS = 32  # of a batch, and of each container in it
+_LONGEST_KEY = 60
 # 0 without dimensions. `shape` builds an object, and with cold caches that took 2% of a trivial step.
 _length: Callable[[Tensor], int] = super(Tensor, Tensor).__len__
 
@@ -69,6 +73,53 @@ def _shape(item: Any) -> tuple[int, ...] | None:
         return tuple(vars(np.ndarray)["shape"].__get__(item))
     shape = inspect.getattr_static(item, "shape", None)
     return shape if type(shape) in (tuple, torch.Size) else None
+
+
+def show_batch(batch: object, look: Look, faults: Faults) -> bool:
+    """Whether `look` wants the next batch too."""
+    with faults.guard("Looking at batches"), torch._C.DisableTorchFunction():
+        return look(dict(itertools.islice(_parts(batch, "", _MAX_DEPTH), _MOST_PARTS)))
+    return False
+
+
+def _parts(item: Any, name: str, depth: int) -> Iterator[tuple[str, BatchPart]]:
+    kind = type(item)
+    if issubclass(kind, Tensor):
+        if not Tensor.is_nested.__get__(item):  # type: ignore[attr-defined]
+            is_plain = kind is Tensor and item.is_cpu and item.layout is torch.strided
+            dtype = str(Tensor.dtype.__get__(item)).removeprefix("torch.")  # type: ignore[attr-defined]
+            yield name or "batch", BatchPart(_shape(item) or (), dtype, item if is_plain else None)
+    elif issubclass(kind, np.ndarray):
+        dtype = vars(np.ndarray)["dtype"].__get__(item).name
+        yield name or "batch", BatchPart(_shape(item) or (), dtype, item if kind is np.ndarray else None)
+    elif depth:
+        for key, inner in itertools.islice(_members(item), _MOST_PARTS):
+            yield from _parts(inner, _name_of_member(name, key), depth - 1)
+
+
+def _members(item: Any) -> Iterable[tuple[object, object]]:
+    """A key of None adds nothing to the name."""
+    kind = type(item)
+    if issubclass(kind, dict):
+        return dict.items(item)
+    if issubclass(kind, list):
+        return enumerate(list.__iter__(item))
+    if issubclass(kind, tuple):
+        fields = inspect.getattr_static(kind, "_fields", None)
+        return zip(fields if type(fields) is tuple else itertools.count(), tuple.__iter__(item), strict=False)
+    attributes = own_attributes(item)
+    if issubclass(kind, Mapping):
+        return [(None, value) for value in attributes.values() if issubclass(type(value), dict)]
+    is_a_record = inspect.getattr_static(kind, "__dataclass_fields__", None) is not None
+    return [(key, value) for key, value in attributes.items() if is_a_record or issubclass(type(value), Tensor)]
+
+
+def _name_of_member(outer: str, key: object) -> str:
+    if key is None:
+        return outer
+    if type(key) is str:
+        return f"{outer}.{key[:_LONGEST_KEY]}" if outer else key[:_LONGEST_KEY]
+    return f"{outer or 'batch'}[{key if type(key) is int else '?'}]"
 
 
 def own_attributes(thing: object) -> dict[str, Any]:

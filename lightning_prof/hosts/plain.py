@@ -6,6 +6,7 @@ import contextlib
 import gc
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -13,11 +14,12 @@ import torch
 from torch.optim import optimizer as all_optimizers
 
 from lightning_prof import action_names
-from lightning_prof.hosts.batches import batch_size
+from lightning_prof.hosts.batches import batch_size, show_batch
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
 from lightning_prof.hosts.loaders import describe_loader
 from lightning_prof.patching import Function, Patches
+from lightning_prof.probes.probe import Look
 from lightning_prof.recording.session import Loop
 from lightning_prof.recording.span import Span
 from lightning_prof.stage.stage import Stage
@@ -45,6 +47,8 @@ class PlainHost(Host):
         self._is_stopped = False
         self._epochs = 0
         self._empty_passes = 0
+        self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
+        self._look: Look | None = None
 
     def prepare(self) -> str:
         return os.getcwd()
@@ -66,6 +70,12 @@ class PlainHost(Host):
 
     def is_last_report(self) -> bool:
         return not self._is_attached
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return list(self._optimizers.values())
+
+    def look_at_batches(self, look: Look) -> None:
+        self._look = look
 
     def stop_training(self) -> None:
         self._is_stopped = True
@@ -122,6 +132,8 @@ class PlainHost(Host):
                     except StopIteration:
                         return
                 session.samples = batch_size(batch, nominal_size)
+                if self._look is not None and not show_batch(batch, self._look, session.faults):
+                    self._look = None
                 self._body.enter_context(self._span(body))
                 yield batch
             finally:
@@ -161,6 +173,7 @@ class PlainHost(Host):
             with self._session.faults.guard("Finding the device"):
                 parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
                 self._stage.use_device(parameters[0].device)
+        self._optimizers[id(optimizer)] = optimizer
         self._updates.append(self._span(action_names.UPDATE))
         self._updates[-1].__enter__()
 

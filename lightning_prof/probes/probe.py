@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from lightning_prof.recording.observer import Observer
 from lightning_prof.recording.session import Session
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.state import State
+from lightning_prof.store.state import Settings, State
 
 P = TypeVar("P", bound="Probe")
+
+
+class BatchPart(NamedTuple):
+    """A tensor or an array of a batch."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    values: Any  # the thing itself, if it lies in the host's memory and reading it runs nothing of the user's
+
+
+Look = Callable[[dict[str, BatchPart]], bool]  # gets a batch's parts by name, and says whether it wants the next too
 
 
 class Surroundings(Protocol):
@@ -23,9 +34,15 @@ class Surroundings(Protocol):
     main_loop: str
     hang_after_s: float | None
     samples_lines: bool
+    settings: Settings
 
     def model(self) -> torch.nn.Module | None:
         """None if the host knows of none."""
+
+    def optimizers(self) -> list[torch.optim.Optimizer]: ...
+
+    def look_at_batches(self, look: Look) -> None:
+        """Only on the training thread. `look` gets the next batch, before it is moved to the device."""
 
     def save_soon(self) -> None:
         """Write the state without waiting for its turn."""

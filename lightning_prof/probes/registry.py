@@ -1,5 +1,6 @@
 """The probes that every stage runs."""
 
+from lightning_prof.probes.batches import BatchProbe
 from lightning_prof.probes.collector import CollectorProbe
 from lightning_prof.probes.compiles import CompileProbe
 from lightning_prof.probes.cuda import CudaProbe
@@ -7,6 +8,7 @@ from lightning_prof.probes.hooks import HookProbe
 from lightning_prof.probes.lines import LineProbe
 from lightning_prof.probes.machine import MachineProbe
 from lightning_prof.probes.memory import MemoryProbe
+from lightning_prof.probes.model import ModelProbe
 from lightning_prof.probes.probe import Probe
 from lightning_prof.probes.system import SystemProbe
 from lightning_prof.probes.watchdog import Watchdog
@@ -25,4 +27,6 @@ PROBES: list[type[Probe]] = [
     LineProbe,
     WorkerProbe,
     HookProbe,
+    BatchProbe,
+    ModelProbe,
 ]

@@ -54,9 +54,10 @@ def headline(comparison: Comparison) -> str:
 
 def sections(comparison: Comparison) -> list[Section]:
     """For text and HTML alike."""
+    measures = {"per step": comparison.per_step, "per sample": comparison.per_sample, "per token": comparison.per_token}
     totals = [
         [name, duration(each.a_s), duration(each.b_s), f"{each.change:+.1%}", f"{each.low:+.1%} to {each.high:+.1%}"]
-        for name, each in {"per step": comparison.per_step, "per sample": comparison.per_sample}.items()
+        for name, each in measures.items()
         if each is not None
     ]
     least_s = _SHOWN * max(comparison.per_step.a_s, comparison.per_step.b_s)

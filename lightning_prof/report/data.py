@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from lightning_prof.actions import WORKING_LOOPS
-from lightning_prof.analysis import account, batch_making, captures, lines, steps
+from lightning_prof.analysis import account, batch_making, batches, captures, lines, steps
 from lightning_prof.analysis.account import ActionRow
 from lightning_prof.analysis.batch_making import LoadingRow
+from lightning_prof.analysis.batches import BatchFigures
 from lightning_prof.analysis.diagnosis import diagnose
 from lightning_prof.analysis.job import Effect, Finding, Job
 from lightning_prof.analysis.lines import LineRow, Place
@@ -87,6 +88,7 @@ class Report(Struct, frozen=True, kw_only=True):
     actions: list[ActionRow]
     lines: list[LineRow]
     loading: list[LoadingRow]
+    batches: dict[str, BatchFigures]
     modules: list[ModuleTotals]
     captures: list[CaptureRow]
     ranks: list[RankRow]
@@ -132,6 +134,7 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         actions=account.actions(lead),
         lines=lines.rows(lead),
         loading=[row for each in batch_making.of_each_loop(Job(run, lead, limits)) for row in each.rows()],
+        batches=batches.figures(lead, step_figures),
         modules=captures.modules(run),
         captures=[
             CaptureRow(each.tool, each.rank, each.loop, each.start, each.steps, each.path, each.when)

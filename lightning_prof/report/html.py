@@ -68,6 +68,7 @@ def render(run: RunData, limits: Thresholds) -> str:
         phases=[(phase, s) for phase, s in sorted(report.phases.items(), key=lambda item: -item[1]) if s],
         actions=[{**to_plain(row), "short": parse(row.name).short} for row in actions],
         effects=text.EFFECTS,
+        batch=text.batch_text(report, run.main_loop),
         lines=[_line(row) for row in report.lines[:_MOST_ROWS]],
         loading=[_part_of_loading(row) for row in report.loading],
         modules=[to_plain(row) for row in report.modules[:_MOST_ROWS]],

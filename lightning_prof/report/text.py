@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from lightning_prof.analysis import account
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.units import duration, number, plural, size
+from lightning_prof.analysis.units import duration, listed, number, plural, size
 from lightning_prof.report import action_tree_text, capture_text, hardware_text, lines_text
 from lightning_prof.report.data import FindingRow, Report, all_notes, report_of
 from lightning_prof.report.layout import WIDTH, bar, clean, fit, paragraph, table
@@ -16,6 +16,7 @@ from lightning_prof.store.parts import RunData
 _SHORT_RUN = 4  # times the least saving
 _MOST_NOTES = 12
 _MOST_BESIDE = 20
+_MOST_TENSORS = 4
 EFFECTS = {
     "none": "Training stays the same.",
     "rounding": "Results may differ by rounding.",
@@ -35,7 +36,7 @@ def render(run: RunData, limits: Thresholds, extended: bool = True) -> str:
         _account(report),
         lines_text.top_lines(report.lines, report.wall_s),
         lines_text.loading(report.loading, run.main_loop, run.lead.count(run.main_loop), report.wall_s),
-        _steps(report),
+        _steps(report, run.main_loop),
         hardware_text.render(report),
         action_tree_text.render(run.lead, extended),
         _beside(report),
@@ -90,12 +91,14 @@ def _next_to_try(run: RunData, report: Report) -> str:
     loop = "" if run.main_loop == "train" else f', loop="{run.main_loop}"'
     if run.lead.state.lines is None:
         return "Lines were not sampled. Next, run it with lines=True, which is the default."
+    look = f'Capture("torch", start={start}, steps=3{loop}) shows which modules and operators are slow.'
+    if run.main_loop == "train" and run.lead.settings.strategy is not None:
+        tune = "Next, run `lightning-prof tune` on the script, which tries faster settings."
+        return tune if "modules" in report.checked else f"{tune} {look}"
     if "modules" not in report.checked:
-        return f'Next, add Capture("torch", start={start}, steps=3{loop}) to see which modules and operators are slow.'
-    ways = ["torch.compile", "a larger batch"]
-    if (report.settings.precision or "").startswith(("32", "64")):
-        ways.insert(0, 'precision="bf16-mixed"')
-    return f"Next, make the model's own arithmetic cheaper: try {', '.join(ways)}, and time each with `compare`."
+        return f"Next, {look}"
+    ways = "mixed precision, torch.compile or a larger batch"
+    return f"Next, make the model's own arithmetic cheaper: try {ways}, and time each with `compare`."
 
 
 def _why_no_steps(run: RunData, report: Report) -> str:
@@ -134,7 +137,19 @@ def _account(report: Report) -> Iterator[str]:
             yield f"  {phase:<14}{duration(seconds):>12}{share:>8.1%}  {bar(share, 60)}".rstrip()
 
 
-def _steps(report: Report) -> Iterator[str]:
+def batch_text(report: Report, loop: str) -> str:
+    batch = report.batches.get(loop)
+    if batch is None or not batch.tensors:
+        return ""
+    text = f"A batch: {listed([f'{each.name} {each.dtype}{each.shape}' for each in batch.tensors], _MOST_TENSORS)}"
+    if batch.tokens_per_s is not None:
+        text += f"; {number(batch.tokens_per_s)} real tokens/s"
+    if batch.padding_share:
+        text += f", {batch.padding_share:.0%} padding"
+    return text
+
+
+def _steps(report: Report, main_loop: str) -> Iterator[str]:
     loops = {loop: each for loop, each in report.steps.items() if each.count}
     rows = [
         [
@@ -156,6 +171,8 @@ def _steps(report: Report) -> Iterator[str]:
             yield f"  The {loop} figures come from a sample of 1 step in {each.one_in}; counts and totals are exact."
         if not each.steady and each.median_s is not None:
             yield f"  No {loop} step was steady, so those figures include warm-up and captured steps."
+    if batch := batch_text(report, main_loop):
+        yield from paragraph(batch, "  ", "    ")
     if system := report.system:
         used = f"  CPU {system.cpu_cores:.1f} cores, memory up to {size(system.peak_rss_bytes)}"
         if system.workers_peak_rss_bytes:

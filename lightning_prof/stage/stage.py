@@ -18,7 +18,7 @@ from lightning_prof.capture.scheduler import Scheduler
 from lightning_prof.capture.training import Training
 from lightning_prof.faults import Faults, describe, remember_signal_handlers
 from lightning_prof.probes import registry
-from lightning_prof.probes.probe import P, Probe
+from lightning_prof.probes.probe import Look, P, Probe
 from lightning_prof.recording import ranges
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.span import Clock
@@ -176,6 +176,12 @@ class Stage:
 
     def model(self) -> torch.nn.Module | None:
         return self._training.model()
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return self._training.optimizers()
+
+    def look_at_batches(self, look: Look) -> None:
+        self._training.look_at_batches(look)
 
     def save_soon(self) -> None:
         self.saver.save_soon()

@@ -60,6 +60,13 @@ class Settings(Struct, omit_defaults=True):
     loaders: dict[str, list[Loader]] = field(default_factory=dict)  # by loop
     batches_per_epoch: Number | UnsetType | None = UNSET  # None: endless, or not known
     val_check_batch: Number | UnsetType | None = UNSET
+    clips_gradients: bool = False
+    manual_optimization: bool = False
+    find_unused_parameters: bool = False
+    detect_anomaly: bool = False
+    deterministic: bool = False
+    tf32: bool = False  # for products of matrices
+    cudnn_benchmark: bool = False
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -314,6 +321,64 @@ class ForwardHooks(Struct, frozen=True):
     function: str = ""  # of that hook
 
 
+class BatchTensor(Struct, frozen=True):
+    name: str
+    shape: list[int]
+    dtype: str
+
+
+class TokenCount(NamedTuple):
+    """The main sequences of one sampled batch."""
+
+    step: int
+    rows: int
+    width: int
+    longest: int
+    tokens: int  # without padding
+
+
+class Batches(Struct, frozen=True):
+    """One loop's, from a few of them."""
+
+    tensors: list[BatchTensor]  # of the first
+    sampled: int = 1
+    other_shapes: int = 0  # batches that differ from the first in more than their first dimensions
+    counts: list[TokenCount] = field(default_factory=list)
+    padded: str = ""  # the tensor that shows the padding
+    has_mask: bool = False
+
+
+class Embedding(Struct, frozen=True):
+    """A table with dense gradients, whose weight no other module has."""
+
+    name: str
+    rows: int
+    width: int
+    touched_share: float | None  # of its rows had a gradient; None off the CPU, where asking would wait
+
+
+class OptimizerFacts(Struct, frozen=True):
+    name: str
+    could_fuse: bool  # it has a fused form for these parameters, and does not use it
+    has_state: bool
+    has_weight_decay: bool
+
+
+class ModelFacts(Struct, frozen=True):
+    """What a host without a model cannot know stays 0."""
+
+    parameters: dict[str, int]  # elements by dtype, frozen ones included
+    trained: int  # elements
+    trained_tensors: int
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
+    fast_types: list[str] | None = None  # of bf16, fp16 and tf32, those that the device has instructions for
+    layers: int = 0  # modules without children
+    convolution_parameters: int = 0  # in two dimensions
+    batch_norms: int = 0
+    embeddings: list[Embedding] = field(default_factory=list)  # the largest
+    without_gradient: int | None = None  # trained tensors after a step, at most; None if gradients were never seen
+
+
 class Process(Struct, kw_only=True):
     """What it takes to tell later whether a process is still there."""
 
@@ -363,3 +428,5 @@ class State(Process, kw_only=True):
     counted_lines: list[CountedLine] = field(default_factory=list)
     workers: Workers | None = None
     forward_hooks: ForwardHooks | None = None
+    batches: dict[str, Batches] = field(default_factory=dict)  # by loop
+    model: ModelFacts | None = None

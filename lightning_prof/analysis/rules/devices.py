@@ -10,8 +10,9 @@ import numpy as np
 from lightning_prof.actions import LOOPS
 from lightning_prof.analysis import lines
 from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.model_time import is_launch_bound
 from lightning_prof.analysis.units import duration, listed, plural
-from lightning_prof.store.state import Call, Cuda
+from lightning_prof.store.state import Call
 
 _MOST_STEPS = 0.8
 _LEAST_XLA_STEPS = 5
@@ -20,12 +21,6 @@ _LEAST_XLA_STEPS = 5
 def can_tell(job: Job) -> bool:
     state = job.part.state
     return bool(state.cuda and state.cuda.timed_steps) or state.rows.get("xla", 0) > _LEAST_XLA_STEPS
-
-
-def _launch_bound(device: Cuda) -> bool:
-    """The device has caught up at the end of nearly every forward and backward, so it is faster than the launches."""
-    compute = [each for each in device.actions.values() if each.phase in ("forward", "backward")]
-    return bool(compute) and all(each.drained >= _MOST_STEPS * each.stretches for each in compute)
 
 
 def cuda(job: Job) -> Iterator[Finding]:
@@ -38,7 +33,7 @@ def cuda(job: Job) -> Iterator[Finding]:
     scale = steps_s / device.wall_ns  # from the nanoseconds of the timed steps to the seconds of all
     idle_s = sum(each.idle_ns for each in by_action.values()) * scale
     name, worst = max(by_action.items(), key=lambda item: item[1].waited_ns)
-    if worst.syncs >= device.timed_steps / 2 and not _launch_bound(device):
+    if worst.syncs >= device.timed_steps / 2 and not is_launch_bound(device):
         # The wait itself is the device's work. What it costs is the idle time that a full queue would have hidden.
         saving_s = min(idle_s, worst.waited_ns * scale)
         if job.matters(saving_s, limits.host_sync_idle_share):
@@ -58,7 +53,7 @@ def cuda(job: Job) -> Iterator[Finding]:
         advice = f"Shorten that, or overlap it with the step. {job.python_capture()} shows what the host does."
         stack = job.blame_beside_model(job.tree.select(lambda node: node.name == name), worst.idle_ns * scale)
         yield Finding("device_idle", culprit, evidence, advice, idle_s, causes=frozenset([name]), stack=stack)
-    elif _launch_bound(device) and device.timed_steps >= limits.trend_steps and job.matters(steps_s):
+    elif is_launch_bound(device) and device.timed_steps >= limits.trend_steps and job.matters(steps_s):
         yield from _small_batches(job, steps_s)
 
 

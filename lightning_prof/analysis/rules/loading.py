@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lightning_prof.analysis import batch_making, lines
+from lightning_prof.analysis import batch_making, lines, model_time
 from lightning_prof.analysis.batch_making import BatchMaking
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.rules import loader_advice
@@ -94,7 +94,9 @@ def transfer(job: Job) -> Iterator[Finding]:
     nodes = tree.below(tree.select(lambda node: node.action.phase == "transfer" or node.phase == "transfer"))
     batches = sum(steps.count for steps in job.loops.values())
     seconds = job.cost_s(nodes)
-    if not batches or not job.matters(seconds) or seconds / batches < job.limits.min_per_batch_s:
+    if job.settings.device == "cuda" and job.tree.loader(job.run.main_loop).pin_memory is False:
+        seconds = max(seconds, model_time.steady_s(job, "transfer"))  # the device does nothing else meanwhile
+    if not nodes or not batches or not job.matters(seconds) or seconds / batches < job.limits.min_per_batch_s:
         return
     largest = tree.largest(nodes)
     culprit = tree.own_name(largest)

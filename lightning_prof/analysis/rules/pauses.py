@@ -1,9 +1,11 @@
-"""Garbage collection, and compiling again."""
+"""Garbage collection, and compiling."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
+
+import numpy as np
 
 from lightning_prof import action_names
 from lightning_prof.analysis import lines
@@ -11,6 +13,7 @@ from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.units import duration, listed, plural
 
 _WARM_UP_STEPS = 2  # an optimiser's state appears in the first step, and changes the graph of the second
+_STEPS_TO_COMPARE = 5
 
 
 def gc(job: Job) -> Iterator[Finding]:
@@ -47,6 +50,44 @@ def gc(job: Job) -> Iterator[Finding]:
     causes = job.causes([*nodes, around] if stacks else nodes)
     stack = lines.blame(stacks)
     yield Finding("gc", culprit, evidence, advice, seconds, causes=causes, stack=stack, is_side_effect=bool(stacks))
+
+
+def compiling(job: Job) -> Iterator[Finding]:
+    """Compiling once is wanted, and matters only if the run is too short for it. On XLA there is no choice."""
+    steps = job.main_steps
+    seconds = job.tree.self_s(job.tree.select(lambda node: node.phase == "compile"))
+    if steps is None or job.settings.device == "xla" or not steps.steady.any():
+        return
+    if seconds < job.limits.compile_s or seconds < job.limits.compile_share * job.wall_s:
+        return
+    first = next((event.step for event in job.part.state.compiles.events if event.loop == steps.loop), 0)
+    is_before = steps.index < first
+    is_plain = steps.time_in(job.tree.select(lambda node: node.phase == "compile")) == 0
+    after_s = steps.wall_s[steps.steady & is_plain & ~is_before]
+    before_s = steps.wall_s[steps.steady & is_before]
+    if not len(after_s):
+        return
+    step_s = float(np.median(after_s))
+    evidence = f"torch.compile takes {job.share(seconds)}, and a step then takes {duration(step_s)}. "
+    if len(before_s) < _STEPS_TO_COMPARE:
+        gain_s = step_s
+        evidence += f"Even if it has halved the step, it pays back only at step {seconds / gain_s:,.0f}"
+    elif (gain_s := float(np.median(before_s)) - step_s) > 0:
+        evidence += (
+            f"That is {duration(gain_s)} less than before, so it pays back at step {first + seconds / gain_s:,.0f}"
+        )
+    else:
+        evidence += "That is no less than before, so it never pays back"
+    saving_s = seconds - max(0.0, gain_s) * (steps.count - first)
+    if saving_s < job.limits.min_saving_s:
+        return
+    advice = (
+        "Leave torch.compile out of runs of this length. If you start the job often, set TORCHINDUCTOR_CACHE_DIR to "
+        "a folder that lasts, so that later runs find much of the work done."
+    )
+    evidence += f"; this run has {steps.count:,}."
+    causes = frozenset([action_names.COMPILE])
+    yield Finding("compile", "torch.compile", evidence, advice, saving_s, causes=causes, effect="rounding")
 
 
 def recompile(job: Job) -> Iterator[Finding]:

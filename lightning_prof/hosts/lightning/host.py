@@ -11,6 +11,7 @@ import torch
 from lightning_prof import action_names
 from lightning_prof.actions import Role
 from lightning_prof.analysis.units import listed
+from lightning_prof.hosts.batches import show_batch
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
 from lightning_prof.hosts.lightning import private_names as names
@@ -18,7 +19,8 @@ from lightning_prof.hosts.lightning import settings
 from lightning_prof.hosts.lightning.loops import Loops
 from lightning_prof.hosts.lightning.packages import CSV_LOGGERS, TENSORBOARD_LOGGERS, package_of
 from lightning_prof.hosts.timed_calls import timed_as
-from lightning_prof.patching import Function
+from lightning_prof.patching import Function, Patches
+from lightning_prof.probes.probe import Look
 from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.stage import Stage
 
@@ -36,6 +38,7 @@ class LightningHost(Host):
         self._trainer = trainer
         self._loops: Loops | None = None
         self._is_tearing_down = False
+        self._looking = Patches()
         # The one that this Trainer's own profilers report to, so that users' log settings keep their effect.
         self.report_logger = f"{package_of(trainer).__name__}.profilers.profiler"
 
@@ -55,6 +58,7 @@ class LightningHost(Host):
         self._end_stage = end_stage
         self._internals = internals = names.Internals(self._trainer)
         stage.on_unhook(internals.patches.remove)
+        stage.on_unhook(self._looking.remove)
         if missing := internals.missing():
             stage.faults.warn(f"This Lightning has no {listed(missing)}, so the account may lack steps or settings.")
         internals.patch(names.RUN_STAGE, self._around_stage)
@@ -84,6 +88,25 @@ class LightningHost(Host):
     def model(self) -> torch.nn.Module | None:
         model: torch.nn.Module = self._trainer.lightning_module
         return model
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return list(self._trainer.optimizers) if self._trainer.state.fn == "fit" else []
+
+    def look_at_batches(self, look: Look) -> None:
+        """The patch is there only while a batch is wanted, so other steps do not pay for it."""
+        session = self._stage.session
+
+        def around(to_device: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                is_the_loops = args and session.step is not None and session.on_training_thread()
+                if is_the_loops and not show_batch(args[0], look, session.faults):
+                    self._looking.remove()
+                return to_device(*args, **kwargs)
+
+            return call
+
+        self._looking.remove()
+        self._looking.method(self._trainer.strategy, "batch_to_device", around)
 
     def batches_per_update(self) -> int:
         return int(min(self._trainer.accumulate_grad_batches, self._trainer.num_training_batches))
@@ -125,6 +148,7 @@ class LightningHost(Host):
         if self._stage.world_size > 1:
             self._internals.patch(names.BUFFER_SYNC, timed_as(session, action_names.communication("buffer_sync")))
             time_gradient_wait(session, self._internals.patches)
+        settings.add_model(self._stage.settings, self._trainer)
         self._stage.use_device(strategy.root_device)
 
     def _around_stage(self, run_stage: Function) -> Function:

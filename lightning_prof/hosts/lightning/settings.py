@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_prof.hosts.lightning import private_names as names
 from lightning_prof.hosts.lightning.packages import CHECKPOINTS
@@ -28,6 +29,14 @@ def add_trainer(settings: Settings, trainer: Any, internals: names.Internals) ->
     settings.check_val_every_n_epoch = _number(trainer.check_val_every_n_epoch)
     settings.limit_val_batches = _number_or_text(trainer.limit_val_batches)
     settings.reload_dataloaders_every_n_epochs = _number(trainer.reload_dataloaders_every_n_epochs)
+
+
+def add_model(settings: Settings, trainer: Any) -> None:
+    """Once the strategy has set it up."""
+    wrapper = trainer.strategy.model
+    settings.clips_gradients = bool(trainer.gradient_clip_val)
+    settings.manual_optimization = not trainer.lightning_module.automatic_optimization
+    settings.find_unused_parameters = isinstance(wrapper, DistributedDataParallel) and wrapper.find_unused_parameters
 
 
 def add_schedule(settings: Settings, trainer: Any) -> None:
