@@ -25,7 +25,8 @@ MAY_IMPORT = {
     "probes": [*NAMES, *PLUMBING, "store", "recording"],
     "capture": [*NAMES, *PLUMBING, "store", "recording", "probes"],
     "stage": [*READING, *PLUMBING, "recording", "probes", "capture"],
-    "hosts": [*READING, *PLUMBING, "recording", "probes", "capture", "stage"],
+    "tuning": [*READING, *PLUMBING, "probes", "capture"],
+    "hosts": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "tuning"],
     "profilers": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "hosts"],
     "callback": ["faults", "capture", "stage", "hosts", "profilers"],
 }

@@ -7,7 +7,7 @@ import os
 import weakref
 from typing import Any
 
-from lightning_prof.capture import parsing
+from lightning_prof.capture import parsing, plain_data
 from lightning_prof.capture.spec import Capture, CaptureError
 from lightning_prof.store.folder import Folder
 
@@ -58,7 +58,7 @@ class ConfigFile:
         file = Folder.at(self.path)
         if file.is_local and os.path.exists(file.path) and not os.path.isfile(file.path):
             raise OSError("it is not a regular file")
-        return file.parent.read(file.name, parsing.MAX_BYTES + 1)
+        return file.parent.read(file.name, plain_data.MAX_BYTES + 1)
 
 
 def files_named_by_variable() -> list[ConfigFile]:

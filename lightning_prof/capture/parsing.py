@@ -1,9 +1,8 @@
-"""Read captures from a YAML or JSON file, as people save them. Nothing in a file is ever run, or used as a path."""
+"""Captures in a YAML or JSON file."""
 
 from __future__ import annotations
 
 import dataclasses
-import decimal
 import json
 import re
 from collections.abc import Iterable
@@ -11,41 +10,18 @@ from typing import Any
 
 import yaml
 
-from lightning_prof.capture import spec
+from lightning_prof.capture import plain_data, spec
+from lightning_prof.capture.plain_data import AtLine, entries_of, is_nothing, value_of
 from lightning_prof.capture.spec import Capture, CaptureError
 
-MAX_BYTES = 64 * 1024
-MAX_DEPTH = 8
 MAX_CAPTURES = 100
-_BOOLEANS = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(("false", "no", "off", "0"), False)}
-_NOTHING = ("", "~", "null", "none")
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
 _FIELDS: dict[str, Any] = {name: kind for name, (kind, _) in spec.NUMBERS.items()}
 _FIELDS |= {"tool": str, "loop": str, "when": str, "stop_after": bool, "ranks": list, "options": dict}
 
 
-class _AtLine(Exception):
-    def __init__(self, marked: Any, problem: object) -> None:
-        super().__init__(f"line {marked.start_mark.line + 1}: {problem}")
-
-
 def parse(data: bytes, source: str) -> list[Capture] | None:
     """The captures of a file, or None if it is blank. Raises CaptureError with the file, the line and the cause."""
-    if len(data) > MAX_BYTES:
-        raise CaptureError(f"{source} is larger than the limit of {MAX_BYTES // 1024} KiB.")
-    try:
-        text = _decode(data)
-        _check_shape(text)
-        # BaseLoader leaves every value as text, and what it means follows from its field.
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
-        return None if root is None else _captures(root)
-    except _AtLine as error:
-        raise CaptureError(f"{source}, {error}") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise CaptureError(f"{source}, line {line}: not valid YAML or JSON: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise CaptureError(f"{source} cannot be read as text: {' '.join(str(error).split())}") from None
+    return plain_data.read(data, source, _captures)
 
 
 def to_json(captures: Iterable[Capture]) -> bytes:
@@ -53,99 +29,30 @@ def to_json(captures: Iterable[Capture]) -> bytes:
     return json.dumps({"captures": [dataclasses.asdict(capture) for capture in captures]}).encode()
 
 
-def _decode(data: bytes) -> str:
-    text = data.decode(json.detect_encoding(data), errors="backslashreplace")
-    # All that counts is ASCII, so bytes of another code page are in some comment, or are its no-break space.
-    text = re.sub(r"[\x80-\xa0]|\\xa0", " ", text).rstrip("\x1a")
-    if re.match(r"(\s*//.*\n)*\s*[{\[]", text):  # JSON, where people indent with tabs and add lines of comment
-        return re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
-    # In YAML only an indenting tab is ambiguous, and is left to be refused.
-    return re.sub(r"(?m)(?<=\S)[ \t]+|^[ \t]+(?=\r?$)", lambda blanks: " " * len(blanks[0]), text)
-
-
-def _check_shape(text: str) -> None:
-    depth = 0
-    for event in yaml.parse(text, Loader=yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise _AtLine(event, f"nested deeper than the limit of {MAX_DEPTH} levels.")
-        if (tag := getattr(event, "tag", None)) and not re.fullmatch(r"tag:yaml.org,2002:[a-z]+", tag):
-            raise _AtLine(event, f"the tag {tag!r:.80} is not allowed: the file holds plain data.")
-
-
-def _is_nothing(node: Any) -> bool:
-    return isinstance(node, yaml.ScalarNode) and node.value.strip().lower() in _NOTHING
-
-
-def _entries(node: Any, known: Any, what: str) -> dict[str, Any]:
-    """A mapping's values by their keys, without the empty ones."""
-    if not isinstance(node, yaml.MappingNode):
-        raise _AtLine(node, f"expected lines of the form `name: value`, each a {what}.")
-    entries = {}
-    for key, value in node.value:
-        name = re.sub(r"[- ]", "_", key.value.strip().lower()) if isinstance(key, yaml.ScalarNode) else "?"
-        if name not in known:
-            raise _AtLine(key, spec.unknown(what, name, known))
-        if name in entries:
-            raise _AtLine(key, f"{name} is given twice.")
-        entries[name] = value
-    return {name: value for name, value in entries.items() if not _is_nothing(value)}
-
-
 def _captures(root: Any) -> list[Capture]:
     listed = root
-    if not isinstance(root, yaml.SequenceNode) and not _is_nothing(root):
-        listed = _entries(root, ["captures"], "key").get("captures")
+    if not isinstance(root, yaml.SequenceNode) and not is_nothing(root):
+        listed = entries_of(root, ["captures"], "key").get("captures")
     if listed is None:
         return []
     items = listed.value if isinstance(listed, yaml.SequenceNode) else [listed]
     if len(items) > MAX_CAPTURES:
-        raise _AtLine(listed, f"more than the limit of {MAX_CAPTURES} captures.")
-    return [_capture(item) for item in items if not _is_nothing(item)]
+        raise AtLine(listed, f"more than the limit of {MAX_CAPTURES} captures.")
+    return [_capture(item) for item in items if not is_nothing(item)]
 
 
 def _capture(node: Any) -> Capture:
-    entries = _entries(node, _FIELDS, "Capture field")
+    entries = entries_of(node, _FIELDS, "Capture field")
     if "tool" not in entries:
-        raise _AtLine(node, f"a capture needs a tool: {', '.join(spec.PLAIN_OPTIONS)}.")
-    fields = {name: _value(name, value, _FIELDS[name]) for name, value in entries.items() if name != "options"}
+        raise AtLine(node, f"a capture needs a tool: {', '.join(spec.PLAIN_OPTIONS)}.")
+    fields = {name: value_of(name, value, _FIELDS[name]) for name, value in entries.items() if name != "options"}
     if "options" in entries and (kinds := spec.PLAIN_OPTIONS.get(fields["tool"])) is not None:
-        options = _entries(entries["options"], kinds, f"option of the {fields['tool']} tool")
-        fields["options"] = {name: _value(name, value, kinds[name]) for name, value in options.items()}
+        options = entries_of(entries["options"], kinds, f"option of the {fields['tool']} tool")
+        fields["options"] = {name: value_of(name, value, kinds[name]) for name, value in options.items()}
     try:
         return Capture(**fields)
     except CaptureError as error:
         for name, value in entries.items():  # the line of the field that the message begins with
             if re.match(rf"(Unknown (value of )?|Each of )?{name}\b", str(error)):
-                raise _AtLine(value, error) from None
-        raise _AtLine(node, error) from None
-
-
-def _value(name: str, node: Any, kind: Any) -> Any:
-    if kind is list and isinstance(node, yaml.SequenceNode):
-        return [_value(name, item, int if name == "ranks" else str) for item in node.value]
-    if not isinstance(node, yaml.ScalarNode):
-        raise _AtLine(node, f"{name} must be a single value.")
-    try:
-        return from_text(name, node.value, kind)
-    except CaptureError as error:
-        raise _AtLine(node, error) from None
-
-
-def from_text(name: str, text: str, kind: Any) -> Any:
-    """A field's or an option's value, from a file or from the command line."""
-    text = text.strip().lower()
-    if kind is list:
-        return [from_text(name, item, int if name == "ranks" else str) for item in text.replace(",", " ").split()]
-    if kind is bool:
-        if text not in _BOOLEANS:
-            raise CaptureError(f"{name} must be true or false; it is {text!r:.60}.")
-        return _BOOLEANS[text]
-    if kind not in (int, float):
-        return text
-    if len(text) > 40 or not _NUMBER.fullmatch(text) or (kind is int and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text)):
-        raise CaptureError(f"{name} must be a plain number, with no unit or thousands separator; it is {text!r:.60}.")
-    number = decimal.Decimal(text)
-    if kind is int and number != number.to_integral_value():
-        raise CaptureError(f"{name} must be a whole number; it is {text}.")
-    return kind(number)
+                raise AtLine(value, error) from None
+        raise AtLine(node, error) from None

@@ -7,7 +7,7 @@ import functools
 import time
 from collections.abc import Callable
 
-from lightning_prof.capture import parsing
+from lightning_prof.capture import parsing, plain_data
 from lightning_prof.capture.scheduler import Scheduler
 from lightning_prof.capture.spec import Capture, CaptureError
 from lightning_prof.capture.tools.tool import Unavailable
@@ -78,7 +78,7 @@ class Requests:
 
     def _take(self, name: str) -> None:
         try:
-            content = self._mailbox.read(name, parsing.MAX_BYTES + 1)
+            content = self._mailbox.read(name, plain_data.MAX_BYTES + 1)
         except Exception:  # withdrawn just now, or the store did not answer: the next poll tells which
             return
         self._seen.add(name)

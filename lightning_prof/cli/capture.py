@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from lightning_prof.actions import WORKING_LOOPS
 from lightning_prof.analysis.units import listed
-from lightning_prof.capture import parsing, spec
+from lightning_prof.capture import parsing, plain_data, spec
 from lightning_prof.capture.spec import Capture
 from lightning_prof.cli import opening, terminal
 from lightning_prof.report import capture_text, data
@@ -83,7 +83,7 @@ def _capture(arguments: argparse.Namespace, run: Run) -> Capture:
     for name, text in arguments.option:
         if name not in kinds:
             raise spec.unknown(f"option of the {tool} tool", name, kinds)
-        options[name] = parsing.from_text(name, text, kinds[name])
+        options[name] = plain_data.from_text(name, text, kinds[name])
     steps = 3 if arguments.steps is None and arguments.duration_s is None else arguments.steps
     loop = arguments.loop or (run.main_loop if run.main_loop in WORKING_LOOPS else "train")
     capture = Capture(

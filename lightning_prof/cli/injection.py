@@ -1,8 +1,9 @@
-"""Inside a script under `lightning-prof run`: give each Trainer a profiler. It imports nothing until there is one."""
+"""Inside a script under `lightning-prof run` or `tune`: hook each Trainer. It imports nothing until there is one."""
 
 from __future__ import annotations
 
 import atexit
+import functools
 import importlib.util
 import os
 import sys
@@ -12,13 +13,17 @@ from typing import Any
 
 SETTINGS = "LIGHTNING_PROF_RUN"
 LAUNCHED_PID = "LIGHTNING_PROF_RUN_PID"
+APPLY = "LIGHTNING_PROF_APPLY"
+_TRIAL = "LIGHTNING_PROF_TRIAL"  # `tuning.processes.ORDER`, which is slow to import
 _RUNS_A_STAGE = "_run"  # private to Lightning, and here because its table of such names imports torch
 _TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
 
 
 def install() -> None:
-    if SETTINGS in os.environ:
-        sys.meta_path.insert(0, _Finder())
+    if _TRIAL in os.environ:
+        sys.meta_path.insert(0, _Finder(_extend_for_a_trial))
+    elif SETTINGS in os.environ:
+        sys.meta_path.insert(0, _Finder(_extend))
         if os.environ.get(LAUNCHED_PID) == str(os.getpid()):
             atexit.register(_say_nothing_was_profiled)
 
@@ -35,7 +40,8 @@ def _say_nothing_was_profiled() -> None:
 class _Finder:
     """Lets the usual finders load a Trainer's module, and then adds to its class."""
 
-    def __init__(self) -> None:
+    def __init__(self, extend: Callable[[Any], None]) -> None:
+        self._extend = extend
         self._waiting_for = set(_TRAINERS)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -48,7 +54,7 @@ class _Finder:
 
             def execute_and_extend(module: Any) -> None:
                 execute(module)
-                _extend(module.Trainer)
+                self._extend(module.Trainer)
 
             spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
         return spec
@@ -62,6 +68,47 @@ def _extend(trainer_class: Any) -> None:
     # A copy of a Trainer, as in a spawned process, comes without our profiler and without a call of __init__.
     if hasattr(trainer_class, _RUNS_A_STAGE):
         for_good.function(trainer_class, _RUNS_A_STAGE, _equipping_before)
+    if APPLY in os.environ:
+        for_good.function(trainer_class, _RUNS_A_STAGE, _with_settings)
+
+
+def _extend_for_a_trial(trainer_class: Any) -> None:
+    from lightning_prof.patching import Patches
+    from lightning_prof.tuning import processes
+
+    processes.begin_trial()
+    for_good = Patches()
+    for_good.function(trainer_class, "__init__", _silencing_after)
+    for_good.function(trainer_class, _RUNS_A_STAGE, _as_a_trial)
+
+
+def _with_settings(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        from lightning_prof.cli import changing
+
+        run = functools.partial(method, trainer, model, *args, **kwargs)
+        return changing.run_with(os.environ[APPLY], trainer, model, run)
+
+    return call
+
+
+def _as_a_trial(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        from lightning_prof.cli import changing
+
+        return changing.run_in_trial(trainer, model, functools.partial(method, trainer, model, *args, **kwargs))
+
+    return call
+
+
+def _silencing_after(method: Callable[..., None]) -> Callable[..., None]:
+    def call(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        from lightning_prof.cli import changing
+
+        method(trainer, *args, **kwargs)
+        changing.silence_trainer(trainer)
+
+    return call
 
 
 def _equipping_after(method: Callable[..., None]) -> Callable[..., None]:

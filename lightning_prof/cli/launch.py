@@ -14,19 +14,31 @@ from pathlib import Path
 
 from lightning_prof.capture import config
 from lightning_prof.capture.spec import positive_seconds
-from lightning_prof.cli.injection import LAUNCHED_PID, SETTINGS
+from lightning_prof.cli import terminal
+from lightning_prof.cli.injection import APPLY, LAUNCHED_PID, SETTINGS
 
 
-def main(arguments: argparse.Namespace) -> None:
-    command = arguments.script
+def command_of(arguments: argparse.Namespace) -> list[str]:
+    """What follows `python`."""
+    command: list[str] = arguments.script
     if arguments.module:
         command = ["-m", *arguments.module, *command]
     elif command[:1] == ["--"]:
         command = command[1:]
     if not command:
-        raise ValueError("Name a script, or a module with -m: lightning-prof run train.py ARGS")
+        raise ValueError(f"Name a script, or a module with -m: lightning-prof {arguments.command} train.py ARGS")
     if not arguments.module and not os.path.exists(command[0]):
         raise ValueError(f"The script {command[0]} does not exist.")
+    return command
+
+
+def hooked_environment() -> dict[str, str]:
+    startup = str(Path(__file__).parent / "startup")
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))}
+
+
+def main(arguments: argparse.Namespace) -> None:
+    command = command_of(arguments)
     settings: dict[str, object] = {}
     if arguments.dir:
         settings["dirpath"] = _absolute(arguments.dir)
@@ -34,15 +46,26 @@ def main(arguments: argparse.Namespace) -> None:
         settings["hang_after_s"] = positive_seconds("--hang-after-s", arguments.hang_after_s)
     if arguments.no_lines:
         settings["lines"] = False
-    environment = {**os.environ, SETTINGS: json.dumps(settings), LAUNCHED_PID: str(os.getpid())}
+    environment = {**hooked_environment(), SETTINGS: json.dumps(settings), LAUNCHED_PID: str(os.getpid())}
     if path := arguments.config or os.environ.get(config.VARIABLE):
         # A bad file is refused here. Once the job has begun, it costs only a warning.
         environment[config.VARIABLE] = environment[config.CHECKED_VARIABLE] = config.ConfigFile(path).path
-    startup = str(Path(__file__).parent / "startup")
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+    if arguments.apply is not None:
+        environment[APPLY] = _to_apply(arguments.apply)
     if sys.platform == "win32":  # where exec starts another process and returns at once
         raise SystemExit(subprocess.call([sys.executable, *command], env=environment))
     os.execve(sys.executable, [sys.executable, *command], environment)
+
+
+def _to_apply(path: str) -> str:
+    from lightning_prof.tuning import options as settings_file
+
+    options = settings_file.read(path)
+    if options:
+        terminal.say(f"lightning-prof: Applying {path} to the fit: {options}.")
+    else:
+        terminal.say(f"lightning-prof: {path} has no settings, so the script runs as it is.")
+    return json.dumps(options.given())
 
 
 def _absolute(path: str) -> str:

@@ -16,6 +16,7 @@ REGRESSION = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 _MODULE_OF_COMMAND = {"run": "launch"}
+_SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _PATH = "a run folder, or a folder with runs below it; any fsspec URL"
 
 
@@ -50,6 +51,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,6}\.?\d*|\.\d+) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _SECONDS_IN or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is no length of time; write it as in 90s, 5m or 1h")
+    return float(match[1]) * _SECONDS_IN[match[2]]
+
+
 def _setting(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -72,8 +80,23 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--config", metavar="FILE", help="a YAML or JSON file of captures")
     run.add_argument("--hang-after-s", type=float, metavar="SECONDS", help="when to take a standstill for a hang")
     run.add_argument("--no-lines", action="store_true", help="turn off the line sampler")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as in python -m")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+    run.add_argument("--apply", metavar="FILE", help="train with the settings that tune wrote to this file")
+
+    tune = commands.add_parser("tune", help="find faster settings for a script, by short trials", allow_abbrev=False)
+    tune.add_argument("--budget", type=_seconds, default="5m", help="how long to try, as in 90s (default: %(default)s)")
+    tune.add_argument("--out", default="tuned.yaml", metavar="FILE", help="for run --apply (default: %(default)s)")
+    tune.add_argument(
+        "--effect",
+        choices=("none", "rounding", "numerics"),
+        default="numerics",
+        help="the most that a change may do to training (default: %(default)s, which allows mixed precision)",
+    )
+    tune.add_argument("--json", action="store_true", help="JSON on standard output")
+    for command in (run, tune):
+        command.add_argument(
+            "-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as in python -m"
+        )
+        command.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 
     report = commands.add_parser("report", help="the report of a run that is running, done or dead")
     report.add_argument("path", help=_PATH)

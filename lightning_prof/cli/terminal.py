@@ -12,10 +12,11 @@ from lightning_prof import logs
 from lightning_prof.report.layout import clean
 
 _HEADINGS = ".*Profiler Report|Where the|Steady|Actions|Phases|Ranks|XLA|A step on|Capture:|Beside|What diff|Findings"
+_HEADINGS += "|Trials|Lines to paste|Or leave|Effect on training"
 _STYLES = {
     rf"(?m)^(?:{_HEADINGS}).*$": "bold",
-    r"(?m)^\d+\. .*$|^B is slower": "yellow",
-    r"Saves\s+about[\s\w.]+?of[\s\w.]+?(?:s|min)\.|Nothing stands out\.|^B is faster": "green",
+    r"(?m)^\d+\. .*$|^B is slower|THIS CHANGES THE NUMERICS": "yellow",
+    r"Saves\s+about[\s\w.]+?of[\s\w.]+?(?:s|min)\.|Nothing stands out\.|^B is faster|^Tuned: \S+": "green",
     r"[█▏▎▍▌▋▊▉]+": "blue",
     r"(?m)^(?:Note|Run|Warning): ": "dim",
 }

@@ -81,6 +81,12 @@ EXPECTED = (
     *(name for _, loop in EVALUATION_LOOPS for name in loop),
 )
 
+# Only for `tune` and `run --apply`.
+STRATEGY_SETUP = Name("trainer.strategy", "setup")
+DETECT_ANOMALY = Name("trainer", "_detect_anomaly")
+ROOT_DIR = Name("trainer", "_default_root_dir")
+DDP_ARGUMENTS = Name("trainer.strategy", "_ddp_kwargs")
+
 # Not every Trainer has these.
 SIGTERM_BROADCAST = Name(_EPOCH, "_broadcast_sigterm_tensor")  # from Lightning 2.5.2
 VALIDATES_EVERY_S = Name("trainer", "_val_check_time_interval")  # from Lightning 2.6
@@ -89,6 +95,7 @@ BUFFER_SYNC = Name("trainer.strategy.model", "_sync_module_buffers")  # DDP's, i
 
 # And these are not reached from the Trainer.
 TUNER_EXIT = "_TunerExitException"
+ENDS_THE_FIT = "_early_exit"  # of the Tuner's callbacks
 MODULE_OF_PROFILER = "_lightning_module"
 TRAINER_OF_MODULE = "_trainer"
 SAVES_EVERY_STEPS = "_every_n_train_steps"

@@ -42,6 +42,7 @@ def add_model(settings: Settings, trainer: Any) -> None:
 def add_schedule(settings: Settings, trainer: Any) -> None:
     """What Lightning works out once it has the training loader."""
     if trainer.state.fn == "fit":
+        settings.accumulate_grad_batches = _number(trainer.accumulate_grad_batches)
         settings.batches_per_epoch = _number(trainer.num_training_batches)
         settings.val_check_batch = _number(getattr(trainer, "val_check_batch", None))
 

@@ -1,0 +1,61 @@
+"""Inside a script under `tune` or `run --apply`: run a Trainer's stage as a trial, or with other settings."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+from lightning_prof import faults
+from lightning_prof.callback import ProfilerCallback
+from lightning_prof.cli import terminal
+from lightning_prof.cli.main import BAD_INPUT
+from lightning_prof.hosts.lightning import silence
+from lightning_prof.hosts.lightning.controls import TrainerControls, is_a_real_fit
+from lightning_prof.profilers.simple import SimpleProfiler
+from lightning_prof.tuning.options import Options
+from lightning_prof.tuning.processes import order_of_this_process
+
+_APPLIED_TO = "LIGHTNING_PROF_APPLIED_TO"  # in the environment, where the children of a later fit see it too
+
+
+def silence_trainer(trainer: Any) -> None:
+    silence.silence_loggers(trainer, order_of_this_process().folder)
+
+
+def run_in_trial(trainer: Any, model: torch.nn.Module, run: Callable[[], Any]) -> Any:
+    from lightning_prof.hosts.lightning.trial import run_fit
+
+    silence_trainer(trainer)
+    trainer.profiler = SimpleProfiler(save=False, hang_after_s=None)
+    for callback in trainer.callbacks:
+        if isinstance(callback, ProfilerCallback):
+            silence.silence_callback(trainer, callback)
+    if not is_a_real_fit(trainer):
+        return run()
+    run_fit(trainer, model, order_of_this_process(), run)
+
+
+def run_with(settings: str, trainer: Any, model: torch.nn.Module, run: Callable[[], Any]) -> Any:
+    """The settings were found for the first fit, so a later one gets them only if its model is of the same class."""
+    name = type(model).__name__
+    if not is_a_real_fit(trainer) or os.environ.get(_APPLIED_TO, name) != name:
+        return run()
+    options = msgspec.json.decode(settings, type=Options)
+    is_first = _APPLIED_TO not in os.environ
+
+    def on_misfit(reason: str) -> None:
+        if not is_first or controls.has_trained:
+            faults.warn(f"{reason} Training goes on without it.")
+            return
+        terminal.say(f"lightning-prof: {reason} Take it out of the file that --apply names, or tune again.")
+        raise SystemExit(BAD_INPUT)
+
+    controls = TrainerControls(trainer, model, options, on_misfit)
+    with controls.applied():
+        controls.at_end(functools.partial(os.environ.setdefault, _APPLIED_TO, name))
+        return run()

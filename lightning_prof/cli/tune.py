@@ -1,0 +1,119 @@
+"""`lightning-prof tune`: find faster settings for a script by trial."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from lightning_prof.analysis.units import duration
+from lightning_prof.capture import config
+from lightning_prof.cli import injection, launch, terminal
+from lightning_prof.tuning import options as settings_file
+from lightning_prof.tuning import processes, text
+from lightning_prof.tuning.options import Options
+from lightning_prof.tuning.records import Failure, Outcome
+from lightning_prof.tuning.result import Result, result_of
+from lightning_prof.tuning.search import BASELINE, Search
+
+_MEASURING_SHARE = 1 / 40  # of the budget for each run: starting the script takes about as long again
+_LEAST_MEASURING_S = 0.3
+_MOST_MEASURING_S = 30
+
+
+def main(arguments: argparse.Namespace) -> None:
+    command = launch.command_of(arguments)
+    _check_destination(arguments.out)
+    terminal.say(
+        f"lightning-prof: Tuning for up to {duration(arguments.budget)}. Each trial starts the script anew, so its "
+        "own code before fit runs each time.\nNo trial writes a checkpoint or logs to a logger. "
+        "Ctrl-C gives the results so far."
+    )
+    environment = launch.hooked_environment()
+    for variable in (config.VARIABLE, injection.SETTINGS, injection.APPLY):
+        environment.pop(variable, None)
+    measure_s = min(max(arguments.budget * _MEASURING_SHARE, _LEAST_MEASURING_S), _MOST_MEASURING_S)
+    interrupted = False
+    with _signals_as_interrupts(), terminal.working("Starting the script") as tell:
+        run = _Progress(functools.partial(processes.run_trial, command, environment, measure_s), tell, arguments.budget)
+        search = Search(run, arguments.budget, arguments.effect, time.monotonic)
+        try:
+            search.carry_out()
+        except KeyboardInterrupt:
+            if not search.evidence.of(BASELINE):
+                raise
+            interrupted = True
+    result = result_of(search, interrupted)
+    try:
+        if result.settings or not interrupted:  # else an earlier search's file is worth more
+            settings_file.write(arguments.out, Options(**result.settings), _remarks(result))
+    finally:
+        if arguments.json:
+            print(json.dumps(msgspec.to_builtins(result), indent=2))
+        else:
+            terminal.show(text.render(result, command, arguments.out))
+    if interrupted:
+        raise KeyboardInterrupt
+
+
+def _check_destination(path: str) -> None:
+    """Now, and not after minutes of trials."""
+    folder = os.path.dirname(path) or "."
+    if not os.path.isdir(folder) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        raise ValueError(f"Cannot write {path}: its folder does not exist, or is read-only. Give another --out.")
+    if os.path.exists(path):
+        try:
+            settings_file.read(path)
+        except ValueError:
+            raise ValueError(f"{path} is no file of settings, so it is not overwritten. Give another --out.") from None
+
+
+def _remarks(result: Result) -> list[str]:
+    if not result.settings:
+        return ["lightning-prof tune found no setting that is clearly faster."]
+    return [
+        "From lightning-prof tune, for lightning-prof run --apply. A setting that is left out stays as it is.",
+        f"Speed-up: {result.speed_up:.2f}x. Effect on training: {result.effect}.",
+    ]
+
+
+@contextlib.contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """A scheduler's SIGTERM, or a closed terminal, ends the trial's processes as Ctrl-C does."""
+    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class _Progress:
+    """Runs a trial, and says so."""
+
+    def __init__(
+        self, run: Callable[[Options, float], Outcome], tell: Callable[[str], object], budget_s: float
+    ) -> None:
+        self._run = run
+        self._tell = tell
+        self._deadline_s = time.monotonic() + budget_s
+        self._count = 0
+
+    def __call__(self, options: Options, limit_s: float) -> Outcome:
+        self._count += 1
+        name = f"Run {self._count}, {options or 'the script as it is'}"
+        if sys.stderr.isatty():
+            self._tell(f"{name} ({duration(self._deadline_s - time.monotonic())} left)")
+        outcome = self._run(options, limit_s)
+        news = outcome.reason if isinstance(outcome, Failure) else f"a fit of {duration(outcome.fit_s)}"
+        terminal.say(f"{name}: {news}")
+        return outcome

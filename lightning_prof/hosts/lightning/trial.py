@@ -1,0 +1,193 @@
+"""One trial of `lightning-prof tune`, inside the script: time the start of a fit, answer, and wait to be ended.
+
+The fit never returns, so nothing that the script does after it can run.
+"""
+
+from __future__ import annotations
+
+import collections.abc
+import math
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from lightning_prof import faults
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.hosts.lightning import private_names as names
+from lightning_prof.hosts.lightning import silence
+from lightning_prof.hosts.lightning.controls import TrainerControls
+from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, quiet_hooks
+from lightning_prof.patching import Function
+from lightning_prof.tuning import projection
+from lightning_prof.tuning.diversion import Diversion
+from lightning_prof.tuning.pace import Batch, Pace
+from lightning_prof.tuning.records import Failure, Order, Outcome
+
+_VALIDATION_BATCHES = 2
+_LOSSES = 32
+_LONGEST_REASON = 300
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+
+
+def run_fit(trainer: Any, model: torch.nn.Module, order: Order, fit: Callable[[], object]) -> NoReturn:
+    """The Trainer's profiler must be one of ours."""
+    controls = TrainerControls(trainer, model, order.options, lambda reason: _end(order, Failure(reason)))
+    meter = _Meter(order, controls, trainer.limit_val_batches)
+    trainer.callbacks.append(meter)
+    if trainer.limit_val_batches and (type(trainer.limit_val_batches) is float or trainer.limit_val_batches > 1):
+        trainer.limit_val_batches = _VALIDATION_BATCHES
+
+    def guarding_files(method: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            silence.silence_checkpoints(trainer)
+            Diversion(order.folder).begin(torch)
+            return method(*args, **kwargs)
+
+        return call
+
+    # prepare_data and setup have run by then. A search of Lightning's needs its own checkpoint, and runs later still.
+    has_search = any(isinstance(each, TUNERS) for each in trainer.callbacks)
+    names.Internals(trainer).patch(names.RUN_STAGE if has_search else names.STRATEGY_SETUP, guarding_files)
+    try:
+        with controls.applied():
+            fit()
+    except BaseException as error:
+        traceback.print_exc()
+        _end(order, Failure(_reason(error)))
+    _end(order, Failure("the fit ended before its first batch"))
+
+
+def _reason(error: BaseException) -> str:
+    text = " ".join(faults.describe(error).split())
+    is_memory = isinstance(error, MemoryError) or any(words in text for words in _OUT_OF_MEMORY)
+    return f"{'out of memory' if is_memory else 'crashed'}: {text[:_LONGEST_REASON]}"
+
+
+def _end(order: Order, outcome: Outcome | None) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if outcome is not None:
+        order.answer(outcome)
+    while True:
+        threading.Event().wait()
+
+
+class _Meter(AnyCallback):
+    """Rank 0 answers for all. The others wait for it in their next collective."""
+
+    _pace: Pace
+
+    def __init__(self, order: Order, controls: TrainerControls, validation_limit: float) -> None:
+        quiet_hooks(self)
+        self._order = order
+        self._controls = controls
+        self._validation_limit = validation_limit
+        self._started_s = self._last_s = time.perf_counter()
+        self._validation_started_s = 0.0
+        self._validations_s: list[float] = []
+        self._first_step = self._step = 0
+        self._batch_index = -1
+        self._batches_per_pass = math.inf
+        self._losses: list[list[torch.Tensor]] = [[]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AnyCallback, ()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loaders = self._controls.training_loaders
+        workers = max((getattr(each, "num_workers", 0) for each in loaders), default=0)
+        prefetch = max((getattr(each, "prefetch_factor", 0) or 0 for each in loaders), default=0)
+        self._batches_per_pass = trainer.num_training_batches
+        self._pace = Pace(self._order.measure_s, workers, workers * prefetch, self._batches_per_pass)
+        self._first_step = self._step = trainer.global_step
+        self._last_s = time.perf_counter()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._validation_started_s = self._when_device_is_done()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._validations_s.append(self._when_device_is_done() - self._validation_started_s)
+            self._last_s += self._validations_s[-1]
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        pace = self._pace
+        is_update = trainer.global_step != self._step
+        self._step = trainer.global_step
+        if batch_idx <= self._batch_index:  # a loader without a length has shown it
+            self._batches_per_pass = self._batch_index + 1
+        self._batch_index = batch_idx
+        if len(self._losses) <= _LOSSES:
+            self._keep_loss(trainer, outputs, is_update)
+        now_s = self._when_device_is_done() if is_update and not pace.has_begun else time.perf_counter()
+        pace.add(Batch(now_s - self._last_s, batch_idx == 0), is_update)
+        self._last_s = now_s
+        if pace.has_enough and trainer.is_global_zero:
+            pace.lengthen_last(self._when_device_is_done() - now_s)
+            self._answer(trainer, self._batches_left(trainer))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            _end(self._order, None)
+        if self._pace.all:
+            self._answer(trainer, 0)
+
+    def _when_device_is_done(self) -> float:
+        if (device := self._controls.device).type in ("cuda", "mps"):
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    def _keep_loss(self, trainer: Any, outputs: Any, is_update: bool) -> None:
+        """Lightning has divided it by the batches of an update. A model that returns none may have logged one."""
+        loss = outputs.get("loss") if isinstance(outputs, collections.abc.Mapping) else outputs
+        if loss is None:
+            loss = next((value for name, value in trainer.callback_metrics.items() if "loss" in name), None)
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._losses[-1].append(loss.detach().clone())
+        if is_update and self._losses[-1]:
+            self._losses.append([])
+
+    def _batches_left(self, trainer: Any) -> float:
+        left = math.inf
+        if trainer.max_epochs not in (None, -1):
+            left = (trainer.max_epochs - trainer.current_epoch) * self._batches_per_pass - self._batch_index - 1
+        if trainer.max_steps != -1:
+            batches_per_step = len(self._pace.all) / (self._step - self._first_step)
+            left = min(left, (trainer.max_steps - self._step) * batches_per_step)
+        return max(0, left)
+
+    def _validation(self, trainer: Any) -> projection.Validation:
+        lengths = [_length(loader) for loader in self._controls.validation_loaders]
+        limit = self._validation_limit
+        whole = sum(int(length * limit) if type(limit) is float else min(length, int(limit)) for length in lengths)
+        in_trial = min(whole, sum(min(length, _VALIDATION_BATCHES) for length in lengths))
+        every = getattr(trainer, "val_check_batch", None) or math.inf
+        if trainer.check_val_every_n_epoch is not None:
+            every = min(every, self._batches_per_pass) * trainer.check_val_every_n_epoch
+        return projection.Validation(every, in_trial, whole - in_trial, self._validations_s)
+
+    def _answer(self, trainer: Any, batches_left: float) -> NoReturn:
+        progress = projection.Progress(
+            training_s=self._when_device_is_done() - self._started_s - sum(self._validations_s),
+            batches_left=batches_left,
+            batches_per_pass=self._batches_per_pass,
+            validation=self._validation(trainer),
+            losses=[sum(map(float, update)) for update in self._losses[:-1]],
+        )
+        run = trainer.profiler.run
+        job = Job(run, run.lead, Thresholds())
+        controls = self._controls
+        _end(self._order, projection.measurement(job, self._pace, progress, controls.changes, controls.device))
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return _VALIDATION_BATCHES

@@ -1,0 +1,68 @@
+"""The base of all changes, and what they see of a trial."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from lightning_prof.analysis.batch_making import BatchMaking
+from lightning_prof.analysis.job import Job
+from lightning_prof.store.state import ModelFacts
+from lightning_prof.tuning.controls import Controls
+from lightning_prof.tuning.options import Options
+from lightning_prof.tuning.records import Proposal
+
+
+@dataclass(frozen=True)
+class Account:
+    """The profile of a trial, with the length of the whole fit."""
+
+    job: Job
+    model: ModelFacts
+    loading: BatchMaking
+    fit_s: float
+    passes: float
+    pass_start_s: float
+
+    def share(self, seconds: float) -> float:
+        """Of the steps, for a time that is summed over all of the trial's."""
+        steps = self.loading.steps
+        return min(1.0, seconds / max(steps.mean(steps.wall_s) * steps.count, 1e-9))
+
+
+class Change:
+    """Its other methods are called, in this order, only if one of its `names` is among the options."""
+
+    names: ClassVar[tuple[str, ...]]
+
+    def __init__(self, options: Options, controls: Controls) -> None:
+        self.options = options
+        self.controls = controls
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.options.given(*self.names)
+
+    def propose(self, account: Account) -> Iterator[Proposal]:
+        raise NotImplementedError
+
+    def at_start(self) -> None:
+        """Before the framework has done anything for this fit."""
+
+    def on_model(self) -> None:
+        """The model is built, and not yet wrapped or given an optimiser."""
+
+    def on_optimizers(self) -> None:
+        """They are made, and restored if the fit resumes."""
+
+    def on_loader(self, loader: Any, is_training: bool) -> Any:
+        return loader
+
+    def lines(self) -> list[str]:
+        """The code that makes the same change in the script."""
+        raise NotImplementedError
+
+
+def as_arguments(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items()).replace("'", '"')

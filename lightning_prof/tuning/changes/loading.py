@@ -1,0 +1,189 @@
+"""Workers and threads, which share the cores, and the size of the batches that a loader makes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from lightning_prof.analysis import cores, model_time
+from lightning_prof.analysis.rules import updates
+from lightning_prof.tuning.changes.change import Account, Change, as_arguments
+from lightning_prof.tuning.controls import Misfit
+from lightning_prof.tuning.options import Options
+from lightning_prof.tuning.records import Proposal
+
+_MOST_WORKERS = 16
+_WAITING_WORKERS_PER_CORE = 4
+_USUAL_PREFETCH = 2
+_MANY_THREADS = 8
+_OWN_COPIES = "Each worker has a copy of the dataset, so it does not see what the script changes in the dataset later."
+
+
+def is_data_loader(loader: Any) -> bool:
+    """A subclass that skips `__init__` is not one that can be changed."""
+    return isinstance(loader, DataLoader) and "num_workers" in vars(loader)
+
+
+def _copy_with(loader: DataLoader[Any], values: dict[str, Any]) -> DataLoader[Any]:
+    """A DataLoader refuses most assignments, and its subclasses have constructors of their own."""
+    changed = copy.copy(loader)
+    vars(changed).update(values, _iterator=None)
+    return changed
+
+
+class Workers(Change):
+    """For the training loaders, and for those validation loaders that can take it."""
+
+    names = ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor")
+
+    def propose(self, account: Account) -> Iterator[Proposal]:
+        loaders = self.controls.training_loaders
+        if not all(map(is_data_loader, loaders)):
+            return
+        loader = min(loaders, key=lambda each: each.num_workers)
+        loading = account.loading
+        waiting = account.share(loading.usual_wait_s * loading.steps.count)
+        may_persist = account.passes > 1 and not any(hasattr(each.dataset, "set_epoch") for each in loaders)
+        if not any(isinstance(each.dataset, IterableDataset) for each in loaders):
+            yield from self._other_counts(account, loader.num_workers, waiting, may_persist)
+        if loader.num_workers and may_persist and not loader.persistent_workers:
+            promise = account.pass_start_s * (account.passes - 1) / account.fit_s
+            yield Proposal(Options(persistent_workers=True), "none", promise, _OWN_COPIES)
+        if all(each.num_workers for each in loaders) and loader.prefetch_factor <= _USUAL_PREFETCH:
+            yield Proposal(Options(prefetch_factor=4 * _USUAL_PREFETCH), "none", waiting / 4)
+        if self.controls.device.type == "cuda" and not loader.pin_memory:
+            yield Proposal(
+                Options(pin_memory=True), "none", account.share(model_time.steady_s(account.job, "transfer"))
+            )
+
+    def _other_counts(self, account: Account, present: int, waiting: float, may_persist: bool) -> Iterator[Proposal]:
+        job = account.job
+        loading = account.loading
+        has = cores.of_rank(job)
+        waited_s = loading.usual_wait_s * loading.steps.count
+        needs_a_core = cores.loading_needs_a_core(job, "train", present, waited_s)
+        most = min(_MOST_WORKERS, has if needs_a_core else _WAITING_WORKERS_PER_CORE * has)
+        count = min(most, math.ceil(loading.batch_s / loading.rest_s) + 1)
+        beside = Options(persistent_workers=may_persist or None, pin_memory=self.controls.device.type == "cuda" or None)
+        caveat = _OWN_COPIES if may_persist else ""
+        is_crowded = needs_a_core and not cores.spare(job, waited_s)
+        if count > present:
+            yield Proposal(Options(num_workers=count).and_then(beside), "none", waiting / (1 + is_crowded), caveat)
+        if is_crowded and job.settings.device == "cpu" and has > 1:  # the model's threads give way
+            loading_share = loading.batch_s / (loading.batch_s + loading.rest_s)
+            count = min(has - 1, _MOST_WORKERS, max(1, round(has * loading_share)))
+            if (count, has - count) != (present, job.settings.torch_threads):
+                shared_out = Options(num_workers=count, threads=has - count).and_then(beside)
+                yield Proposal(shared_out, "rounding", loading_share / 3, caveat)
+        if present > most:
+            yield Proposal(Options(num_workers=most), "none", 0.1)
+        if present and 0 < loading.batch_s < 2 * loading.usual_wait_s:  # handing a batch over may cost more than it
+            yield Proposal(Options(num_workers=0), "none", waiting / 3)
+
+    def on_loader(self, loader: Any, is_training: bool) -> Any:
+        try:
+            return self._changed(loader)
+        except Misfit:
+            if is_training:
+                raise
+            return loader
+
+    def _changed(self, loader: Any) -> DataLoader[Any]:
+        if not is_data_loader(loader):
+            raise Misfit(f"the batches come from a {type(loader).__name__}, which is no DataLoader")
+        values = self.given
+        workers = values.get("num_workers", loader.num_workers)
+        if workers != loader.num_workers and isinstance(loader.dataset, IterableDataset):
+            name = type(loader.dataset).__name__
+            raise Misfit(f"{name} is an IterableDataset, whose samples can repeat or go missing with other workers")
+        if workers:
+            return _copy_with(loader, {"prefetch_factor": loader.prefetch_factor or _USUAL_PREFETCH, **values})
+        if values.get("persistent_workers") or "prefetch_factor" in values:
+            raise Misfit("the loader has no workers")
+        return _copy_with(loader, {**values, "prefetch_factor": None, "persistent_workers": False, "timeout": 0})
+
+    def lines(self) -> list[str]:
+        remark = "for training and validation"
+        if self.options.num_workers == 0:
+            remark += "; remove persistent_workers and prefetch_factor"
+        return [f"DataLoader(..., {as_arguments(self.given)})  # {remark}"]
+
+
+class Threads(Change):
+    names = ("threads",)
+
+    def propose(self, account: Account) -> Iterator[Proposal]:
+        job = account.job
+        present = job.settings.torch_threads or 1
+        has = cores.of_rank(job)
+        if present > has:
+            yield Proposal(Options(threads=has), "rounding", 1 - has / present)
+        if job.settings.device != "cpu" or self.options.threads is not None:
+            return
+        computing = account.share(model_time.arithmetic_s(job))
+        if present < has:
+            yield Proposal(Options(threads=has), "rounding", computing * (1 - present / has) / 2)
+        if present > 1 and computing < 0.5:  # waking the threads can take longer than a small operator
+            yield Proposal(Options(threads=1), "rounding", 0.05)
+        if min(present, has) >= _MANY_THREADS:
+            yield Proposal(Options(threads=min(present, has) // 2), "rounding", 0.05)
+
+    def at_start(self) -> None:
+        self.controls.at_end(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(self.given["threads"])
+
+    def lines(self) -> list[str]:
+        return [f"torch.set_num_threads({self.options.threads})  # at the start of the script"]
+
+
+class MicroBatches(Change):
+    """Fewer and larger batches for each update, of the same samples."""
+
+    names = ("batch_size", "accumulate_grad_batches")
+
+    def propose(self, account: Account) -> Iterator[Proposal]:
+        loaders = self.controls.training_loaders
+        if self.given or len(loaders) != 1 or not _has_plain_batches(loaders[0]):
+            return
+        together = self.controls.accumulation
+        fixed = max(0.1, account.share(updates.cost_of_a_batch_s(account.job)))
+        effect = updates.effect_of_larger_batches(account.job)
+        caveat = (
+            "Larger batches need more memory, and the largest batch of the data may not have been among the trial's."
+        )
+        factors = [factor for factor in range(2, together + 1) if together % factor == 0]
+        for factor in factors[-2:]:  # the smaller is for when the larger runs out of memory
+            options = Options(batch_size=loaders[0].batch_size * factor, accumulate_grad_batches=together // factor)
+            yield Proposal(options, effect, fixed * (1 - 1 / factor), caveat)
+
+    def on_loader(self, loader: Any, is_training: bool) -> Any:
+        if not is_training:
+            return loader
+        if not _has_plain_batches(loader):
+            raise Misfit("the training loader is no DataLoader with a batch_size of its own")
+        size = self.given["batch_size"]
+        together = self.given["accumulate_grad_batches"]
+        effective = loader.batch_size * self.controls.accumulation
+        if size * together != effective:
+            raise Misfit(f"the script's effective batch is {effective}, and this would make it {size * together}")
+        self.controls.set_accumulation(together)
+        return _copy_with(
+            loader, {"batch_size": size, "batch_sampler": BatchSampler(loader.sampler, size, loader.drop_last)}
+        )
+
+    def lines(self) -> list[str]:
+        return [
+            f"DataLoader(..., batch_size={self.options.batch_size})  # for training",
+            f"Trainer(..., accumulate_grad_batches={self.options.accumulate_grad_batches})"
+            "  # limits and intervals that count batches shrink alike",
+        ]
+
+
+def _has_plain_batches(loader: Any) -> bool:
+    return is_data_loader(loader) and bool(loader.batch_size) and type(loader.batch_sampler) is BatchSampler
