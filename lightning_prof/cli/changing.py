@@ -14,7 +14,7 @@ from lightning_prof import faults
 from lightning_prof.callback import ProfilerCallback
 from lightning_prof.cli import terminal
 from lightning_prof.cli.main import BAD_INPUT
-from lightning_prof.hosts.lightning import silence
+from lightning_prof.hosts.lightning import silence, slot
 from lightning_prof.hosts.lightning.controls import TrainerControls, is_a_real_fit
 from lightning_prof.profilers.simple import SimpleProfiler
 from lightning_prof.tuning.options import Options
@@ -52,6 +52,8 @@ def run_with(settings: str, trainer: Any, model: torch.nn.Module, run: Callable[
         if not is_first or controls.has_trained:
             faults.warn(f"{reason} Training goes on without it.")
             return
+        if (profiler := slot.ours_in(trainer.profiler)) is not None:
+            profiler._abandon_stage()  # a report of no training would bury the message
         terminal.say(f"lightning-prof: {reason} Take it out of the file that --apply names, or tune again.")
         raise SystemExit(BAD_INPUT)
 

@@ -24,7 +24,7 @@ from lightning_prof.tuning.records import Failure, Outcome
 from lightning_prof.tuning.result import Result, result_of
 from lightning_prof.tuning.search import BASELINE, Search
 
-_MEASURING_SHARE = 1 / 40  # of the budget for each run: starting the script takes about as long again
+_MEASURING_SHARE = 1 / 50  # of the budget for each run: starting the script takes about as long again
 _LEAST_MEASURING_S = 0.3
 _MOST_MEASURING_S = 30
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import collections
 import math
 import statistics
-from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_prof.analysis.intervals import t_95
 from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.options import Options
-from lightning_prof.tuning.records import Measurement
+from lightning_prof.tuning.records import Measurement, Span
 
-# Two or three runs can agree by chance, so their spread is pooled with that of a quiet machine.
-_USUAL_SPREAD = 0.03
+# Two or three runs can agree by chance, so their spread is pooled with that of a usual machine.
+_USUAL_SPREAD = 0.04
 _USUAL_FREEDOM = 3
 _ROUNDING = 1e-3  # of the first loss, before training has magnified any difference
 _OTHER_LOSS = 0.1
-_STANDARD_ERRORS = 3
+_BEYOND_CHANCE = 2  # times an interval of 95%: other random numbers alone move the loss of a few batches far
+_NO_TIME_S = 1e-9
 
 
 class SpeedUp(NamedTuple):
@@ -44,36 +44,33 @@ class Evidence:
         return self._runs.get(options, [])
 
     def fit_s(self, options: Options) -> float:
-        return statistics.geometric_mean(self._fits_s(options))
+        return statistics.geometric_mean(self._times_s(options, "fit"))
 
-    def speed_up(self, before: Options, after: Options) -> SpeedUp:
-        return self._ratio(self._fits_s, before, after)
-
-    def speed_up_of_updates(self, before: Options, after: Options) -> SpeedUp:
-        """For a change that touches only the optimiser's step: the noise of all the rest then hides nothing."""
-        whole = self.speed_up(before, after)
-        if whole.high < 1 or not self._updates_s(before) or not self._updates_s(after):
+    def speed_up(self, before: Options, after: Options, span: Span = "fit") -> SpeedUp:
+        """Of the whole fit. If a change touches only a part of it, the noise of all the rest need not hide its gain."""
+        whole = self.speed_up_within(before, after, "fit")
+        if span == "fit" or whole.high < 1:
             return whole
-        share = min(0.99, statistics.geometric_mean(self._updates_s(before)) / self.fit_s(before))
-        return SpeedUp(*(1 / (1 - share + share / each) for each in self._ratio(self._updates_s, before, after)))
+        share = min(0.99, statistics.geometric_mean(self._times_s(before, span)) / self.fit_s(before))
+        return SpeedUp(*(1 / (1 - share + share / each) for each in self.speed_up_within(before, after, span)))
 
     def _counted(self, options: Options) -> list[Measurement]:
         """The very first run fills the caches of the disk, so it is left out once there are enough others."""
         runs = self.of(options)
         return runs[1:] if not options and len(runs) > 2 else runs
 
-    def _fits_s(self, options: Options) -> list[float]:
-        """torch.compile keeps its work on disk, so each run is charged as much for it as the first paid."""
-        alike = [run for other, runs in self._runs.items() if other.compile == options.compile for run in runs]
+    def _times_s(self, options: Options, span: Span) -> list[float]:
+        runs = self._counted(options)
+        if span != "fit":
+            return [max(_NO_TIME_S, run.model_s if span == "model" else run.optimizer_s) for run in runs]
+        # torch.compile keeps its work on disk, so each run is charged as much for it as the first paid.
+        alike = [run for other, its in self._runs.items() if other.compile == options.compile for run in its]
         compiling_s = max(run.compiling_s for run in alike)
-        return [run.fit_s - run.compiling_s + compiling_s for run in self._counted(options)]
+        return [run.fit_s - run.compiling_s + compiling_s for run in runs]
 
-    def _updates_s(self, options: Options) -> list[float]:
-        return [run.updating_s for run in self._counted(options) if run.updating_s > 0]
-
-    def _ratio(self, times_s: Callable[[Options], list[float]], before: Options, after: Options) -> SpeedUp:
+    def speed_up_within(self, before: Options, after: Options, span: Span) -> SpeedUp:
         """The spread is between whole runs, which differ far more than the steps of one run suggest."""
-        logs = {options: [math.log(each) for each in times_s(options)] for options in self._runs}
+        logs = {options: [math.log(each) for each in self._times_s(options, span)] for options in self._runs}
         repeated = [values for values in logs.values() if len(values) > 1]
         freedom = _USUAL_FREEDOM + sum(len(values) - 1 for values in repeated)
         squares = _USUAL_FREEDOM * _USUAL_SPREAD**2 + sum(statistics.pvariance(each) * len(each) for each in repeated)
@@ -91,11 +88,13 @@ class Evidence:
         if not changes:
             return LossCheck()
         mean = statistics.fmean(changes)
-        error = statistics.pstdev(changes) / math.sqrt(len(changes))
+        error = math.inf
+        if len(changes) > 1:
+            error = t_95(len(changes) - 1) * statistics.stdev(changes) / math.sqrt(len(changes))
         # What the script does not repeat by itself, as on a GPU or with a generator of its own, is no change's doing.
         repeats = [_changes(self.of(Options())[0].losses, run.losses) for run in self.of(Options())[1:]]
-        by_itself = _STANDARD_ERRORS * max((abs(change) for each in repeats for change in each), default=0.0)
-        if abs(mean) > max(_OTHER_LOSS, _STANDARD_ERRORS * error, by_itself):
+        by_itself = _BEYOND_CHANCE * max((abs(change) for each in repeats for change in each), default=0.0)
+        if abs(mean) > max(_OTHER_LOSS, _BEYOND_CHANCE * error, by_itself):
             return LossCheck(mean, "numerics", f"the loss differs by {mean:+.0%}")
         if abs(changes[0]) > max(_ROUNDING, by_itself):
             return LossCheck(mean, "numerics")

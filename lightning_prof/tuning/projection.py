@@ -54,7 +54,8 @@ def measurement(job: Job, pace: Pace, progress: Progress, changes: list[Change],
         proposals = [proposal for change in changes for proposal in change.propose(account)]
     return Measurement(
         fit_s=float(fit_s),
-        updating_s=updates.updating_s(job) / steps.count * batches,
+        model_s=model_time.steady_s(job, *model_time.MODEL, "optimizer") / steps.count * batches,
+        optimizer_s=updates.updating_s(job) / steps.count * batches,
         compiling_s=job.tree.self_s(job.tree.select(lambda node: node.phase == "compile")),
         batches=round(batches),
         is_length_known=math.isfinite(progress.batches_left),

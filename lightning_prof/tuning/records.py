@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -13,6 +14,7 @@ from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.options import Options
 
 EFFECTS: tuple[Effect, ...] = ("none", "rounding", "numerics")  # from the least
+Span = Literal["fit", "model", "optimizer"]  # each holds the next
 
 
 class Proposal(Struct, frozen=True):
@@ -20,13 +22,14 @@ class Proposal(Struct, frozen=True):
     effect: Effect
     promise: float  # a guess of the share of the fit that it saves, which orders the trials
     caveat: str = ""  # what a short trial cannot show
-    touches_only_updates: bool = False
+    touches: Span = "fit"
 
 
 class Measurement(Struct, frozen=True, tag=True):
     fit_s: float  # of the whole fit, from the part that ran
-    updating_s: float = 0.0  # of which in the optimiser
-    compiling_s: float = 0.0  # and in torch.compile
+    model_s: float = 0.0  # of which in forward, backward and the optimiser
+    optimizer_s: float = 0.0
+    compiling_s: float = 0.0  # in torch.compile
     batches: int = 0  # of the whole fit
     is_length_known: bool = True
     losses: tuple[float | None, ...] = ()  # of the first updates; None is one that is not finite

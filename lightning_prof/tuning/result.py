@@ -9,7 +9,7 @@ from msgspec import Struct
 from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.evidence import SpeedUp
 from lightning_prof.tuning.records import EFFECTS
-from lightning_prof.tuning.search import BASELINE, Search, Trial, Verdict
+from lightning_prof.tuning.search import BASELINE, LEAST_GAIN, Search, Trial, Verdict
 
 _NO_CHANGE = SpeedUp(1.0, 1.0, 1.0)
 
@@ -52,9 +52,9 @@ class Result(Struct, frozen=True):
 def result_of(search: Search, interrupted: bool) -> Result:
     evidence = search.evidence
     best = search.best
-    speed_up = evidence.speed_up(BASELINE, best) if best else _NO_CHANGE
+    speed_up = search.speed_up_of_best() if best else _NO_CHANGE
     failure = search.failure_of(best) if best else None
-    if speed_up.low <= 1 or failure is not None:  # later runs have not borne it out
+    if speed_up.low <= LEAST_GAIN or failure is not None:  # later runs have not borne it out
         best = BASELINE
         speed_up = _NO_CHANGE
     untried = [Trial(each, "no time", each.effect, search.best) for each in search.untried()]

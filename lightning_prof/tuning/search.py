@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -11,7 +12,7 @@ from typing import Literal
 from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.evidence import Evidence, LossCheck, SpeedUp
 from lightning_prof.tuning.options import Options
-from lightning_prof.tuning.records import EFFECTS, Failure, Measurement, Outcome, Proposal
+from lightning_prof.tuning.records import EFFECTS, Failure, Measurement, Outcome, Proposal, Span
 
 BASELINE = Options()
 LEAST_GAIN = 1.02  # which the low end of an interval must pass: of many trials, some look good by chance
@@ -20,7 +21,7 @@ _PLAIN_GAIN = 1.15  # one run is enough to keep a change whose interval begins h
 _WORTH_MORE_RUNS = 1.04  # at the high end
 _MOST_RUNS = 4  # of one set of options
 _BETWEEN_BASELINES = 3  # other runs
-_PRECISE = 1.1  # the high end of an interval over its low end
+_PRECISE = 1.15  # the high end of an interval over its low end
 _PATIENCE = 3  # times the baseline's run
 _PATIENCE_S = 10
 
@@ -87,6 +88,10 @@ class Search:
         new = [each for each in proposals if each.options not in self.trials and self._changes_anything(each)]
         return sorted(new, key=attrgetter("promise"), reverse=True)
 
+    def speed_up_of_best(self) -> SpeedUp:
+        kept = [trial.proposal for trial in self.trials.values() if trial.verdict == "kept"]
+        return self.evidence.speed_up(BASELINE, self.best, _widest(kept))
+
     def _changes_anything(self, proposal: Proposal) -> bool:
         return self.best.and_then(proposal.options) != self.best
 
@@ -146,13 +151,14 @@ class Search:
         evidence = self.evidence
         before = self.best
         after = before.and_then(proposal.options)
-        compare = evidence.speed_up_of_updates if proposal.touches_only_updates else evidence.speed_up
-        speed_up = compare(before, after)
+        speed_up = evidence.speed_up(before, after, proposal.touches)
         loss = evidence.loss_check(before, after)
         effect = max(proposal.effect, loss.effect, key=EFFECTS.index)
         problem = loss.problem or evidence.loss_check(BASELINE, after).problem
-        is_repeated = len(evidence.of(after)) > 1 or speed_up.low > _PLAIN_GAIN or proposal.touches_only_updates
-        verdict: Verdict = "within noise" if speed_up.high > _WORTH_MORE_RUNS else "no gain"
+        is_plain = evidence.speed_up_within(before, after, proposal.touches).low > _PLAIN_GAIN
+        is_repeated = is_plain or len(evidence.of(after)) > 1
+        could_gain = speed_up.high > _WORTH_MORE_RUNS or speed_up.low > LEAST_GAIN
+        verdict: Verdict = "within noise" if could_gain else "no gain"
         if speed_up.low > LEAST_GAIN and is_repeated and len(evidence.of(before)) > 1:
             verdict = "kept"
         if verdict != "no gain" and not self._allows(effect):
@@ -172,8 +178,8 @@ class Search:
         while self.best:
             runs = {options: len(self.evidence.of(options)) for options in (self.best, BASELINE)}
             options = min(runs, key=runs.__getitem__)
-            speed_up = self.evidence.speed_up(BASELINE, self.best)
-            is_precise = runs[options] > 1 and speed_up.high / speed_up.low < _PRECISE
+            speed_up = self.speed_up_of_best()
+            is_precise = runs[options] > 1 and speed_up.low > _PLAIN_GAIN and speed_up.high / speed_up.low < _PRECISE
             if is_precise or runs[options] > _MOST_RUNS or self._left_s() < self._took_s[options]:
                 return
             if not self._measure(options):
@@ -225,4 +231,9 @@ def _combination(proposals: list[Proposal]) -> Proposal | None:
         effect=max((part.effect for part in parts), key=EFFECTS.index),
         promise=sum(part.promise for part in parts),
         caveat=" ".join(dict.fromkeys(part.caveat for part in parts if part.caveat)),
+        touches=_widest(parts),
     )
+
+
+def _widest(proposals: list[Proposal]) -> Span:
+    return min((proposal.touches for proposal in proposals), key=typing.get_args(Span).index)

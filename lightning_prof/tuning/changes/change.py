@@ -11,7 +11,9 @@ from lightning_prof.analysis.job import Job
 from lightning_prof.store.state import ModelFacts
 from lightning_prof.tuning.controls import Controls
 from lightning_prof.tuning.options import Options
-from lightning_prof.tuning.records import Proposal
+from lightning_prof.tuning.records import Proposal, Span
+
+_HARDLY = 0.03
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Account:
         """Of the steps, for a time that is summed over all of the trial's."""
         steps = self.loading.steps
         return min(1.0, seconds / max(steps.mean(steps.wall_s) * steps.count, 1e-9))
+
+    def narrowed_to(self, span: Span) -> Span:
+        """What a change saves in one part is saved in the fit only if no device or worker is waited for instead."""
+        loading = self.loading
+        waits_for_workers = loading.loader.num_workers and loading.usual_wait_s > _HARDLY * loading.rest_s
+        return span if self.job.settings.device == "cpu" and not waits_for_workers else "fit"
 
 
 class Change:

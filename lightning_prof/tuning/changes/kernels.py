@@ -31,8 +31,9 @@ class ChannelsLast(Change):
         if model.convolution_parameters < _LEAST_CONVOLUTIONS * sum(model.parameters.values()):
             return
         if any(not each.is_contiguous(memory_format=torch.channels_last) for each in self._kernels()):
-            promise = 0.3 * account.share(model_time.arithmetic_s(account.job))
-            yield Proposal(Options(channels_last=True), "rounding", promise)
+            saves = 0.2 if arithmetic.half_type(account.job, model) is None else 0.4
+            promise = saves * account.share(model_time.arithmetic_s(account.job))
+            yield Proposal(Options(channels_last=True), "rounding", promise, touches=account.narrowed_to("model"))
 
     def on_model(self) -> None:
         if not self.options.channels_last:
@@ -74,7 +75,7 @@ class FusedOptimizer(Change):
 
     def propose(self, account: Account) -> Iterator[Proposal]:
         if promise := account.share(updates.fusing_saves_s(account.job)):
-            yield Proposal(Options(fused_optimizer=True), "rounding", promise, touches_only_updates=True)
+            yield Proposal(Options(fused_optimizer=True), "rounding", promise, touches=account.narrowed_to("optimizer"))
 
     def on_optimizers(self) -> None:
         if not self.options.fused_optimizer:

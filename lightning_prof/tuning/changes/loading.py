@@ -73,14 +73,17 @@ class Workers(Change):
         beside = Options(persistent_workers=may_persist or None, pin_memory=self.controls.device.type == "cuda" or None)
         caveat = _OWN_COPIES if may_persist else ""
         is_crowded = needs_a_core and not cores.spare(job, waited_s)
+        promise = waiting
+        if is_crowded:  # then only the cores that are idle while a batch is made can be gained, and not all of them
+            promise *= (1 - 1 / has) / 2
         if count > present:
-            yield Proposal(Options(num_workers=count).and_then(beside), "none", waiting / (1 + is_crowded), caveat)
+            yield Proposal(Options(num_workers=count).and_then(beside), "none", promise, caveat)
         if is_crowded and job.settings.device == "cpu" and has > 1:  # the model's threads give way
             loading_share = loading.batch_s / (loading.batch_s + loading.rest_s)
             count = min(has - 1, _MOST_WORKERS, max(1, round(has * loading_share)))
             if (count, has - count) != (present, job.settings.torch_threads):
                 shared_out = Options(num_workers=count, threads=has - count).and_then(beside)
-                yield Proposal(shared_out, "rounding", loading_share / 3, caveat)
+                yield Proposal(shared_out, "rounding", 0.9 * promise, caveat)
         if present > most:
             yield Proposal(Options(num_workers=most), "none", 0.1)
         if present and 0 < loading.batch_s < 2 * loading.usual_wait_s:  # handing a batch over may cost more than it
