@@ -89,7 +89,7 @@ def test_reading_imports_no_torch():
     code = """
 import sys, lightning_prof
 from lightning_prof.cli.main import main
-import lightning_prof.cli.launch
+import lightning_prof.cli.launch, lightning_prof.cli.tune
 lightning_prof.Capture("torch"), lightning_prof.load("run").to_dict()
 assert main(["report", "run", "--json", "--html", "a.html", "--timeline", "a.json"]) == 0
 assert main(["compare", "run", "run"]) == 0

@@ -34,7 +34,7 @@ class Tokens:
         self.slots_to_longest = float(np.average(rows * longest, weights=weights))
         self.rows = float(np.average(rows, weights=weights))
         self.has_one_width = bool(np.ptp(width) == 0)
-        spread = math.sqrt(np.average((tokens - self.real) ** 2, weights=weights))
+        spread = float(tokens.std())  # without the weights, or one count that stands for most steps would hide it
         unseen_share = max(0.0, 1 - len(at) / weights.sum())
         error = spread * math.sqrt(unseen_share * (weights @ weights)) / weights.sum()
         self.estimate = Estimate(self.real, t_95(max(1, len(at) - 1)) * error)

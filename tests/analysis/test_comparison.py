@@ -12,7 +12,7 @@ from lightning_prof.analysis.comparison import compare
 from lightning_prof.report.comparison_text import headline, render
 from lightning_prof.store import table
 from lightning_prof.store.json_files import to_plain
-from lightning_prof.store.state import CaptureEntry, Machine
+from lightning_prof.store.state import Batches, CaptureEntry, Machine, TokenCount
 
 HOOK = "[Callback]Plots.on_train_batch_end"
 
@@ -196,3 +196,25 @@ def test_ranks_that_an_advanced_profiler_slows_throughout_can_be_compared():
     ranks = [Script(rank, 2).train(40) for rank in range(2)]
     ranks[1].fields["captures"] = [CaptureEntry(tool="python", loop="train", steps=40, rank=1)]
     assert versus(together(*ranks), together(*ranks))["per_step"]["change"] == 0
+
+
+def with_tokens(script, tokens):
+    counts = [TokenCount(step, 32, 100, 100, tokens(step)) for step in range(16)]
+    script.fields["batches"] = {"train": Batches([], 16, counts=counts)}
+    return script.run()
+
+
+def test_real_tokens_decide_where_there_are_any():
+    padded = with_tokens(Script().train(400), lambda step: 500)
+    packed = with_tokens(Script().train(400, {BACKWARD: 0.033}), lambda step: 2000)
+    result = versus(padded, packed)
+    assert (result["decided_by"], result["verdict"], result["regression"]) == ("per_token", "faster", False)
+    assert (result["per_step"]["change"], result["per_token"]["change"]) == pytest.approx((1, -0.5))
+    assert versus(padded, Script().train(400).run())["per_token"] is None
+
+
+def test_other_lines_of_the_same_text_do_not_move_the_verdict():
+    a, b = (
+        with_tokens(Script().train(400), lambda step, seed=seed: 400 + 200 * ((step + seed) % 2)) for seed in (0, 1)
+    )
+    assert versus(a, b)["per_token"]["change"] == pytest.approx(0)
