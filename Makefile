@@ -19,7 +19,7 @@ XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH
 
 SLOW ?= cli stage/test_ranks.py test_examples.py test_wheel.py
 
-.PHONY: demo test lint test-xla test-oldest test-gpu bench bench-scale bench-verdicts bench-xla xla-environment
+.PHONY: demo test lint test-xla test-oldest test-gpu bench bench-scale bench-verdicts bench-tuning bench-xla xla-environment
 
 .venv/demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -79,6 +79,9 @@ bench-verdicts: .venv/dev
 	$(BIN)/python benchmarks/causes.py
 	$(BIN)/python benchmarks/healthy.py
 	$(BIN)/python benchmarks/gate.py
+
+bench-tuning: .venv/dev
+	$(BIN)/python benchmarks/tuning.py
 
 bench-xla: xla-environment
 	$(XLA) benchmarks/action.py
