@@ -9,9 +9,11 @@ from toys import ROOT, python, script
 
 from lightning_prof import load
 from lightning_prof.capture import parsing
+from lightning_prof.tuning import options
 
 EXAMPLES = ROOT / "examples"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUNING = ROOT / "docs" / "tuning.md"
 SHOWN = {
     "simple": "augment",
     "callback": "prepare_data",
@@ -94,4 +96,11 @@ def test_the_snippets_of_the_docs(on_xla):
 def test_the_docs_links_and_capture_files(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
-    assert all(parsing.parse(block.encode(), page.name) for block in blocks(page, "yaml"))
+    assert all(parsing.parse(block.encode(), page.name) for block in blocks(page, "yaml") if page != TUNING)
+
+
+def test_the_docs_have_every_setting_and_a_file_of_them_that_is_valid():
+    (block,) = blocks(TUNING, "yaml")
+    Path("tuned.yaml").write_text(block)
+    assert options.read("tuned.yaml")
+    assert [name for name in options.Options.__struct_fields__ if f"`{name}`" not in TUNING.read_text()] == []

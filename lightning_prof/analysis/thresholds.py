@@ -65,3 +65,5 @@ class Thresholds:
     compile_share: float = 0.40
     # Ranks always wait for each other a little, and small models spend a third of their time so.
     communication_share: float = 0.40
+    # Logged values are wanted, and self.log takes up to 0.5 ms for each: a usual dozen are a third of a short step.
+    self_log_share: float = 0.45

@@ -50,6 +50,12 @@ def test_a_models_hottest_line_is_no_finding(calls):
     assert 'Next, add Capture("torch", start=10, steps=3)' in " ".join(run.summary().split())
 
 
+@pytest.mark.parametrize(("share", "advised"), [(0.5, []), (0.9, [True])])
+def test_self_log_is_a_finding_only_when_it_takes_about_half_the_run(share, advised):
+    script = with_line(Call("lightning.pytorch.core.module", "LightningModule.log_dict"), share=share)
+    assert ["log_every_n_steps" in each["advice"] for each in script.findings()] == advised
+
+
 @pytest.mark.parametrize(("function", "advised"), [("Fuse.forward", []), ("Net.training_step", [True])])
 def test_a_sum_inside_a_module_adds_whole_tensors(function, advised):
     script = Script().train(200, {FORWARD: 0.026}).sampled((FORWARD, 1, own(7, "", function), Call("builtins", "sum")))

@@ -69,8 +69,14 @@ def hot_line(job: Job) -> Iterator[Finding]:
                 backward_s = _backward_s(job, loop, waste.loop, seconds)
                 saving_s = (seconds + backward_s) * (1 - _REMAINS)
             is_large = seconds + backward_s >= steps.count * job.limits.min_per_batch_s
-            if is_large and job.matters(seconds + backward_s, job.limits.hot_line_share):
+            if is_large and job.matters(seconds + backward_s, _least_share(job, waste)):
                 yield _finding(job, steps, waste, seconds, backward_s, saving_s)
+
+
+def _least_share(job: Job, waste: Waste) -> float:
+    if waste.advice is line_advice.SELF_LOG:
+        return job.limits.self_log_share
+    return job.limits.hot_line_share
 
 
 def wastes(job: Job, steps: Steps | None, stacks: Sequence[Stack]) -> list[Waste]:

@@ -55,7 +55,15 @@ _THROUGH_STATE_DICT = Advice(
 _WRITING = Advice(
     "writing files", "Collect what you write, and write it at the end of the epoch, or on another thread."
 )
+SELF_LOG = Advice(
+    "logging",
+    "Lightning does this work for each value in each step, even if it writes none. Log only when "
+    "batch_idx % self.trainer.log_every_n_steps == 0, or keep sums in a tensor and log them at the end of the epoch. "
+    "The price is a coarser record.",
+    "trade-off",
+)
 _REDUCTIONS = ("sum", "min", "max", "any", "all")
+_CALLS_SELF_LOG = re.compile(r"lightning(module)?\.log(_dict)?$", re.IGNORECASE)
 _WRITES = re.compile(r"save|write|dump|flush|\.to_")
 
 
@@ -63,6 +71,8 @@ def for_work(kind: Work, stacks: Sequence[Stack]) -> Advice:
     callee = lines.main_callee(stacks) or ""
     if "state_dict" in callee:
         return _THROUGH_STATE_DICT
+    if kind is Work.LOGGING and _CALLS_SELF_LOG.search(callee):
+        return SELF_LOG
     if callee in _REDUCTIONS:
         text = f"If {callee}() gets a tensor here, it takes each element in turn: write tensor.{callee}() instead."
         return Advice("plain Python", f"{text} {IN_STEP[Work.PYTHON].text}", "rounding")
