@@ -24,6 +24,7 @@ from lightning_prof.tuning.records import Failure, Outcome
 from lightning_prof.tuning.result import Result, result_of
 from lightning_prof.tuning.search import BASELINE, Search
 
+_HEADING = "From lightning-prof tune, for lightning-prof run --apply. A setting that is left out stays as it is."
 _MEASURING_SHARE = 1 / 50  # of the budget for each run: starting the script takes about as long again
 _LEAST_MEASURING_S = 0.3
 _MOST_MEASURING_S = 30
@@ -53,7 +54,8 @@ def main(arguments: argparse.Namespace) -> None:
             interrupted = True
     result = result_of(search, interrupted)
     try:
-        if result.settings or not interrupted:  # else an earlier search's file is worth more
+        is_cut_short = interrupted or result.is_untried
+        if result.settings or not (is_cut_short and os.path.exists(arguments.out)):  # else the earlier file says more
             settings_file.write(arguments.out, Options(**result.settings), _remarks(result))
     finally:
         if arguments.json:
@@ -69,20 +71,18 @@ def _check_destination(path: str) -> None:
     folder = os.path.dirname(path) or "."
     if not os.path.isdir(folder) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise ValueError(f"Cannot write {path}: its folder does not exist, or is read-only. Give another --out.")
-    if os.path.exists(path):
-        try:
-            settings_file.read(path)
-        except ValueError:
-            raise ValueError(f"{path} is no file of settings, so it is not overwritten. Give another --out.") from None
+    if not os.path.exists(path):
+        return
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        start = file.read(len(_HEADING) + 2)
+    if start not in ("", f"# {_HEADING}"):
+        raise ValueError(f"{path} was not written by tune, so it is not overwritten. Give another --out.")
 
 
 def _remarks(result: Result) -> list[str]:
     if not result.settings:
-        return ["lightning-prof tune found no setting that is clearly faster."]
-    return [
-        "From lightning-prof tune, for lightning-prof run --apply. A setting that is left out stays as it is.",
-        f"Speed-up: {result.speed_up:.2f}x. Effect on training: {result.effect}.",
-    ]
+        return [_HEADING, "None of the changes that it had time for was clearly faster."]
+    return [_HEADING, f"Speed-up: {result.speed_up:.2f}x. Effect on training: {result.effect}."]
 
 
 @contextlib.contextmanager

@@ -37,6 +37,9 @@ class Controls(Protocol):
 
     def set_accumulation(self, batches: int) -> None: ...
 
+    def check_accumulation(self, batches: int) -> None:
+        """Once the schedulers are made and a checkpoint is restored: whether they can take that change."""
+
     def set_ddp(self, arguments: dict[str, Any]) -> None: ...
 
     def at_end(self, undo: Callable[[], object]) -> None: ...

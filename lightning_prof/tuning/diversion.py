@@ -1,30 +1,40 @@
 """Keep a trial away from the user's files: what the fit writes goes to the trial's folder, and it removes nothing.
 
-This covers Python's own file functions, and so NumPy, pandas, PIL and their like, and `torch.save`. It is never
-undone, because a trial ends with its process.
+This covers Python's own file functions, and the usual writers that go around them. It is never undone, because a trial
+ends with its process.
 """
 
 from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import getpass
 import hashlib
-import io
 import json
 import os
 import shutil
+import sys
 import tempfile
+import types
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from lightning_prof.patching import Function, Patches
+from lightning_prof.patching import Around, Function, Patches
 
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _NEW_FOLDERS = "new-folders.jsonl"
 _NEW_FILE = os.O_CREAT | os.O_EXCL
+# They open their file in compiled code, or with an `open` of their own. Each has the place and name of that argument.
+_WRITERS = (
+    ("torch", "save", 1, "f"),
+    ("torch.jit", "save", 1, "f"),
+    ("numpy", "savetxt", 0, "fname"),
+    ("safetensors.torch", "save_file", 1, "filename"),
+    ("cv2", "imwrite", 0, "filename"),
+)
 
 
 class Diversion:
@@ -33,24 +43,62 @@ class Diversion:
         self._free = tuple(os.path.join(root, "") for root in (folder, "/dev", "/proc", "/sys", *_caches()))
         self._copies: dict[str, str] = {}
         self._made: set[str] = set()  # files that cannot be the user's, since they did not exist
+        self._removed: set[str] = set()  # as far as the script knows
+        self._is_on = False
+        self._replace_functions()
 
-    def begin(self, torch: Any) -> None:
+    def begin(self) -> None:
         _detach_open_logs()
-        patch = Patches().function
-        for module in (builtins, io):
-            patch(module, "open", self._around_open)
-        patch(torch, "save", self._around_save)
+        self._is_on = True
+
+    def during(self, function: Function) -> Function:
+        """For a call that comes before `begin`."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            was_on = self._is_on
+            self._is_on = True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._is_on = was_on
+
+        return call
+
+    def _replace_functions(self) -> None:
+        patches = Patches()
+        replaced: dict[int, Function] = {}
+
+        def patch(module: types.ModuleType, name: str, around: Around) -> None:
+            original = getattr(module, name)
+            patches.function(module, name, functools.partial(self._while_on, around))
+            replaced[id(original)] = getattr(module, name)
+
+        patch(builtins, "open", self._around_open)
         patch(tempfile, "mkdtemp", self._around_temporary_folder)
         patch(os, "open", self._around_low_open)
         patch(os, "mkdir", self._around_mkdir)
-        for name in ("stat", "lstat", "chmod", "utime"):
+        for name in ("stat", "lstat"):
             patch(os, name, self._around_use)
+        for name in ("chmod", "utime"):
+            patch(os, name, self._around_touch)
         for name in ("remove", "unlink", "rmdir"):
             patch(os, name, self._around_remove)
         for name in ("rename", "replace"):
             patch(os, name, self._around_rename)
         for name in ("link", "symlink"):
             patch(os, name, self._around_link)
+        for module, name, place, argument in _WRITERS:
+            if module in sys.modules:
+                patch(sys.modules[module], name, functools.partial(self._around_writer, place, argument))
+        _replace_in_all_modules(replaced)
+
+    def _while_on(self, around: Around, original: Function) -> Function:
+        diverted = around(original)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (diverted if self._is_on else original)(*args, **kwargs)
+
+        return call
 
     def _users(self, path: Any) -> str | None:
         """The whole path, if it may be the user's."""
@@ -65,7 +113,7 @@ class Diversion:
     def _to_write(self, path: Any) -> Any:
         if (whole := self._users(path)) is None:
             return path
-        name = hashlib.sha256(os.fsencode(whole)).hexdigest()
+        name = hashlib.sha256(os.fsencode(whole)).hexdigest() + Path(whole).suffix[:8]  # it can choose the format
         return self._copies.setdefault(whole, os.path.join(self._folder, name))
 
     def _around_open(self, open_file: Function) -> Function:
@@ -87,9 +135,21 @@ class Diversion:
 
         return call
 
-    def _around_save(self, save: Function) -> Function:
-        def call(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-            return save(obj, self._to_write(f), *args, **kwargs)
+    def _around_writer(self, place: int, argument: str, write: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if argument in kwargs:
+                kwargs[argument] = self._to_write(kwargs[argument])
+            return write(*(self._to_write(each) if at == place else each for at, each in enumerate(args)), **kwargs)
+
+        return call
+
+    def _around_touch(self, touch: Function) -> Function:
+        def call(path: Any, *args: Any, **kwargs: Any) -> None:
+            path = self._to_read(path)
+            if self._users(path) is None:
+                touch(path, *args, **kwargs)
+            else:
+                os.stat(path)  # Path.touch goes on to create a file that is missing
 
         return call
 
@@ -105,6 +165,8 @@ class Diversion:
             if dir_fd is None and (whole is None or whole in self._copies):
                 with contextlib.suppress(OSError):  # a folder is not empty if what it held was spared
                     remove(self._copies.pop(whole or "", path))
+            elif dir_fd is None and whole is not None:
+                self._removed.add(whole)
 
         return call
 
@@ -134,6 +196,8 @@ class Diversion:
 
     def _around_mkdir(self, mkdir: Function) -> Function:
         def call(path: Any, *args: Any, **kwargs: Any) -> None:
+            if self._users(path) in self._removed:
+                return
             mkdir(path, *args, **kwargs)
             if (whole := self._users(path)) is not None:
                 with open(os.path.join(self._folder, _NEW_FOLDERS), "a") as file:
@@ -147,6 +211,14 @@ class Diversion:
             return make(suffix, prefix, self._folder if is_anywhere else dir)
 
         return call
+
+
+def _replace_in_all_modules(replaced: dict[int, Function]) -> None:
+    """`from torch import save` gives a function a second name, as tarfile and bz2 do with `open`."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # asking a lazy module would load it
+            names.update({name: replaced[id(value)] for name, value in list(names.items()) if id(value) in replaced})
 
 
 def remove_new_folders(trial_folder: str) -> None:
@@ -171,5 +243,5 @@ def _detach_open_logs() -> None:
     """Files that the script opened for writing before the fit. Only Linux tells their mode."""
     with open(os.devnull, "w") as nowhere:
         for file in psutil.Process().open_files():
-            if file.fd > 2 and getattr(file, "mode", "") in ("w", "a"):
+            if file.fd > 2 and getattr(file, "mode", "") in ("w", "a", "a+"):
                 os.dup2(nowhere.fileno(), file.fd)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -30,6 +31,8 @@ _NO_EXPERIMENTS = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug"}
 _POLL_S = 0.1
 _WATCH_S = 1.0
 _DYING_S = 10
+_CLEANING_S = 3
+_CLEANERS = re.compile(r"multiprocessing\.resource_tracker|torch_shm_manager")
 _TAIL_BYTES = 4000
 _TAIL_LINES = 15
 
@@ -91,21 +94,41 @@ def _tail(log: Path) -> str:
 def _end_all(group: int, mark: str) -> None:
     """By SIGKILL, so that no handler of the script saves anything. Launchers give their children other groups."""
     with contextlib.suppress(OSError):
+        os.killpg(group, signal.SIGSTOP)  # else one could see that another has died, and act on it
+    _kill_marked(mark, spare_cleaners=True, patience_s=_CLEANING_S)
+    with contextlib.suppress(OSError):
         os.killpg(group, signal.SIGKILL)
-    deadline_s = time.monotonic() + _DYING_S
-    while _kill_marked(mark) and time.monotonic() < deadline_s:
+    _kill_marked(mark, spare_cleaners=False, patience_s=_DYING_S)
+
+
+def _kill_marked(mark: str, spare_cleaners: bool, patience_s: float) -> None:
+    """A cleaner removes the semaphores and shared memory of the others when they have gone, and then ends."""
+    deadline_s = time.monotonic() + patience_s
+    alive: set[psutil.Process] = set()  # one that is dying has lost its mark, and may still hold a GPU's memory
+    while (alive := set(filter(_is_alive, alive | _marked(mark)))) and time.monotonic() < deadline_s:
+        for process in alive:
+            with contextlib.suppress(psutil.Error, OSError):
+                if spare_cleaners and _CLEANERS.search(" ".join(process.cmdline())):
+                    process.resume()
+                else:
+                    process.kill()
         time.sleep(_POLL_S / 5)
 
 
-def _kill_marked(mark: str) -> bool:
-    """Whether there was any."""
-    found = False
+def _marked(mark: str) -> set[psutil.Process]:
+    found = set()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.pid != os.getpid() and process.environ().get(ORDER) == mark:
-                process.kill()
-                found = True
+                found.add(process)
     return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
 
 
 def order_of_this_process() -> Order:
@@ -132,9 +155,9 @@ def _end_with_the_command() -> None:
     def watch() -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             command = psutil.Process(order.command_pid)
-            while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+            while _is_alive(command):
                 time.sleep(_WATCH_S)
-        _kill_marked(mark)
+        _kill_marked(mark, spare_cleaners=False, patience_s=_DYING_S)
         shutil.rmtree(order.folder, ignore_errors=True)
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -48,6 +48,11 @@ class Result(Struct, frozen=True):
     runs: int
     interrupted: bool
 
+    @property
+    def is_untried(self) -> bool:
+        """There were changes to try, and none got a run."""
+        return bool(self.trials) and not any(row.runs for row in self.trials)
+
 
 def result_of(search: Search, interrupted: bool) -> Result:
     evidence = search.evidence

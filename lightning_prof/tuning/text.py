@@ -29,7 +29,7 @@ def _verdict(result: Result) -> list[str]:
             text += f" The fit would take about {duration(after_s)} in place of {duration(result.baseline_fit_s)}."
     elif not result.trials:
         text = "Nothing to change: the script's profile makes no other setting promising."
-    elif not any(row.runs for row in result.trials):
+    elif result.is_untried:
         text = "Nothing is changed: no other setting was tried."
     else:
         text = "Nothing to change: no setting that was tried is clearly faster than the script as it is."
@@ -79,7 +79,7 @@ def _loss(difference: float | None) -> str:
 def _what_to_do(result: Result, command: list[str], file: str) -> list[str]:
     caveats = [line for caveat in result.caveats for line in paragraph(caveat)]
     if not result.settings:
-        advice = "What is left to gain is in the code. The report names its slow lines:"
+        advice = "The report shows whether the code itself has slow lines:"
         return [*caveats, advice, f"  {clean(shlex.join(['lightning-prof', 'run', *command]))}"]
     return [
         "Lines to paste",

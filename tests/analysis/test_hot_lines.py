@@ -47,7 +47,7 @@ def test_a_models_hottest_line_is_no_finding(calls):
     run = with_line(*calls).run()
     assert (run.to_dict()["findings"], run.to_dict()["lines"][0]["total_s"]) == ([], pytest.approx(3.9))
     assert "your lines" in run.to_dict()["checked"]
-    assert 'Next, add Capture("torch", start=10, steps=3)' in " ".join(run.summary().split())
+    assert 'Next, Capture("torch", start=10, steps=3)' in " ".join(run.summary().split())
 
 
 @pytest.mark.parametrize(("share", "advised"), [(0.5, []), (0.9, [True])])

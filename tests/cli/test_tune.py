@@ -34,6 +34,15 @@ class Writing(Toy):
         self.logger.experiment.log_hparams({"from": "the model"})
         torch.save(self.state_dict(), "best.pt")
         self.trainer.save_checkpoint("first.ckpt")
+        assert os.path.exists("first.ckpt")
+
+    def configure_callbacks(self):
+        return History()
+
+
+class History(pl.Callback):
+    def setup(self, trainer, pl_module, stage):
+        Path("history.csv").write_text("")
 """
 ORDINARY = """
 checkpoints = pl.callbacks.ModelCheckpoint("checkpoints", every_n_train_steps=1)
@@ -148,9 +157,14 @@ def test_a_trial_with_two_ranks(start):
             assert self.trainer.model.gradient_as_bucket_view
             os.system(f"echo {os.getpid()} >> pids")
     """
-    outcome = trial(script(body, preamble), Options(gradient_as_bucket_view=True))
+    semaphores = set(Path("/dev/shm").glob("sem.mp-*"))
+    outcome = trial(script(body, preamble), Options(threads=1, gradient_as_bucket_view=True))
+    assert eventually(lambda: set(Path("/dev/shm").glob("sem.mp-*")) <= semaphores)
     assert outcome.batches == 200_000, outcome
-    assert outcome.lines == ("Trainer(..., strategy=DDPStrategy(..., gradient_as_bucket_view=True))",)
+    assert outcome.lines == (
+        "torch.set_num_threads(1)  # in the model's setup()",
+        "Trainer(..., strategy=DDPStrategy(..., gradient_as_bucket_view=True))",
+    )
     assert Options(find_unused_parameters=False) in [each.options for each in outcome.proposals]
     pids = list(map(int, Path("pids").read_text().split()))
     assert len(pids) == 2
@@ -184,7 +198,7 @@ def test_a_script_that_fails_or_fits_nothing_is_a_clear_error(capsys):
     ("arguments", "message"),
     [
         (["tune"], "Name a script, or a module with -m: lightning-prof tune"),
-        (["tune", "--out", "job.py", "job.py"], "job.py is no file of settings, so it is not overwritten"),
+        (["tune", "--out", "job.py", "job.py"], "job.py was not written by tune, so it is not overwritten"),
         (["tune", "--out", "gone/tuned.yaml", "job.py"], "Cannot write gone/tuned.yaml"),
         (["run", "--apply", "job.py", "job.py"], "job.py, line 1: expected lines of the form"),
     ],

@@ -142,6 +142,28 @@ def test_larger_batches_make_the_same_updates():
     assert controls.trainer.accumulate_grad_batches == 4
 
 
+def test_larger_batches_resume_only_from_a_checkpoint_of_their_own():
+    larger = Options(batch_size=16, accumulate_grad_batches=1)
+    for name, options in {"larger": larger, "smaller": Options()}.items():
+        saving = {"callbacks": pl.callbacks.ModelCheckpoint(".", name, every_n_train_steps=2), "max_steps": 3}
+        applied(options, data=loader(40), accumulate_grad_batches=4, enable_checkpointing=True, **saving)
+    resume = functools.partial(applied, larger, data=loader(40), accumulate_grad_batches=4)
+    assert resume(ckpt_path="larger.ckpt").trainer.global_step == 10
+    with pytest.raises(Misfit, match="resumes from a checkpoint"):
+        resume(ckpt_path="smaller.ckpt")
+
+
+def test_larger_batches_do_not_fit_a_scheduler_that_counts_batches():
+    class Scheduled(Toy):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step", "frequency": 8}]
+
+    with pytest.raises(Misfit, match="frequency counts batches"):
+        applied(Options(batch_size=16, accumulate_grad_batches=1), Scheduled(), accumulate_grad_batches=4)
+
+
 def test_switches_of_torch_are_set_for_the_fit_only():
     def switches():
         return torch.get_num_threads(), torch.get_float32_matmul_precision(), torch.is_anomaly_enabled()

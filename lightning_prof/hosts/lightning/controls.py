@@ -151,6 +151,17 @@ class TrainerControls:
             self._set(trainer, name, count * batches // self.accumulation)
         self._set(trainer, "accumulate_grad_batches", batches)
 
+    def check_accumulation(self, batches: int) -> None:
+        trainer = self._trainer
+        if batches == self.accumulation:
+            return
+        if any(each.interval == "step" and each.frequency != 1 for each in trainer.lr_scheduler_configs):
+            raise Misfit("a scheduler's frequency counts batches, so the learning rate would change at other steps")
+        if trainer.global_step:
+            so_far = (trainer.fit_loop.total_batch_idx + 1) / trainer.global_step
+            if abs(so_far - self.accumulation) < abs(so_far - batches):
+                raise Misfit("the fit resumes from a checkpoint that counts its progress in the script's own batches")
+
     def _set_private(self, name: names.Name, value: object) -> None:
         if not self._internals.has(name):
             raise Misfit(f"this Lightning has no {name}")

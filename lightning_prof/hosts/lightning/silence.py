@@ -58,8 +58,13 @@ def silence_callback(trainer: Any, callback: Any) -> None:
             setattr(callback, hook, _Nothing())
 
 
+def _save_an_empty_file(filepath: Any, *args: Any, **kwargs: Any) -> None:
+    """The script may go on to copy it. Like all that a trial writes, it is diverted."""
+    open(filepath, "wb").close()
+
+
 def silence_checkpoints(trainer: Any) -> None:
-    trainer.save_checkpoint = _Nothing()
+    trainer.save_checkpoint = _save_an_empty_file
     for callback in trainer.callbacks:
         if isinstance(callback, CHECKPOINTS):
             silence_callback(trainer, callback)

@@ -43,17 +43,30 @@ def run_fit(trainer: Any, model: torch.nn.Module, order: Order, fit: Callable[[]
     if trainer.limit_val_batches and (type(trainer.limit_val_batches) is float or trainer.limit_val_batches > 1):
         trainer.limit_val_batches = _VALIDATION_BATCHES
 
-    def guarding_files(method: Function) -> Function:
+    diversion = Diversion(order.folder)
+
+    def guarding_callbacks(method: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            silence.silence_checkpoints(trainer)
-            Diversion(order.folder).begin(torch)
+            for callback in trainer.callbacks:
+                patches.method(callback, "setup", diversion.during)
             return method(*args, **kwargs)
 
         return call
 
-    # prepare_data and setup have run by then. A search of Lightning's needs its own checkpoint, and runs later still.
+    def guarding_files(method: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            silence.silence_checkpoints(trainer)
+            diversion.begin()
+            return method(*args, **kwargs)
+
+        return call
+
+    # The data and the model are set up by then. A search of Lightning's needs its own checkpoint, and runs later still.
     has_search = any(isinstance(each, TUNERS) for each in trainer.callbacks)
-    names.Internals(trainer).patch(names.RUN_STAGE if has_search else names.STRATEGY_SETUP, guarding_files)
+    internals = names.Internals(trainer)
+    patches = internals.patches
+    patches.method(trainer.strategy, "setup_environment", guarding_callbacks)
+    internals.patch(names.RUN_STAGE if has_search else names.STRATEGY_SETUP, guarding_files)
     try:
         with controls.applied():
             fit()

@@ -22,6 +22,7 @@ _MOST_WORKERS = 16
 _WAITING_WORKERS_PER_CORE = 4
 _USUAL_PREFETCH = 2
 _MANY_THREADS = 8
+_OTHER_DRAWS = "Shuffling and random augmentation may draw other numbers, as with another seed."
 _OWN_COPIES = "Each worker has a copy of the dataset, so it does not see what the script changes in the dataset later."
 
 
@@ -54,7 +55,7 @@ class Workers(Change):
             yield from self._other_counts(account, loader.num_workers, waiting, may_persist)
         if loader.num_workers and may_persist and not loader.persistent_workers:
             promise = account.pass_start_s * (account.passes - 1) / account.fit_s
-            yield Proposal(Options(persistent_workers=True), "none", promise, _OWN_COPIES)
+            yield Proposal(Options(persistent_workers=True), "none", promise, f"{_OTHER_DRAWS} {_OWN_COPIES}")
         if all(each.num_workers for each in loaders) and loader.prefetch_factor <= _USUAL_PREFETCH:
             yield Proposal(Options(prefetch_factor=4 * _USUAL_PREFETCH), "none", waiting / 4)
         if self.controls.device.type == "cuda" and not loader.pin_memory:
@@ -71,7 +72,7 @@ class Workers(Change):
         most = min(_MOST_WORKERS, has if needs_a_core else _WAITING_WORKERS_PER_CORE * has)
         count = min(most, math.ceil(loading.batch_s / loading.rest_s) + 1)
         beside = Options(persistent_workers=may_persist or None, pin_memory=self.controls.device.type == "cuda" or None)
-        caveat = _OWN_COPIES if may_persist else ""
+        caveat = f"{_OTHER_DRAWS} {_OWN_COPIES}" if may_persist else _OTHER_DRAWS
         is_crowded = needs_a_core and not cores.spare(job, waited_s)
         promise = waiting
         if is_crowded:  # then only the cores that are idle while a batch is made can be gained, and not all of them
@@ -142,7 +143,10 @@ class Threads(Change):
         torch.set_num_threads(self.given["threads"])
 
     def lines(self) -> list[str]:
-        return [f"torch.set_num_threads({self.options.threads})  # at the start of the script"]
+        where = "at the start of the script"
+        if self.controls.ddp is not None:  # Lightning sets a number of its own when it launches the ranks
+            where = "in the model's setup()"
+        return [f"torch.set_num_threads({self.options.threads})  # {where}"]
 
 
 class MicroBatches(Change):
@@ -158,12 +162,16 @@ class MicroBatches(Change):
         fixed = max(0.1, account.share(updates.cost_of_a_batch_s(account.job)))
         effect = updates.effect_of_larger_batches(account.job)
         caveat = (
-            "Larger batches need more memory, and the largest batch of the data may not have been among the trial's."
+            "Larger batches need more memory, and the largest batch of the data may not have been among the trial's. "
+            "An epoch's last update, if it is not full, is weighted otherwise, and drop_last drops all of it."
         )
         factors = [factor for factor in range(2, together + 1) if together % factor == 0]
         for factor in factors[-2:]:  # the smaller is for when the larger runs out of memory
             options = Options(batch_size=loaders[0].batch_size * factor, accumulate_grad_batches=together // factor)
             yield Proposal(options, effect, fixed * (1 - 1 / factor), caveat)
+
+    def on_optimizers(self) -> None:
+        self.controls.check_accumulation(self.given["accumulate_grad_batches"])
 
     def on_loader(self, loader: Any, is_training: bool) -> Any:
         if not is_training:
