@@ -13,6 +13,7 @@ import getpass
 import hashlib
 import json
 import os
+import pathlib
 import shutil
 import sys
 import tempfile
@@ -219,6 +220,9 @@ def _replace_in_all_modules(replaced: dict[int, Function]) -> None:
         if issubclass(type(module), types.ModuleType):
             names = object.__getattribute__(module, "__dict__")  # asking a lazy module would load it
             names.update({name: replaced[id(value)] for name, value in list(names.items()) if id(value) in replaced})
+    if (accessor := getattr(pathlib, "_normal_accessor", None)) is not None:  # Python 3.10's Path calls through it
+        names = vars(type(accessor))
+        vars(accessor).update({name: replaced[id(value)] for name, value in names.items() if id(value) in replaced})
 
 
 def remove_new_folders(trial_folder: str) -> None:

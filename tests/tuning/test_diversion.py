@@ -43,6 +43,7 @@ shutil.copy2("mine/kept.txt", "mine/copy.txt")
 os.rename("mine/kept.txt", "mine/older.txt")
 os.symlink("kept.txt", "mine/link")
 os.remove("mine/kept.txt")
+Path("mine/kept.txt").unlink()
 shutil.rmtree("mine")
 os.makedirs("mine")
 with tempfile.TemporaryDirectory() as folder:
