@@ -10,6 +10,7 @@ import threading
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -81,7 +82,8 @@ def functions_called_by(run):
     threading.settrace(trace)
     sys.settrace(trace)
     try:
-        run()
+        with mock.patch("lightning_prof.probes.sampling.hiding._run_hidden", lambda work: work()):
+            run()
     finally:
         sys.settrace(None)
         threading.settrace(None)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_prof.faults import Faults
-from lightning_prof.probes.sampling.hiding import hide_from_profilers
+from lightning_prof.probes.sampling.hiding import hidden_thread
 
 _EARLY_S = 0.15  # a chore that is nearly due shares a waking with another
 _LONGEST_SLEEP_S = 3600.0
@@ -29,7 +29,7 @@ class Background:
         self._last_chore: Chore | None = None
         self._wake = threading.Event()
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name=f"lightning_prof {name}", daemon=True)
+        self._thread = hidden_thread(name, self._run)
 
     def every(self, seconds: float, name: str, work: Callable[[], object]) -> Chore:
         """It is done once at the start, too."""
@@ -58,7 +58,6 @@ class Background:
         return not self._thread.is_alive()
 
     def _run(self) -> None:
-        hide_from_profilers()
         while not self._stopping:
             self._wake.clear()
             now_s = time.monotonic()

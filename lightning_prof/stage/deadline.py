@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from lightning_prof.probes.sampling.hiding import hide_from_profilers
+from lightning_prof.probes.sampling.hiding import hidden_thread
 
 LIMIT_S = 10.0
 
@@ -49,7 +48,6 @@ def run_within(seconds: float, jobs: Iterable[Callable[[], object]], threads: in
     errors: list[Exception] = []
 
     def work() -> None:
-        hide_from_profilers()
         while True:
             try:
                 job = waiting.popleft()
@@ -61,10 +59,7 @@ def run_within(seconds: float, jobs: Iterable[Callable[[], object]], threads: in
                 errors.append(error)
 
     end_s = time.monotonic() + seconds
-    workers = [
-        threading.Thread(target=work, name="lightning_prof files", daemon=True)
-        for _ in range(min(threads, len(waiting)))
-    ]
+    workers = [hidden_thread("files", work) for _ in range(min(threads, len(waiting)))]
     for worker in workers:
         worker.start()
     for worker in workers:

@@ -100,6 +100,16 @@ def _take_backend(prepare: Function, config: Any, activities: Any) -> Any:
         return prepare()
 
 
+def stop_for_good(profile: torch.profiler.profile) -> None:
+    """If torch cannot sort its events, it has stopped but leaves its flag up, and no later capture could open."""
+    try:
+        profile.stop()
+    except RuntimeError:
+        if not torch._C._autograd._profiler_enabled():
+            profiler._run_on_profiler_stop()
+        raise
+
+
 def discard_overrun(profile: torch.profiler.profile) -> None:
     """Get rid of a profiler whose backend another thread's has taken.
 

@@ -20,7 +20,13 @@ from lightning_prof import faults
 from lightning_prof.actions import Action
 from lightning_prof.capture.tools import python_slot
 from lightning_prof.capture.tools.event_limit import DEFAULT_MAX_EVENTS, EventLimit
-from lightning_prof.capture.tools.exclusive import GAVE_WAY, RightOfWay, discard_overrun, refuse_second_profiler
+from lightning_prof.capture.tools.exclusive import (
+    GAVE_WAY,
+    RightOfWay,
+    discard_overrun,
+    refuse_second_profiler,
+    stop_for_good,
+)
 from lightning_prof.capture.tools.folded import folded_stacks
 from lightning_prof.capture.tools.operators import ACTION, STEP, Digest
 from lightning_prof.capture.tools.tool import Options, Output, Tool, tracer_name
@@ -180,7 +186,7 @@ class Trace(Tool):
             if right_of_way is not None:
                 in_any_case.callback(right_of_way.close)
             in_any_case.enter_context(python_slot.newcomer_kept(self._python_hook))
-            in_any_case.callback(profile.stop)
+            in_any_case.callback(stop_for_good, profile)
             self.close()
         if keep:
             self._unread.append(profile)

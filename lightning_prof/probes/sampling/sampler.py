@@ -21,7 +21,7 @@ from itertools import chain
 from typing import Any
 
 from lightning_prof.probes.sampling import snapshot
-from lightning_prof.probes.sampling.hiding import hide_from_profilers
+from lightning_prof.probes.sampling.hiding import hidden_thread
 from lightning_prof.probes.sampling.snapshot import Snapshot, later
 from lightning_prof.probes.sampling.waking import ask_for_short_turns
 
@@ -62,7 +62,7 @@ class Sampler(abc.ABC):
         self._target = threading.get_ident()
         self._random = random.Random()  # the module's own generator is the user's
         self._running = threading.Lock()  # held until `stop`; waiting for it is a sleep that can be cut short
-        self._thread = threading.Thread(target=self._run, name="lightning_prof lines", daemon=True)
+        self._thread = hidden_thread("lines", self._run)
 
     @abc.abstractmethod
     def interval_s(self) -> float: ...
@@ -95,7 +95,6 @@ class Sampler(abc.ABC):
 
     def _run(self) -> None:
         try:
-            hide_from_profilers()
             ask_for_short_turns()
             self._sample_until_stopped()
         except Exception as error:

@@ -354,3 +354,18 @@ def test_an_evaluation_loops_first_trace_has_its_opening_hooks(options):
 def test_an_evaluation_loop_without_batches_leaves_no_trace():
     trainer(profiler := PyTorchProfiler(schedule=None)).validate(Toy(), loader(0), verbose=False)
     assert windows(profiler.run) == []
+
+
+def test_a_trace_that_torch_cannot_end_leaves_room_for_the_next(monkeypatch, recwarn):
+    disable = torch.autograd.profiler._disable_profiler
+
+    def disable_and_fail():
+        disable()
+        raise RuntimeError("Python replay stack is empty.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.autograd.profiler, "_disable_profiler", disable_and_fail)
+        fit(SimpleProfiler(captures=[Capture("torch", start=1, steps=1)]))
+    assert any("replay stack" in str(each.message) for each in recwarn)
+    fit(profiler := SimpleProfiler(captures=[Capture("torch", start=1, steps=1)]))
+    assert windows(profiler.run) == [("train", 1, 1)]
