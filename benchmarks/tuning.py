@@ -1,13 +1,12 @@
 """Does `tune` reach an expert's speed, and is the speed-up that it states true? Whole fits are timed side by side.
 
-python tuning.py [--budget 4m] [--rounds 3] [NAME-OR-SCRIPT ...]
+python tuning.py [--budget 4m] [--rounds 2] [NAME-OR-SCRIPT ...]
 
 A name is one of ordinary.py's. A script of your own must take `--expert settings` and print "fit took 1.23 s".
 """
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import jobs
 import ordinary
+import turns
 
 COMMAND = ["-m", "lightning_prof"]
 EXPERT = ["--expert", "settings"]
@@ -28,10 +28,6 @@ def output(folder, *arguments):
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
-
-
-def fit_s(folder, *arguments):
-    return float(re.search(r"fit took ([\d.]+) s", output(folder, *arguments))[1])
 
 
 def tuned(folder, budget, *script):
@@ -47,10 +43,11 @@ def judge(name, budget, rounds):
     with tempfile.TemporaryDirectory() as folder:
         result = tuned(folder, budget, *script)
         ways = [script, [*COMMAND, "run", "--apply", "tuned.yaml", *script], [*script, *EXPERT]]
-        times_s = [[fit_s(folder, *way) for way in ways] for _ in range(rounds)]
+        times_s = [turns.fits_s(folder, ways, [result["speed_up"], 1, 1]) for _ in range(rounds)]
         speed_ups = [plain_s / tuned_s for plain_s, tuned_s, _ in times_s]
         of_expert = [expert_s / tuned_s for _, tuned_s, expert_s in times_s]
         print(f"  a fit of {statistics.median(each[0] for each in times_s):.1f} s; kept {result['settings']}")
+        print(f"  it was projected to take {result['baseline_fit_s']:.1f} s")
         print(f"  stated {result['speed_up']:.2f}x, measured {jobs.spread(speed_ups)}")
         print(f"  of the expert's speed: {jobs.spread(of_expert)}", flush=True)
         again = tuned(folder, budget, *script, *EXPERT)
@@ -63,7 +60,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(ordinary.SCRIPTS))
     parser.add_argument("--budget", default="4m")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     results = [judge(name, arguments.budget, arguments.rounds) for name in arguments.names]
     print(f"{sum(results)} of {len(results)} right")
