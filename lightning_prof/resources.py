@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, and how much memory it does use."""
+"""The cores that this process may use, its cgroups, and how much memory it uses."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -31,15 +30,15 @@ def allowed_cores() -> list[int]:
 def usable_cores() -> int:
     """The least that the affinity and the quotas leave. Under SLURM or systemd a quota stands on an inner cgroup."""
     cores = len(allowed_cores())
-    for group in _own_cgroups():
-        quota_us = _cgroup_number(f"{group}/cpu.max", f"cpu/{group}/cpu.cfs_quota_us")
-        period_us = _cgroup_number(f"{group}/cpu.max", f"cpu/{group}/cpu.cfs_period_us", field=-1)
+    for group in own_cgroups():
+        quota_us = cgroup_number(f"{group}/cpu.max", f"cpu/{group}/cpu.cfs_quota_us")
+        period_us = cgroup_number(f"{group}/cpu.max", f"cpu/{group}/cpu.cfs_period_us", field=-1)
         if quota_us and period_us:
             cores = max(1, min(cores, round(quota_us / period_us)))
     return cores
 
 
-def _own_cgroups() -> set[Path]:
+def own_cgroups() -> set[Path]:
     """Those that hold this process, with all around them, as paths from the root."""
     groups = {Path()}
     with contextlib.suppress(OSError):
@@ -65,23 +64,6 @@ def runnable_ns(native_thread: int) -> int:
         return sum(map(int, Path(f"/proc/self/task/{native_thread}/schedstat").read_bytes().split()[:2]))
     except OSError:
         return time.process_time_ns()
-
-
-def container_limit_bytes() -> int | None:
-    return _cgroup_number("memory.max", "memory/memory.limit_in_bytes")
-
-
-def free_bytes() -> int:
-    """What the process could still allocate: the least that the machine, its container and `ulimit -v` leave."""
-    used = psutil.Process().memory_info()
-    limits = [psutil.virtual_memory().available]
-    if (container_bytes := container_limit_bytes()) is not None:
-        limits.append(container_bytes - used.rss)
-    if sys.platform == "linux":
-        address_space_bytes, _ = psutil.Process().rlimit(psutil.RLIMIT_AS)
-        if address_space_bytes != psutil.RLIM_INFINITY:
-            limits.append(address_space_bytes - used.vms)
-    return max(0, int(min(limits)))
 
 
 def resident_gauge() -> Gauge:
@@ -113,10 +95,17 @@ def heap_gauge() -> Gauge | None:
     return in_use_bytes if time.thread_time_ns() - started_ns < _LONGEST_READING_NS else None
 
 
-def _cgroup_number(*names: str, field: int = 0) -> int | None:
+def cgroup_number(*names: str, field: int = 0) -> int | None:
     """A container's limit, from cgroup v2 or v1; None if it has none."""
     for name in names:
         with contextlib.suppress(OSError, IndexError):
             text = (_CGROUP / name).read_text().split()[field]
             return int(text) if text.isdigit() else None
     return None
+
+
+def cgroup_counters(name: str) -> dict[str, int]:
+    """A file with a name and a number on each line. Empty if there is none."""
+    with contextlib.suppress(OSError):
+        return {key: int(number) for key, number in map(str.split, (_CGROUP / name).read_text().splitlines())}
+    return {}

@@ -44,7 +44,7 @@ class Run(RunData):
         return f'<iframe sandbox="allow-scripts" style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'
 
     def table(self, name: str) -> Any:
-        """A `pyarrow.Table` over all ranks: steps, actions, modules, system, cuda or xla."""
+        """A `pyarrow.Table` over all ranks: steps, actions, modules, tensors, system, cuda or xla."""
         return tables.table(self, name)
 
     def __repr__(self) -> str:

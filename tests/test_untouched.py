@@ -30,6 +30,8 @@ TOOLS = {
     "torch at its limit": lambda: window("torch", max_events=50),
     "python": lambda: window("python"),
     "sample": lambda: window("sample"),
+    "tensors": lambda: window("tensors"),
+    "memory": lambda: SimpleProfiler(captures=[Capture("memory", start=1, steps=2, every=4)]),
 }
 CHOICES = {
     "manual": [False, False, True],
@@ -115,7 +117,7 @@ def test_the_same_on_two_ranks():
             return weights(model), torch.get_rng_state().tolist()
 
         expected = outcome(None)
-        for tool in ("torch", "python", "sample"):
+        for tool in ("torch", "python", "sample", "tensors", "memory"):
             assert outcome(SimpleProfiler(captures=[Capture(tool, start=1, steps=3, ranks=[1])])) == expected
         print("same")
     """
@@ -269,7 +271,8 @@ def test_the_compiler_sees_the_same_frames_and_graphs(model, devices):
         compiled(None)
         expected = compiled(None)
         assert expected[0]
-        for profiler in (SimpleProfiler(), PyTorchProfiler()):
+        windows = [Capture("tensors", steps=2), Capture("memory", start=3, steps=1)]
+        for profiler in (SimpleProfiler(), PyTorchProfiler(), SimpleProfiler(captures=windows)):
             graphs, frames, trained = compiled(profiler)
             assert (graphs, trained) == (expected[0], expected[2]), (graphs, expected[0])
             assert frames <= expected[1], (frames, expected[1])

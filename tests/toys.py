@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -144,6 +145,12 @@ def python(*arguments, status=0, **env):
     )
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
     return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 def eventually(check, timeout_s=90):

@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from lightning_prof.analysis import memory
 from lightning_prof.store.parts import Part, RunData
-from lightning_prof.store.results import ModuleTotals, Result, TraceResult, add_modules, first_and_latest
+from lightning_prof.store.results import MemoryResult, ModuleTotals, Result, TraceResult, add_modules, first_and_latest
 from lightning_prof.store.state import CaptureEntry
+
+OUTSIDE_MODULES = "(outside modules)"
 
 
 class Window(NamedTuple):
@@ -40,6 +45,26 @@ def windows(parts: Iterable[Part], loop: str) -> list[Window]:
 
 
 def modules(run: RunData) -> list[ModuleTotals]:
+    """The traced ones with their times, and what the latest memory capture found them to keep."""
+    timed = _timed_modules(run)
+    part = first_with_captures(run, "memory")
+    results = with_results(part, (entry for entry in reversed(part.captures) if entry.tool == "memory"))
+    saved = next((each for _, each in results if isinstance(each, MemoryResult) and each.step is not None), None)
+    if saved is None:
+        return timed
+    own = {each.module or OUTSIDE_MODULES: each.saved_bytes for each in saved.activations.modules}
+    totals = {
+        name or OUTSIDE_MODULES: each.saved_bytes for name, each in memory.rolled_up(saved.activations.modules).items()
+    }
+    rows = {each.name: each for each in timed}
+    for name in sorted(totals, key=lambda name: -own.get(name, 0)):
+        rows.setdefault(name, ModuleTotals(name, saved.types.get(name, "")))
+    return [
+        replace(row, saved_bytes=own.get(name, 0), saved_total_bytes=totals.get(name, 0)) for name, row in rows.items()
+    ]
+
+
+def _timed_modules(run: RunData) -> list[ModuleTotals]:
     """Self time by module, summed over all traced steps of the stage's own loop, or else of the first traced loop."""
     part = first_with_captures(run, "torch")
     entries = _torch_entries(part)

@@ -13,11 +13,15 @@ from lightning_prof.analysis.rules import (
     checkpoints,
     communication,
     devices,
+    hangs,
     hot_lines,
+    layers,
     leaks,
     loader_starts,
     loading,
     modules,
+    not_finite,
+    out_of_memory,
     padding,
     pauses,
     ranks,
@@ -70,6 +74,10 @@ def _has_model_facts(job: Job) -> bool:
     return job.part.state.model is not None
 
 
+def _trains_a_model(job: Job) -> bool:
+    return job.run.main_loop == "train" and _has_model_facts(job)
+
+
 def _knows_the_models_time(job: Job) -> bool:
     return model_time.steady_s(job, *model_time.MODEL) > 0
 
@@ -110,11 +118,13 @@ CHECKS = [
     Check("the device", [devices.cuda, devices.xla], _has_accelerator, devices.can_tell),
     Check("stragglers", [ranks.straggler], _has_other_ranks, ranks.can_tell),
     Check("communication", [communication.communication], _has_other_ranks, lambda job: job.main_steps is not None),
-    Check("stalls", [stalls.hang, stalls.stall], can_tell=stalls.can_tell),
+    Check("stalls", [hangs.hang, stalls.stall], can_tell=stalls.can_tell),
     Check(
         "slowdown",
         [trends.slowdown, trends.within_passes, trends.piling_hooks, trends.slow_spell],
         can_tell=trends.can_tell,
     ),
-    Check("memory", [leaks.worst_leaks], can_tell=leaks.can_tell),
+    Check("memory", [out_of_memory.out_of_memory, leaks.worst_leaks], can_tell=leaks.can_tell),
+    Check("the loss", [not_finite.not_finite], _trains_a_model, not_finite.can_tell),
+    Check("layers", [layers.layers], layers.applies),
 ]

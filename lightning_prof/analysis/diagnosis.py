@@ -11,7 +11,7 @@ from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.store.parts import RunData
 
-_ENDS_THE_JOB = ("hang", "memory_leak")
+_ENDS_THE_JOB = ("out_of_memory", "not_finite", "hang", "memory_leak", "layers")
 
 
 @dataclass
@@ -71,6 +71,8 @@ def _urgency(finding: Finding) -> tuple[int, float]:
 
 
 def _same_cause(one: Finding, other: Finding) -> bool:
+    if "hang" in (one.kind, other.kind) and {one.kind, other.kind} & {"communication", "straggler"}:
+        return True  # the wait itself would pass for a cost of every step
     if {one.kind, other.kind} <= {"validation", "data", "loader_startup"}:
         return False  # they share the fetch, and their rules split its time
     if {one.kind, other.kind} <= {"hot_line", "slowdown", "hotspot"} and one.stack and other.stack:
@@ -84,6 +86,8 @@ def _precedence(finding: Finding, found: list[Finding]) -> int:
     """Of findings with one cause, the lowest stays: the one that says most about it."""
     rivals = [other for other in found if other.causes & finding.causes and other.kind != finding.kind]
     explains_most = all((finding.saving_s or 0) >= 0.6 * (other.saving_s or 0) for other in rivals)
+    if finding.kind == "hang":
+        return -1
     if finding.kind == "straggler":
         return 0 if finding.rank is not None or not rivals else 3
     if finding.kind == "stall":  # one slow call is a stall; a callback that is slow every 50 steps is a slow callback

@@ -36,6 +36,9 @@ class Finding:
     exceptional: bool = False  # a stall that came only a few times, in an action that is usually quick
     stack: tuple[Call, ...] = ()  # the user's frames, innermost first
     effect: Effect = "none"
+    step: int | None = None  # at which it happened, if it is one event
+    evidence_points: tuple[str, ...] = ()  # sentences that follow the evidence, and read best as a list
+    advice_points: tuple[str, ...] = ()
     is_side_effect: bool = False  # of whatever else is found in its causes, to which it is then added
 
 

@@ -67,3 +67,8 @@ class Thresholds:
     communication_share: float = 0.40
     # Logged values are wanted, and self.log takes up to 0.5 ms for each: a usual dozen are a third of a short step.
     self_log_share: float = 0.45
+    # A job that was ended while ranks had waited this long for another did hang. A checkpoint can take nearly as long.
+    last_wait_s: float = 30.0
+    # A process that was killed at this share of its limit of memory was killed for that. A machine's is often nearly
+    # full of other jobs, so there it is only half as far from the limit.
+    near_limit_share: float = 0.90

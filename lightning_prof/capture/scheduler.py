@@ -14,10 +14,10 @@ from lightning_prof import action_names, dynamo
 from lightning_prof.capture.results import Results
 from lightning_prof.capture.spec import Capture
 from lightning_prof.capture.tools.tool import Unavailable, tool_class
-from lightning_prof.capture.training import Training
 from lightning_prof.capture.triggers import AtBatch
 from lightning_prof.capture.window import Opening, Window
 from lightning_prof.faults import describe
+from lightning_prof.probes.training import Training
 from lightning_prof.recording.session import NEVER, Loop, Session
 from lightning_prof.store.state import CaptureEntry
 

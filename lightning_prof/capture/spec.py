@@ -10,11 +10,12 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from lightning_prof.actions import WORKING_LOOPS
 from lightning_prof.capture import portable
 from lightning_prof.faults import Refusal
+from lightning_prof.store.results import TensorKind
 
 C = TypeVar("C", bound=type)
 SORT_KEYS = (
@@ -42,6 +43,8 @@ PLAIN_OPTIONS: dict[str, dict[str, type | tuple[str, ...]]] = {
     },
     "python": {"clock": ("wall", "cpu", "off_cpu"), "row_limit": int},
     "sample": {"interval_s": float},
+    "memory": {},
+    "tensors": {"names": list, "kinds": list},
     "nvtx": {"record_shapes": bool},
     "xla": {},
 }
@@ -93,7 +96,7 @@ class Capture:
     """A window of a run in which one tool looks deeper. docs/captures.md has the details.
 
     Args:
-        tool: torch, python, sample, nvtx or xla.
+        tool: torch, python, sample, memory, tensors, nvtx or xla.
         start: The first batch, counted from 0 over the run.
         steps: How many batches. The default is 3; for python and sample with no other limit, all that follow.
         every: Repeat the window after this many batches, counted from start to start.
@@ -148,6 +151,8 @@ class Capture:
             raise CaptureError(f"every={self.every} is less than steps={self.length}, so windows would overlap.")
         if self.every_s is not None and self.every_s < (self.duration_s or 0):
             raise CaptureError(f"every_s={self.every_s} is less than duration_s, so windows would overlap.")
+        if self.tool == "memory" and self.loop != "train":
+            raise CaptureError(f"The memory tool measures what is kept for backward, which loop={self.loop!r} has not.")
         if self.stop_after and self.loop not in ("train", "validate"):
             raise CaptureError(f"stop_after ends training, so it does not work with loop={self.loop!r}.")
 
@@ -229,6 +234,8 @@ def options_of(tool: str) -> dict[str, Any]:
 def _options(tool: str, given: Any) -> dict[str, Any]:
     _check("options", given or {}, Mapping)
     known = options_of(tool)
+    if tool == "tensors":  # one pattern or kind needs no list
+        given = {name: [value] if isinstance(value, str) else value for name, value in (given or {}).items()}
     for name, value in (given or {}).items():
         if name not in known:
             raise unknown(f"option of the {tool} tool", name, known)
@@ -238,7 +245,20 @@ def _options(tool: str, given: Any) -> dict[str, Any]:
     for activity in options.get("activities", ()):
         if isinstance(activity, str) or (not hasattr(activity, "name") and not isinstance(activity, Mapping)):
             _check("activity", str(activity).lower(), ACTIVITIES)
+    if tool == "tensors":
+        _check_tensor_options(options)
     return options
+
+
+def _check_tensor_options(options: dict[str, Any]) -> None:
+    for name, values in options.items():
+        if not values:
+            raise CaptureError(f"{name} is empty. Leave it out to have all.")
+    for kind in options.get("kinds", ()):
+        _check("kind of tensor", kind, get_args(TensorKind))
+    for pattern in options.get("names", ()):
+        if not isinstance(pattern, str) or not pattern:
+            raise CaptureError(f'Each of names must be a pattern, such as "encoder.*.weight"; one is {pattern!r:.100}.')
 
 
 def as_captures(given: Any) -> list[Capture]:

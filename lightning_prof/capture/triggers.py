@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_prof.capture.spec import Capture
-from lightning_prof.capture.training import Training
+from lightning_prof.probes.training import Training
 from lightning_prof.recording.session import NEVER
 
 

@@ -106,6 +106,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--ranks", type=_ranks, help="narrow the timeline, as in 0,4-7")
     report.add_argument("--steps", type=_span, help="narrow the timeline, as in 100-200")
     report.add_argument("--tensorboard", metavar="DIR", help="scalars and the verdict for TensorBoard")
+    report.add_argument(
+        "--memory-snapshot", metavar="FILE", help="a memory capture's CUDA snapshot, for torch's viewer"
+    )
     report.add_argument("--watch", action="store_true", help="keep the report up to date until the job ends")
 
     compare = commands.add_parser("compare", help="is run B faster or slower than run A?")
@@ -129,7 +132,9 @@ def _parser() -> argparse.ArgumentParser:
 
     capture = commands.add_parser("capture", help="have a running job take a capture")
     capture.add_argument("path", help=_PATH)
-    capture.add_argument("--tool", default="torch", help="torch (default), python, sample, nvtx or xla")
+    capture.add_argument(
+        "--tool", default="torch", help="torch (default), python, sample, memory, tensors, nvtx or xla"
+    )
     length = capture.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, help="how many batches (default: 3)")
     length.add_argument("--duration-s", type=float, metavar="SECONDS", help="how long, instead")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gzip
 import os
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import plural
@@ -51,13 +52,14 @@ def _thresholds(settings: Sequence[tuple[str, str]]) -> Thresholds:
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[IO[str]]:
-    """A text file, gzipped by its suffix. If writing fails, what was there before stays."""
+def writing(path: str, binary: bool = False) -> Iterator[IO[Any]]:
+    """A file, gzipped by its suffix. If writing fails, what was there before stays."""
     in_place = os.path.exists(path) and not os.path.isfile(path)  # /dev/stdout, or a folder to be refused
     draft = path if in_place else f"{path}.{os.getpid()}.tmp"
     try:
         os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
-        with gzip.open(draft, "wt", 4, "utf-8") if path.endswith(".gz") else open(draft, "w", encoding="utf-8") as file:
+        open_file: Any = functools.partial(gzip.open, compresslevel=4) if path.endswith(".gz") else open
+        with open_file(draft, "wb") if binary else open_file(draft, "wt", encoding="utf-8") as file:
             yield file
         if not in_place:
             os.replace(draft, path)

@@ -10,14 +10,14 @@ import time
 from collections.abc import Iterator
 
 from lightning_prof.cli import opening, terminal
-from lightning_prof.report import tensorboard, text, timeline
+from lightning_prof.report import memory_snapshot, tensorboard, text, timeline
 from lightning_prof.run import Run, open_run
 
 _WATCH_EVERY_S = 2.0
 
 
 def main(arguments: argparse.Namespace) -> None:
-    files = arguments.html or arguments.timeline or arguments.tensorboard
+    files = arguments.html or arguments.timeline or arguments.tensorboard or arguments.memory_snapshot
     if (arguments.ranks or arguments.steps) and not arguments.timeline:
         raise ValueError("--ranks and --steps narrow the timeline: add --timeline FILE.")
     if arguments.watch and (files or arguments.json):
@@ -54,6 +54,10 @@ def _write_files(run: Run, arguments: argparse.Namespace) -> None:
         with terminal.working("Writing scalars"):
             tensorboard.write(run, text.verdict(run, run.thresholds), arguments.tensorboard)
         terminal.say(f"Wrote {arguments.tensorboard}")
+    if arguments.memory_snapshot:
+        pickled = memory_snapshot.for_viewer(run)
+        with opening.writing(arguments.memory_snapshot, binary=True) as binary_file:
+            binary_file.write(pickled)
     for note in [*notes, *sorted({note for part in run.parts for note in part.damage})]:
         terminal.say(f"Note: {note}")
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_prof.faults import Faults
-from lightning_prof.probes.probe import BatchPart, Look
+from lightning_prof.probes.training import BatchPart, Look
 from lightning_prof.store.format import UNMEASURED
 
 _MAX_DEPTH = 4
@@ -78,8 +78,13 @@ def _shape(item: Any) -> tuple[int, ...] | None:
 def show_batch(batch: object, look: Look, faults: Faults) -> bool:
     """Whether `look` wants the next batch too."""
     with faults.guard("Looking at batches"), torch._C.DisableTorchFunction():
-        return look(dict(itertools.islice(_parts(batch, "", _MAX_DEPTH), _MOST_PARTS)))
+        return look(parts_of(batch))
     return False
+
+
+def parts_of(batch: object) -> dict[str, BatchPart]:
+    with torch._C.DisableTorchFunction():
+        return dict(itertools.islice(_parts(batch, "", _MAX_DEPTH), _MOST_PARTS))
 
 
 def _parts(item: Any, name: str, depth: int) -> Iterator[tuple[str, BatchPart]]:

@@ -12,11 +12,9 @@ import torch
 
 from lightning_prof import action_names, dynamo
 from lightning_prof.patching import Function, Patches
+from lightning_prof.probes.graphs import ENGINE
 from lightning_prof.recording.recorder import Source
 from lightning_prof.recording.session import Session
-
-# Below `backward`, and below where the compiler looks: it sees no hook on a tensor of the user's.
-ENGINE = "_engine_run_backward"
 
 
 def time_gradient_wait(session: Session, patches: Patches) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch.distributed
 
-from lightning_prof.capture.training import Training
+from lightning_prof.probes.training import Training
 from lightning_prof.stage import agreement
 from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.stage import Stage

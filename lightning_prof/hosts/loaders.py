@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
@@ -32,6 +33,11 @@ def describe_loader(given: object) -> Loader:
         collate_fn=_name_unless_torchs(settings.get("collate_fn")),
         takes_batches=settings.get("batch_sampler") is None or _has_batch_method(dataset),
     )
+
+
+def datasets_of(loaders: Iterable[object]) -> list[object]:
+    found = (_data_loader_in(each) for each in loaders)
+    return [_users_dataset(own_attributes(loader)["dataset"]) for loader in found if loader is not None]
 
 
 def _data_loader_in(given: object) -> object | None:

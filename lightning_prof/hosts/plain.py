@@ -7,19 +7,21 @@ import gc
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch.optim import optimizer as all_optimizers
 
 from lightning_prof import action_names
-from lightning_prof.hosts.batches import batch_size, show_batch
+from lightning_prof.hosts.batches import batch_size, parts_of, show_batch
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
-from lightning_prof.hosts.loaders import describe_loader
+from lightning_prof.hosts.loaders import datasets_of, describe_loader
+from lightning_prof.hosts.losses import heard_by
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.probe import Look
+from lightning_prof.probes.training import BatchPart, HearLoss, Look
 from lightning_prof.recording.session import Loop
 from lightning_prof.recording.span import Span
 from lightning_prof.stage.stage import Stage
@@ -49,6 +51,12 @@ class PlainHost(Host):
         self._empty_passes = 0
         self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
         self._look: Look | None = None
+        self._hear_loss: HearLoss | None = None
+        self._unscaled: list[object] = []  # the loss that a gradient scaler was just given
+        self._has_scaler = False
+        self._batch: object = None
+        self._is_out_of_batches = False
+        self._datasets: dict[str, list[object]] = {}  # by loop
 
     def prepare(self) -> str:
         return os.getcwd()
@@ -64,6 +72,7 @@ class PlainHost(Host):
         stage.on_unhook(patches.remove)
         # torch has no global hook for backward. Tensor.backward looks this function up at each call.
         patches.function(torch.autograd, "backward", self._around_backward)
+        patches.function(torch.amp.GradScaler, "scale", self._around_scaling)
         if stage.world_size > 1:
             time_gradient_wait(stage.session, patches)
         self._outermost.enter_context(self._span("set-up", "setup"))
@@ -77,14 +86,31 @@ class PlainHost(Host):
     def look_at_batches(self, look: Look) -> None:
         self._look = look
 
+    def datasets(self) -> list[object]:
+        return [each for found in self._datasets.values() for each in found]
+
+    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
+        return parts_of(self._batch)
+
+    def is_out_of_batches(self) -> bool:
+        return self._is_out_of_batches
+
+    def listen_to_losses(self, hear: HearLoss) -> None:
+        self._hear_loss = hear
+
+    def scales_gradients(self) -> bool:
+        return self._has_scaler
+
     def stop_training(self) -> None:
         self._is_stopped = True
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None) -> None:
         """At the end of the block."""
         if self._is_attached:
             self._is_attached = False
             with self._session.faults.guard("Ending the loop"):
+                if error is not None:
+                    self._session.note_error(error)
                 self._end_step()
                 self._outermost.close()
 
@@ -103,6 +129,7 @@ class PlainHost(Host):
                 yield from self._one_pass(loader, self._session.loops[loop], epoch=self._epochs - 1)
         elif not self._is_stopped:
             self._epochs += 1
+            self._is_out_of_batches = False
             yield from self._one_pass(loader, self._session.loops[loop], epoch=self._epochs - 1)
         else:
             self._empty_passes += 1
@@ -116,6 +143,7 @@ class PlainHost(Host):
             described = describe_loader(loader)
             nominal_size = described.batch_size
             self._stage.describe_loaders(loop.name, [described])
+            self._datasets[loop.name] = datasets_of([loader])
         session.epoch = epoch
         session.begin_pass(loop)
         with self._span(action_names.loader_start(loop.name)):
@@ -124,18 +152,24 @@ class PlainHost(Host):
         body = action_names.forward(loop.name)
         while not self._stage.finished and not (self._is_stopped and loop.name == "train"):
             self._end_step()
+            self._batch = None
             session.begin_step(loop)
             try:
                 with self._span(fetch):
                     try:
                         batch = next(batches)
                     except StopIteration:
+                        self._is_out_of_batches |= loop.name == "train"
                         return
+                self._batch = batch
                 session.samples = batch_size(batch, nominal_size)
                 if self._look is not None and not show_batch(batch, self._look, session.faults):
                     self._look = None
                 self._body.enter_context(self._span(body))
                 yield batch
+            except BaseException as error:  # one in the loop's body closes this generator, and so comes here too
+                session.note_error(error)
+                raise
             finally:
                 if session.step is loop:
                     self._end_step()
@@ -145,6 +179,7 @@ class PlainHost(Host):
     def _end_step(self) -> None:
         while self._updates:  # an update that raised never reached the second hook
             self._updates.pop().__exit__(None, None, None)
+        self._unscaled.clear()
         self._body.close()
         self._session.end_step()
 
@@ -160,9 +195,23 @@ class PlainHost(Host):
             self._in_backward = True
             try:
                 with self._span(action_names.BACKWARD):
-                    return backward(*args, **kwargs)
+                    return heard_by(self._hear)(backward)(*args, **kwargs)
             finally:
                 self._in_backward = False
+
+        return call
+
+    def _hear(self, loss: object) -> Callable[[], object] | None:
+        loss = self._unscaled.pop() if self._unscaled else loss
+        return None if self._hear_loss is None else self._hear_loss(loss)
+
+    def _around_scaling(self, scale: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            scaled = scale(*args, **kwargs)
+            if not torch.compiler.is_compiling() and len(args) == 2 and self._session.on_training_thread():
+                self._has_scaler |= scaled is not args[1]  # one that is switched off returns what it was given
+                self._unscaled[:] = args[1:]
+            return scaled
 
         return call
 

@@ -9,12 +9,14 @@ import torch
 
 from lightning_prof.actions import WORKING_LOOPS
 from lightning_prof.probes import padding
-from lightning_prof.probes.probe import BatchPart, Probe, Surroundings
+from lightning_prof.probes.probe import Probe, Surroundings
+from lightning_prof.probes.training import BatchPart
 from lightning_prof.store.state import Batches, BatchTensor, State, TokenCount
 
 _FIRST_BATCHES = 16
 _LATER = 1.1  # times the steps so far, so that a billion steps leave 200 counts
 _MOST_ELEMENTS = 1 << 21  # a larger tensor is not read, since that would take over 20 ms
+_MOST_SIZES = 200
 _IDS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 _FLOATS = ("float32", "float64")
 
@@ -75,6 +77,7 @@ def _with_batch(before: Batches | None, step: int, parts: dict[str, BatchPart]) 
         counts=counts,
         padded=before.padded or (found.source if found else ""),
         has_mask=before.has_mask or bool(found and found.has_mask),
+        elements=[*before.elements, sum(math.prod(part.shape) for part in parts.values())][-_MOST_SIZES:],
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from lightning_prof.probes.device_timer import DeviceMemory, DeviceTimer
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.store.format import UNMEASURED
-from lightning_prof.store.state import State
+from lightning_prof.store.state import Room, State
 
 # NVML's reasons for lower clocks that hurt: the power cap, hardware slowdown, heat (software, hardware), power brake.
 _THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
@@ -32,10 +32,12 @@ class CudaProbe(Probe):
         super().__init__(stage)
         self._timer: DeviceTimer | None = None
         self._gauges: Gauges | None = None
+        self._device: CudaDevice | None = None
 
     def use_device(self, device: torch.device) -> None:
         if device.type == "cuda" and torch.cuda.is_initialized():
             cuda = CudaDevice(torch.cuda.current_device() if device.index is None else device.index)
+            self._device = cuda
             self._timer = DeviceTimer(self.session, cuda, fitting=self.stage.main_loop == "train")
             self.session.recorder.attach(self._timer)
             self._gauges = Gauges(cuda.uuid)
@@ -43,13 +45,32 @@ class CudaProbe(Probe):
     def read_gauges(self) -> GaugeReading:
         return GaugeReading() if self._gauges is None else self._gauges.read()
 
+    def latest_room(self) -> Room | None:
+        """At the end of the last step that was timed. Any thread may ask."""
+        if self._timer is None or self._device is None or (memory := self._timer.latest_memory) is None:
+            return None
+        return _room(self._device.total_bytes, memory.reserved_bytes, memory)
+
+    def read_room(self) -> tuple[Room, int] | None:
+        """Now, with all that is on the device; and what torch has reserved there and does not use."""
+        if self._device is None:
+            return None
+        memory = self._device.memory()
+        room = _room(self._device.total_bytes, self._device.used_bytes(), memory)
+        return room, memory.reserved_bytes - memory.allocated_bytes
+
     def store(self, state: State) -> None:
         if self._timer is not None:
             self._timer.store(state)
+            state.device_room = self.latest_room()
 
     def stop(self, failed: bool) -> None:
         if self._gauges is not None:
             self._gauges.close()
+
+
+def _room(total_bytes: int, used_bytes: int, memory: DeviceMemory) -> Room:
+    return Room("device", total_bytes, used_bytes, memory.allocated_bytes, memory.peak_bytes)
 
 
 class CudaDevice:
@@ -78,6 +99,11 @@ class CudaDevice:
     def is_capturing(self) -> bool:
         with torch.cuda.device(self._index):  # it asks the current device, which may have no context yet
             return bool(torch.cuda.is_current_stream_capturing())
+
+    def used_bytes(self) -> int:
+        """By all processes."""
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self._index)
+        return total_bytes - free_bytes
 
     def memory(self) -> DeviceMemory:
         # The peak is never reset: the user's own max_memory_allocated() would change.

@@ -82,6 +82,7 @@ class DeviceTimer(Observer):
     other_threads = (GRADIENT_SYNC,)  # it starts on autograd's thread, which is on the caller's stream by then
 
     def __init__(self, session: Session, device: Device, fitting: bool) -> None:
+        self.latest_memory: DeviceMemory | None = None
         self._session = session
         self._device = device
         self._fitting = fitting
@@ -133,7 +134,7 @@ class DeviceTimer(Observer):
         if (timed := self._step) is not None:
             self._mark()
             self._step = None
-            timed.memory = self._device.memory()
+            timed.memory = self.latest_memory = self._device.memory()
             timed.whole &= self._session.samples is not None
             self._pending.append(timed)
 

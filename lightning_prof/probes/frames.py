@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -67,6 +68,17 @@ def stack_of(thread: int) -> tuple[Frame, ...]:
     """Innermost first."""
     found = list(snapshot.frames_in(snapshot.take(thread)))[::-1][:_MAX_FRAMES]
     return tuple(Frame(code.co_filename, bytecode.line_at(code, offset), code.co_name) for code, offset, _ in found)
+
+
+def frames_of_error(error: BaseException) -> list[FrameType]:
+    """Innermost first."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+
+
+def stack_of_error(error: BaseException) -> tuple[Frame, ...]:
+    """Innermost first."""
+    found = list(traceback.walk_tb(error.__traceback__))[::-1][:_MAX_FRAMES]
+    return tuple(Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in found)
 
 
 def own_frames(stack: tuple[Frame, ...]) -> list[Frame]:

@@ -54,7 +54,7 @@ class HookProbe(Probe):
         state.forward_hooks = record
 
     def _count(self) -> None:
-        model = self.stage.model()
+        model = self.stage.training.model()
         if model is None:
             return
         hooks = {number: hook for number, hook in forward_hooks(model).items() if not _is_ours(hook)}

@@ -119,7 +119,7 @@ class LineProbe(Probe):
     def start(self) -> None:
         if not self.stage.samples_lines:
             return
-        self.own_packages = frames.packages_of_job(sys._getframe(), self.stage.model())
+        self.own_packages = frames.packages_of_job(sys._getframe(), self.stage.training.model())
         sampler = _TrainingSampler(self.session, Trimmer(self.own_packages), self._fail)
         sampler.start()
         self._sampler = sampler

@@ -46,8 +46,8 @@ class ModelProbe(Probe):
 
     def _read(self) -> None:
         _read_switches(self.stage.settings)
-        model = self.stage.model()
-        optimizers = self.stage.optimizers()
+        model = self.stage.training.model()
+        optimizers = self.stage.training.optimizers()
         modules = {} if model is None else dict(nn.Module.named_modules(model))
         with torch._C.DisableTorchFunction():
             self._record = _facts(modules, optimizers, self._fast_types, self._record)

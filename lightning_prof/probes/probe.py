@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
+from lightning_prof.probes.training import Look, Training
 from lightning_prof.recording.observer import Observer
 from lightning_prof.recording.session import Session
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.state import Settings, State
 
 P = TypeVar("P", bound="Probe")
-
-
-class BatchPart(NamedTuple):
-    """A tensor or an array of a batch."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    values: Any  # the thing itself, if it lies in the host's memory and reading it runs nothing of the user's
-
-
-Look = Callable[[dict[str, BatchPart]], bool]  # gets a batch's parts by name, and says whether it wants the next too
 
 
 class Surroundings(Protocol):
@@ -35,11 +25,8 @@ class Surroundings(Protocol):
     hang_after_s: float | None
     samples_lines: bool
     settings: Settings
-
-    def model(self) -> torch.nn.Module | None:
-        """None if the host knows of none."""
-
-    def optimizers(self) -> list[torch.optim.Optimizer]: ...
+    training: Training
+    world_size: int
 
     def look_at_batches(self, look: Look) -> None:
         """Only on the training thread. `look` gets the next batch, before it is moved to the device."""
@@ -84,6 +71,9 @@ class Probe(Observer):
 
     def store(self, state: State) -> None:
         """On any thread, for every snapshot: set this probe's field to a record that will not change later."""
+
+    def hear_error(self, error: BaseException) -> None:
+        """On the training thread, before `stop`, if an error ends the stage. Memory may be short."""
 
     def stop(self, failed: bool) -> None:
         """On the training thread, after the last `tick`."""

@@ -13,13 +13,13 @@ import psutil
 from lightning_prof import resources
 from lightning_prof.probes.cuda import CudaProbe
 from lightning_prof.probes.probe import Probe, Surroundings
+from lightning_prof.probes.room import RoomProbe
 from lightning_prof.store.format import UNMEASURED
 
 # Often at first, so that a short run has a trend, and then seldom, so that a week has 60,000 rows.
 _SHORTEST_INTERVAL_NS = 200_000_000
 _LONGEST_INTERVAL_NS = 10_000_000_000
 _SHARE_OF_ELAPSED = 0.05
-_FREE_MEMORY_EVERY = 10  # samples; by far the dearest reading, and only a forecast needs it
 
 
 class SystemProbe(Probe):
@@ -31,11 +31,9 @@ class SystemProbe(Probe):
         super().__init__(stage)
         self.rss_bytes = 0  # at the latest sample
         self._read_rss_bytes = resources.resident_gauge()
-        self._limit_bytes = resources.container_limit_bytes()
         self._thread_clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
         self._workers_cpu_s: dict[int, float] = {}
         self._ended_workers_cpu_s = 0.0
-        self._machine_free_bytes = 0
         self._taken = 0
         self._due_ns = 0
 
@@ -61,17 +59,10 @@ class SystemProbe(Probe):
             int(workers_cpu_s * 1e9),
             self.rss_bytes,
             workers_rss_bytes,
-            self._available_bytes(),
+            self.stage.probe(RoomProbe).free_bytes,
             *self.stage.probe(CudaProbe).read_gauges(),
         )
         self._taken += 1
-
-    def _available_bytes(self) -> int:
-        if self._taken % _FREE_MEMORY_EVERY == 0:
-            self._machine_free_bytes = psutil.virtual_memory().available
-        if self._limit_bytes is None:
-            return self._machine_free_bytes
-        return max(0, min(self._machine_free_bytes, self._limit_bytes - self.rss_bytes))
 
     def _workers(self) -> tuple[float, int]:
         """The CPU seconds of all workers so far, and the resident bytes of those that are alive."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import logging
-import os
+import math
 import sys
 import threading
 import traceback
@@ -15,9 +14,13 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from lightning_prof import logs
-from lightning_prof.probes.frames import Frame, own_frames, stack_of
+from lightning_prof.action_names import parse
+from lightning_prof.probes import whereabouts
+from lightning_prof.probes.frames import stack_of
 from lightning_prof.probes.probe import Probe, Surroundings
-from lightning_prof.store.state import Standstill, State
+from lightning_prof.probes.sampling import snapshot
+from lightning_prof.probes.workers import WorkerProbe
+from lightning_prof.store.state import BusyWorker, Position, Standstill, State
 
 # When a step is worth a look. Whether it was a stall is judged when the run is read.
 OVERDUE_NS = 200_000_000
@@ -25,7 +28,7 @@ OVERDUE_FACTOR = 3
 MAX_STALLS = 50
 _SETTLED_AFTER_STEPS = 64
 _MAX_HANG_FILES = 20
-_SHOWN_FRAMES = 12
+_STANDSTILL_NS = 1_000_000_000
 _IN_THE_LOG = "the job's log"
 
 
@@ -33,7 +36,7 @@ _IN_THE_LOG = "the job's log"
 class _OverdueStep:
     started_ns: int
     stall: Standstill  # at the frame that was seen most often
-    frames: collections.Counter[Frame] = field(default_factory=collections.Counter)
+    frames: collections.Counter[str] = field(default_factory=collections.Counter)
 
 
 class Watchdog(Probe):
@@ -49,23 +52,33 @@ class Watchdog(Probe):
         self._ended_hang: Standstill | None = None
         self._steps_at_ended_hang = 0
         self._hangs = 0
-        self._script_folder = ""
-        with contextlib.suppress(OSError, IndexError):  # the working directory may be gone
-            self._script_folder = os.path.join(os.path.dirname(os.path.abspath(sys.argv[0])), "")
+        self._standstill: Standstill | None = None
+        self._ended_standstill: Standstill | None = None
+        self._looked_after_ns = 0
+        self._steps_seen = 0
+        self._step_seen_ns = 0
 
     def tick(self) -> None:
         self._check_step()
-        if self.stage.hang_after_s is not None:
-            self._check_progress(self.stage.hang_after_s * 1e9)
+        self._check_progress((self.stage.hang_after_s or math.inf) * 1e9)
 
     def store(self, state: State) -> None:
         state.stalls = self._stalls
         state.hang = self._hang
+        state.standstill = self._standstill
+
+    def hear_error(self, error: BaseException) -> None:
+        """An error that ends a wait closes the open actions on its way out, which looks like progress."""
+        last = self._standstill or self._ended_standstill
+        at = self.session.position_of_error()
+        is_its_place = last is not None and Position(last.loop, last.step, last.in_step) == at
+        self._standstill = last if is_its_place else None
 
     def stop(self, failed: bool) -> None:
         """A hang that ends in Ctrl-C or in a collective's time-out stays a hang: the job did not move on."""
         if not failed:
             self._moved_on()
+            self._standstill = None
         elif self._hang is None and self._ended_hang and self.session.steps_done <= self._steps_at_ended_hang + 1:
             self._hang = self._ended_hang
             self._stalls = [stall for stall in self._stalls if stall is not self._hang]
@@ -82,34 +95,32 @@ class Watchdog(Probe):
                 recorder.fold()
             if age_ns < OVERDUE_FACTOR * recorder.ledger.typical_step_ns.get(loop.name, age_ns):
                 return
-        seen, frame = self._look(age_ns)
+        seen = self._look(age_ns)
         if self.session.step is not loop or self.session.step_started_ns != started_ns:
             return  # it ended while we looked
         if overdue is None:
             overdue = self._overdue = _OverdueStep(started_ns, seen)
-        overdue.frames[frame] += 1
-        if overdue.frames.most_common(1)[0][0] != frame:
+        overdue.frames[seen.where] += 1
+        if overdue.frames.most_common(1)[0][0] != seen.where:
             seen = replace(overdue.stall, duration_ns=age_ns)
         self._keep(seen, in_place_of=overdue.stall)
         overdue.stall = seen
 
-    def _look(self, duration_ns: int) -> tuple[Standstill, Frame]:
-        stack = stack_of(self.session.thread) or (Frame("?", 0, "?"),)
-        own = own_frames(stack)
-        frame = (own or stack)[0]
-        at = self.session.position()
-        seen = Standstill(
-            at.loop,
-            at.step,
-            at.in_step,
-            actions=[action.name for action in self.session.recorder.open_actions() if action.phase != "gc"],
-            where=str(frame).removeprefix(self._script_folder),
-            stack=[str(each) for each in stack[:_SHOWN_FRAMES]],
-            in_collective=any("/torch/distributed/" in each.file.replace("\\", "/") for each in stack[:3]),
-            duration_ns=duration_ns,
-            own_frames=list(own[:_SHOWN_FRAMES]),
-        )
-        return seen, frame
+    def _look(self, duration_ns: int) -> Standstill:
+        actions = [action.name for action in self.session.recorder.open_actions() if action.phase != "gc"]
+        return whereabouts.describe(self.session.position(), stack_of(self.session.thread), actions, duration_ns)
+
+    def _look_closely(self, since_ns: int, duration_ns: int, is_hang: bool) -> Standstill:
+        seen = replace(self._look(duration_ns), since_ns=since_ns)
+        # NCCL's entries hold CUDA events, and asking after those would break a graph that is being recorded.
+        is_waiting = seen.in_collective or any(parse(name).phase == "communication" for name in seen.actions)
+        frames = snapshot.live_frames(self.session.thread) if self.stage.world_size > 1 else []
+        return self._with_workers(whereabouts.among_ranks(seen, self.stage, frames, in_full=is_hang or is_waiting))
+
+    def _with_workers(self, seen: Standstill) -> Standstill:
+        if not any(parse(name).phase == "data" for name in seen.actions):
+            return seen
+        return replace(seen, busy_workers=self.stage.probe(WorkerProbe).busy_workers())
 
     def _keep(self, stall: Standstill, in_place_of: Standstill | None = None) -> None:
         others = [each for each in self._stalls if each is not in_place_of]
@@ -119,8 +130,12 @@ class Watchdog(Probe):
 
     def _check_progress(self, limit_ns: float) -> None:
         recorder = self.session.recorder
-        if self._hang is None and recorder.now_ns() - recorder.ledger.last_progress_ns < limit_ns:
-            return
+        if (steps := self.session.steps_done) != self._steps_seen:
+            self._steps_seen = steps
+            self._step_seen_ns = recorder.now_ns()
+        is_moving = recorder.now_ns() - self._step_seen_ns < min(limit_ns, _STANDSTILL_NS)
+        if is_moving and self._hang is None and self._standstill is None:
+            return  # without a fold, which would cost a trivial step 1%
         recorder.fold()
         if recorder.closed:
             return
@@ -128,12 +143,28 @@ class Watchdog(Probe):
         quiet_ns = recorder.now_ns() - progress_ns
         if self._hang is None:
             if quiet_ns >= limit_ns:
-                self._report(replace(self._look(quiet_ns)[0], since_ns=progress_ns))
+                self._report(self._look_closely(progress_ns, quiet_ns, is_hang=True))
+            else:
+                self._follow_standstill(progress_ns, quiet_ns)
         elif self._hang.since_ns == progress_ns:
-            self._hang = replace(self._hang, duration_ns=quiet_ns)
+            self._hang = self._with_workers(replace(self._hang, duration_ns=quiet_ns))
         else:
             self._moved_on()
             self.stage.save_soon()
+
+    def _follow_standstill(self, progress_ns: int, quiet_ns: int) -> None:
+        """A backend's time-out or a kill may come long before `hang_after_s`, so the state always says where we are."""
+        before = self._standstill
+        if before is not None and before.since_ns != progress_ns:
+            self._ended_standstill = before
+            before = self._standstill = None
+        if quiet_ns < _STANDSTILL_NS:
+            return
+        if before is None or quiet_ns >= 2 * self._looked_after_ns:
+            self._looked_after_ns = quiet_ns
+            self._standstill = self._look_closely(progress_ns, quiet_ns, is_hang=False)
+        else:
+            self._standstill = self._with_workers(replace(before, duration_ns=quiet_ns))
 
     def _moved_on(self) -> None:
         if self._hang is not None:
@@ -144,11 +175,12 @@ class Watchdog(Probe):
 
     def _report(self, hang: Standstill) -> None:
         self._hangs += 1
+        self._standstill = None
         summary = (
             f"Nothing has progressed for {hang.duration_ns / 1e9:.0f} s on rank {self.session.rank}, at "
             f"{hang.where}. It may hang. Open actions: {' > '.join(hang.actions) or 'none'}."
         )
-        text = f"{summary}\n\n{_all_stacks(self.session.thread)}"
+        text = f"{summary}\n\n{_all_stacks(self.session.thread)}{''.join(map(_of_worker, hang.busy_workers))}"
         file = None
         if self._hangs <= _MAX_HANG_FILES:
             file = self.stage.write_file(f"hang-{self._hangs}.txt", text.encode(errors="backslashreplace"))
@@ -166,3 +198,13 @@ def _all_stacks(training_thread: int) -> str:
         + "".join(traceback.format_stack(frame))
         for ident, frame in frames
     )
+
+
+def _of_worker(worker: BusyWorker) -> str:
+    calls = [
+        f'  File "{call.file}", line {call.line}, in {call.function}\n    {call.source}\n'
+        if call.is_own
+        else f"  In {call.module}.{call.function}\n"
+        for call in worker.calls
+    ]
+    return f"\nDataLoader worker {worker.index} (process {worker.pid}), innermost call last:\n{''.join(calls)}"

@@ -9,17 +9,23 @@ import socket
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from typing import Any
+
+from msgspec.structs import replace
 
 from lightning_prof.actions import LOOPS
 from lightning_prof.probes.lines import LineProbe
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.probes.sampling import worker
 from lightning_prof.probes.sampling.tally import Tally
+from lightning_prof.probes.system import worker_pids
 from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store import json_files
-from lightning_prof.store.state import State, Workers, WorkerTime
+from lightning_prof.store.state import BusyWorker, State, Workers, WorkerTime
 
+_MOST_REMEMBERED = 256
+_MOST_BUSY = 8
 _SERVES = {"sanity": "validate", "tune": "train"}  # a rehearsal starts the workers of the real loop
 
 
@@ -51,6 +57,7 @@ class WorkerProbe(Probe):
         self._tally = Tally()
         self._time: dict[str, WorkerTime] = {}
         self._first_ns: dict[str, int] = {}  # when each loop's workers were first heard of
+        self._busy: dict[int, tuple[int, BusyWorker]] = {}  # by process, with the time of its message
         self._ranges = OtherThreads(self.session.recorder.now_ns)
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -90,6 +97,18 @@ class WorkerProbe(Probe):
         )
         for each in message.ranges:
             self._ranges.add(each)
+        self._busy.pop(message.pid, None)
+        if message.busy is not None:
+            self._busy[message.pid] = (self.session.recorder.now_ns(), message.busy)
+            self._busy = dict(list(self._busy.items())[-_MOST_REMEMBERED:])
+
+    def busy_workers(self) -> list[BusyWorker]:
+        """While the loop waits for a batch the others run out of work, and those that remain are what it waits for."""
+        now_ns = self.session.recorder.now_ns()
+        alive = worker_pids()
+        with self._lock:
+            found = [replace(each, silent_ns=now_ns - ns) for ns, each in self._busy.values() if each.pid in alive]
+        return sorted(found, key=attrgetter("index"))[:_MOST_BUSY]
 
     def stop(self, failed: bool) -> None:
         self.tick()

@@ -348,7 +348,7 @@ class Profiler(AnyProfiler):
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
         was_stopped = isinstance(error, Stopped)
         if self._plain_host is not None:
-            self._plain_host.close()
+            self._plain_host.close(error)
             self._plain_host = None
         if self._current is not None:
             self._end_stage(self._current, None if was_stopped else error)

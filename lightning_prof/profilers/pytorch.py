@@ -20,10 +20,10 @@ from lightning_prof.capture.spec import Capture
 from lightning_prof.capture.tools import trace
 from lightning_prof.capture.tools.on_first_action import OnFirstAction
 from lightning_prof.capture.tools.tool import Tool
-from lightning_prof.capture.training import Training
 from lightning_prof.capture.triggers import BySchedule, EarlyBatches, Trigger
 from lightning_prof.capture.window import Export, Window
 from lightning_prof.hosts.lightning.packages import MISCONFIGURATION
+from lightning_prof.probes.training import Training
 from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
 from lightning_prof.recording.ranges import is_recording
 from lightning_prof.run import Run

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from lightning_prof import action_names
@@ -22,6 +23,7 @@ from lightning_prof.store.table import Table
 
 NEVER = 1 << 62
 _NO_USUAL = -2
+_KEPT_PASSES = 8
 _FOLD_BETWEEN_STEPS = 30_000  # events; there no action pays for it
 
 
@@ -34,6 +36,8 @@ class Loop:
     gate_at: int = NEVER  # the first step that the gate must hear of
     flags: int = 0
     usual: int = _NO_USUAL  # a step of this many samples needs no mark
+    # The count at the start of each of its latest passes.
+    pass_starts: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=_KEPT_PASSES))
 
 
 class Gate(Protocol):
@@ -85,6 +89,7 @@ class Session:
         self.samples: int | None = None  # None until the open step has a batch
         self._starts_now = starts_now
         self._gated = False
+        self._cut_short: dict[int, Position] = {}  # the last step that an error left, by the time of its start
         self._marked = self.loops["train"]  # the loop of the last mark
         self._marked_count = 0  # that loop's steps just after the mark
         self._marked_serial = 0  # and the stage's
@@ -101,6 +106,8 @@ class Session:
         """The loop starts over on its data."""
         loop.flags |= FIRST_OF_PASS
         loop.usual = _NO_USUAL
+        if loop.count not in loop.pass_starts:
+            loop.pass_starts.append(loop.count)
 
     def begin_step(self, loop: Loop) -> bool:
         """Open a step, unless one is open: a loop that runs inside a step is part of it."""
@@ -173,6 +180,9 @@ class Session:
                 return work(*args, **kwargs)
             try:
                 return work(*args, **kwargs)
+            except BaseException as error:
+                self.note_error(error)
+                raise
             finally:
                 self.end_step()
 
@@ -186,6 +196,9 @@ class Session:
             events.append(now_ns + loop.batch.start)
             try:
                 return work(*args, **kwargs)
+            except BaseException as error:
+                self.note_error(error)
+                raise
             finally:
                 if self.samples == loop.usual and self.step is loop and len(events) < _FOLD_BETWEEN_STEPS:
                     now_ns = clock()  # Ctrl-C can follow any call, so none stands between the next three lines
@@ -203,6 +216,14 @@ class Session:
             return Position(loop.name, loop.count, in_step=True)
         loop = next((each for each in self.loops.values() if each.count), self.loops["train"])
         return Position(loop.name, loop.count - 1, in_step=False)
+
+    def note_error(self, error: BaseException) -> None:
+        """An error is leaving the open step. By the time that it ends the stage, that step will have been closed."""
+        if (loop := self.step) is not None and not isinstance(error, StopIteration):
+            self._cut_short = {self.step_started_ns: Position(loop.name, loop.count, in_step=True)}
+
+    def position_of_error(self) -> Position:
+        return self._cut_short.get(self.step_started_ns) or self.position()
 
     def snapshot(self) -> tuple[State, dict[str, Table]]:
         """The state as it is stored, and the sample of each table."""

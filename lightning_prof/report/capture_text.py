@@ -6,11 +6,23 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from lightning_prof.analysis import captures
+from lightning_prof.analysis.tensors import TensorWindow
 from lightning_prof.analysis.units import brief_duration, duration, number, plural, size
+from lightning_prof.report import tensor_text
 from lightning_prof.report.call_tree import CallNode, call_tree
 from lightning_prof.report.layout import clean, paragraph, table
 from lightning_prof.store.parts import RunData
-from lightning_prof.store.results import Function, Module, Result, StacksResult, StepPart, TextResult, TraceResult
+from lightning_prof.store.results import (
+    Function,
+    MemoryResult,
+    Module,
+    Result,
+    StacksResult,
+    StepPart,
+    TensorsResult,
+    TextResult,
+    TraceResult,
+)
 from lightning_prof.store.state import CaptureEntry
 
 T = TypeVar("T")
@@ -46,6 +58,10 @@ def one(entry: CaptureEntry, result: Result, world_size: int) -> Iterator[str]:
         yield from _operators(result)
         yield from _modules(result)
         yield from _collectives(result)
+    elif isinstance(result, MemoryResult):
+        yield from tensor_text.saved(result)
+    elif isinstance(result, TensorsResult):
+        yield from tensor_text.statistics(TensorWindow(entry, result))
     elif isinstance(result, TextResult):
         yield from paragraph(result.text)
     elif result.by_action is not None:

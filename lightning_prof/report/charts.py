@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis import captures
+from lightning_prof.analysis import captures, tensors
 from lightning_prof.analysis.account import Tree, phase_of_node
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.report.call_tree import CallNode
 from lightning_prof.store.parts import Part, RunData
+from lightning_prof.store.results import TensorKind
 from lightning_prof.store.state import DetailedStep
 from lightning_prof.store.table import Array
 
@@ -23,6 +24,14 @@ _MOST_SYSTEM_POINTS = 1000
 _HEAT_COLUMNS = 60
 _SMALLEST_FRAME = 0.002
 _STALL_FACTOR = 5
+_MOST_LAYERS = 400
+_LAYER_VIEWS: dict[str, tuple[TensorKind, str]] = {
+    "Norm of the gradient": ("gradient", "norm"),
+    "Norm of the update": ("update", "norm"),
+    "Norm of the parameter": ("parameter", "norm"),
+    "Standard deviation of the output": ("output", "std"),
+    "Share of zeros in the output": ("output", "zero_share"),
+}
 
 
 def _numbers(values: Array) -> list[float | None]:
@@ -116,6 +125,50 @@ def rank_heat(run: RunData) -> Chart | None:
         if part is not run.lead:
             part.forget_samples()
     return {"ranks": [part.rank for part in run.parts], "group": group, "ms": rows}
+
+
+def layers(run: RunData) -> list[Chart]:
+    """Layers against the steps of the first and the latest windows. A value that is not finite is given as text."""
+    windows = list(tensors.windows(captures.first_with_captures(run, "tensors")))
+    windows = [each for each in windows if each.entry.loop == run.main_loop] or windows[-1:]
+    found = []
+    for title, (kind, statistic) in _LAYER_VIEWS.items():
+        grids = [grid for each in windows if (grid := each.grid(kind, statistic)).tensors]
+        names = list(dict.fromkeys(facts.name for grid in grids for facts in grid.tensors))
+        steps = [step for grid in grids for step in grid.steps]
+        cells = {
+            (grid.tensors[row].name, grid.steps[column]): float(grid.values[row, column])
+            for grid in grids
+            for row, column in zip(*np.nonzero(grid.is_measured), strict=True)
+        }
+        shown_names = _evenly(names, _MOST_LAYERS)
+        shown_steps = _evenly(steps, _HEAT_COLUMNS)
+        if names:
+            rows = [[_cell(cells.get((name, step))) for step in shown_steps] for name in shown_names]
+            is_all = (shown_names, shown_steps) == (names, steps)
+            is_share = statistic == "zero_share"
+            found.append(
+                {
+                    "title": title,
+                    "names": shown_names,
+                    "steps": shown_steps,
+                    "rows": rows,
+                    "all": is_all,
+                    "share": is_share,
+                }
+            )
+    return found
+
+
+def _evenly(items: list[Any], most: int) -> list[Any]:
+    """With the first and the last."""
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
+
+def _cell(value: float | None) -> float | str | None:
+    if value is None:
+        return None
+    return float(f"{value:.3g}") if math.isfinite(value) else str(value)
 
 
 def gauges(part: Part) -> list[Chart]:

@@ -7,13 +7,14 @@ from typing import Any
 from msgspec import Struct
 
 from lightning_prof.actions import WORKING_LOOPS
-from lightning_prof.analysis import account, batch_making, batches, captures, lines, steps
+from lightning_prof.analysis import account, batch_making, batches, captures, lines, memory, steps, whereabouts
 from lightning_prof.analysis.account import ActionRow
 from lightning_prof.analysis.batch_making import LoadingRow
 from lightning_prof.analysis.batches import BatchFigures
 from lightning_prof.analysis.diagnosis import diagnose
 from lightning_prof.analysis.job import Effect, Finding, Job
 from lightning_prof.analysis.lines import LineRow, Place
+from lightning_prof.analysis.memory import MemoryFigures
 from lightning_prof.analysis.steps import StepFigures
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import listed
@@ -37,20 +38,29 @@ class FindingRow(Struct, frozen=True):
     capture: str | None
     stack: list[Place]
     effect: Effect
+    step: int | None
+    points: list[str]  # the sentences of `evidence` and `advice` that read best as a list
 
     @classmethod
     def of(cls, found: Finding) -> FindingRow:
         return cls(
             kind=found.kind,
             culprit=found.culprit,
-            evidence=found.evidence,
-            advice=found.advice,
+            evidence=" ".join([found.evidence, *found.evidence_points]),
+            advice=" ".join([found.advice, *found.advice_points]),
             saving_s=found.saving_s,
             rank=found.rank,
             capture=found.capture,
             stack=[Place.of(call) for call in found.stack],
             effect=found.effect,
+            step=found.step,
+            points=[*found.evidence_points, *found.advice_points],
         )
+
+    def split(self, text: str) -> tuple[str, list[str]]:
+        """The evidence or the advice as its opening, and the points that follow."""
+        points = [point for point in self.points if point in text]
+        return text.removesuffix(" ".join(points)).rstrip(), points
 
 
 class CaptureRow(Struct, frozen=True):
@@ -96,6 +106,7 @@ class Report(Struct, frozen=True, kw_only=True):
     findings: list[FindingRow]
     checked: list[str]
     not_checked: list[str]
+    memory: MemoryFigures
     system: hardware.SystemFigures | None
     cuda: hardware.CudaFigures | None
     xla: hardware.XlaFigures | None
@@ -125,7 +136,7 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         stage=run.stage,
         complete=run.complete,
         status=status(run),
-        error=next((part.state.error for part in run.parts if part.state.error), None),
+        error=_first_error(run),
         world_size=run.world_size,
         wall_s=lead.wall_s,
         path=None if run.folder is None else str(run.folder),
@@ -149,6 +160,7 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         findings=[FindingRow.of(each) for each in diagnosis.findings],
         checked=diagnosis.checked,
         not_checked=diagnosis.not_checked,
+        memory=memory.figures(lead),
         system=hardware.system(lead),
         cuda=hardware.cuda(lead),
         xla=hardware.xla(lead),
@@ -156,6 +168,12 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         versions=run.manifest.versions,
         notes=[*diagnosis.notes, *notes(run)],  # last, since damage shows only once the tables have been read
     )
+
+
+def _first_error(run: RunData) -> str | None:
+    """One rank's own error makes the collectives of all others fail."""
+    states = sorted((part.state for part in run.parts if part.state.error), key=whereabouts.failed_in_a_collective)
+    return states[0].error if states else None
 
 
 def status(run: RunData) -> Status:

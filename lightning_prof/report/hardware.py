@@ -18,6 +18,7 @@ class SystemFigures(Struct, frozen=True):
     gpu_utilisation: float | None
     gpu_watts: float | None
     gpu_throttled_share: float | None
+    workers_peak_private_bytes: int | None
 
 
 class DevicePhase(Struct):
@@ -50,6 +51,7 @@ def system(part: Part) -> SystemFigures | None:
     rows, _ = part.sample("system")
     if len(rows) < 2 or not (elapsed_ns := int(rows["time_ns"][-1] - rows["time_ns"][0])):
         return None
+    workers = part.state.worker_memory
     on_gpu = rows["gpu_percent"] >= 0
 
     def gpu_mean(column: str, unit: float) -> float | None:
@@ -64,6 +66,7 @@ def system(part: Part) -> SystemFigures | None:
         gpu_utilisation=gpu_mean("gpu_percent", 0.01),
         gpu_watts=gpu_mean("gpu_milliwatts", 0.001),
         gpu_throttled_share=gpu_mean("gpu_throttled", 1),
+        workers_peak_private_bytes=None if workers is None else workers.private_bytes,
     )
 
 

@@ -55,6 +55,7 @@ def render(run: RunData, limits: Thresholds) -> str:
         "steps": charts.step_times(run, median_s),
         "opened": charts.opened_steps(run, median_s),
         "heat": charts.rank_heat(run),
+        "layers": charts.layers(run),
         "gauges": charts.gauges(run.lead),
         "flames": _flames(run),
     }
@@ -67,8 +68,9 @@ def render(run: RunData, limits: Thresholds) -> str:
         nothing_found=text.nothing_found(run, report, limits),
         phases=[(phase, s) for phase, s in sorted(report.phases.items(), key=lambda item: -item[1]) if s],
         actions=[{**to_plain(row), "short": parse(row.name).short} for row in actions],
-        effects=text.EFFECTS,
+        effect=text.effect,
         batch=text.batch_text(report, run.main_loop),
+        memory=text.memory_text(report),
         lines=[_line(row) for row in report.lines[:_MOST_ROWS]],
         loading=[_part_of_loading(row) for row in report.loading],
         modules=[to_plain(row) for row in report.modules[:_MOST_ROWS]],

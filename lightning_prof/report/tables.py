@@ -9,13 +9,17 @@ import pyarrow as pa
 
 from lightning_prof import logs
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis import account, captures
+from lightning_prof.analysis import account, captures, tensors
+from lightning_prof.analysis.tensors import TensorWindow
 from lightning_prof.store.format import CAPTURED, TABLES, UNMEASURED
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import Part, RunData
+from lightning_prof.store.results import TensorsResult
+from lightning_prof.store.state import CaptureEntry
 from lightning_prof.store.table import Table
 
-NAMES = (*TABLES, "actions", "modules")
+NAMES = (*TABLES, "actions", "modules", "tensors")
+_NO_WINDOW = TensorWindow(CaptureEntry(tool="tensors", loop="train"), TensorsResult(tensors=[], rows=b""))
 
 
 def table(run: RunData, name: str) -> Any:
@@ -23,6 +27,9 @@ def table(run: RunData, name: str) -> Any:
         raise ValueError(f"A run has no table {name!r}. Choose from: {', '.join(NAMES)}.")
     if name == "modules":
         return _from_rows([to_plain(row) for row in captures.modules(run)])
+    if name == "tensors":
+        windows = [_of_window(each) for part in run.parts for each in tensors.windows(part, every_one=True)]
+        return pa.concat_tables(windows or [_of_window(_NO_WINDOW)])
     if name == "actions":
         return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.parts for row in account.actions(part)])
     return pa.concat_tables(_of(part, rows) for part in run.parts for rows in (Table.of(name), *part.rows(name)))
@@ -32,6 +39,23 @@ def _from_rows(rows: list[dict[str, Any]]) -> Any:
     for row in rows:
         row["name"] = logs.encodable(row["name"], "utf-8")  # Arrow refuses lone surrogates
     return pa.Table.from_pylist(rows)
+
+
+def _of_window(window: TensorWindow) -> Any:
+    facts = window.result.tensors
+    columns = dict(window.columns)
+    indices = columns.pop("tensor")
+    return pa.table(
+        {
+            "rank": np.full(len(indices), window.entry.rank, np.int32),
+            "loop": pa.repeat(window.entry.loop, len(indices)),
+            "step": columns.pop("step"),
+            "name": pa.array([logs.encodable(each.name, "utf-8") for each in facts], pa.string()).take(indices),
+            "kind": pa.array([each.kind for each in facts], pa.string()).take(indices),
+            **columns,
+            "shard": pa.array([each.is_shard for each in facts], pa.bool_()).take(indices),
+        }
+    )
 
 
 def _of(part: Part, rows: Table) -> Any:

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from lightning_prof.analysis import scalars
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_prof import logs
+from lightning_prof.analysis import captures, scalars, tensors
 from lightning_prof.store.format import RunError
 from lightning_prof.store.parts import RunData
+from lightning_prof.store.results import TENSOR_COLUMNS
 
 
 def write(run: RunData, verdict: str, folder: str) -> None:
@@ -26,10 +33,25 @@ def write(run: RunData, verdict: str, folder: str) -> None:
             tensor=tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[block]),
         )
         writer.add_event(event_pb2.Event(wall_time=started_s, summary=summary_pb2.Summary(value=[text])))
-        for step, time_s, values in scalars.of_run(run.lead, run.main_loop):
+        for step, time_s, values in itertools.chain(scalars.of_run(run.lead, run.main_loop), _of_tensors(run)):
             summary = summary_pb2.Summary(
                 value=[summary_pb2.Summary.Value(tag=k, simple_value=v) for k, v in values.items()]
             )
             writer.add_event(event_pb2.Event(wall_time=started_s + time_s, step=step, summary=summary))
     finally:
         writer.close()
+
+
+def _of_tensors(run: RunData) -> Iterator[tuple[int, float, dict[str, float]]]:
+    """As `scalars.of_run`. A window does not know the times of its steps, so all stand at the run's end."""
+    for window in tensors.windows(captures.first_with_captures(run, "tensors"), every_one=True):
+        loop = "" if window.entry.loop == "train" else f"{window.entry.loop}_"
+        tags = [logs.encodable(f"{loop}{each.kind}/{each.name}", "utf-8") for each in window.result.tensors]
+        columns = window.columns
+        for step in np.unique(columns["step"]).tolist():
+            values = {
+                f"profile/tensors/{tags[columns['tensor'][row]]}/{statistic}": float(columns[statistic][row])
+                for row in np.flatnonzero(columns["step"] == step)
+                for statistic in TENSOR_COLUMNS[2:]
+            }
+            yield step, run.lead.wall_s, values

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
-from lightning_prof.analysis import account
+from lightning_prof.analysis import account, memory, whereabouts
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration, listed, number, plural, size
 from lightning_prof.report import action_tree_text, capture_text, hardware_text, lines_text
@@ -17,7 +17,9 @@ _SHORT_RUN = 4  # times the least saving
 _MOST_NOTES = 12
 _MOST_BESIDE = 20
 _MOST_TENSORS = 4
-EFFECTS = {
+# There is no training to keep the same, or each change says what it does.
+_MENDS_TRAINING = ("hang", "not_finite", "out_of_memory")
+_EFFECTS = {
     "none": "Training stays the same.",
     "rounding": "Results may differ by rounding.",
     "numerics": "Results will differ, so check your metrics.",
@@ -75,6 +77,8 @@ def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
     """What a report without findings can honestly say, and what to try next."""
     if not report.has_steps:
         return f"No step was measured, so there is no verdict. {_why_no_steps(run, report)}"
+    if report.status in ("failed", "died"):
+        return f"{_unexplained_end(run)} Until then no slowness was found. Checked: {', '.join(report.checked)}."
     text = f"Nothing stands out. Checked: {', '.join(report.checked)}."
     if report.not_checked:
         text += f" Not checked: {', '.join(report.not_checked)}."
@@ -84,6 +88,19 @@ def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
             f"{duration(limits.min_saving_s)}: run more steps."
         )
     return f"{text} {_next_to_try(run, report)}"
+
+
+def _unexplained_end(run: RunData) -> str:
+    part = next(part for part in run.parts if part.status in ("failed", "died"))
+    who = f"Rank {part.rank}" if run.world_size > 1 else "The job"
+    if (failure := part.state.failure) is not None:
+        return f"{who} failed {whereabouts.position(failure)}{whereabouts.at_line(failure)}, with the error above."
+    if part.status == "failed":
+        return f"{who} failed, with the error above."
+    memory = ""
+    if (latest := part.state.room) is not None:
+        memory = f", when it used {size(latest.used_bytes)} of {size(latest.limit_bytes)} of memory"
+    return f"{who} crashed or was killed, and its log may say why. It was last seen{memory or ' running'}."
 
 
 def _next_to_try(run: RunData, report: Report) -> str:
@@ -115,14 +132,26 @@ def _verdict(run: RunData, report: Report, limits: Thresholds) -> Iterator[str]:
     if not report.findings:
         yield from paragraph(nothing_found(run, report, limits), "")
     for place, finding in enumerate(report.findings, 1):
-        evidence = finding.evidence
-        if finding.rank is not None and f"rank {finding.rank}" not in evidence.lower():
-            evidence = f"On rank {finding.rank}: {evidence}"
-        yield from paragraph(evidence, f"{place}. ")
-        indent = " " * len(f"{place}. ")
-        yield from lines_text.stack(finding.stack, f"{indent}  ")
-        closing = " ".join(filter(None, [saving(finding, report.wall_s), EFFECTS[finding.effect]]))
-        yield from paragraph(f"{finding.advice} {closing}", indent)
+        yield from _finding(finding, f"{place}. ", report.wall_s)
+
+
+def _finding(finding: FindingRow, label: str, wall_s: float) -> Iterator[str]:
+    indent = " " * len(label)
+    evidence, facts = finding.split(finding.evidence)
+    advice, changes = finding.split(finding.advice)
+    if finding.rank is not None and f"rank {finding.rank}" not in finding.evidence.lower():
+        evidence = f"On rank {finding.rank}: {evidence}"
+    yield from paragraph(evidence, label)
+    for fact in facts:
+        yield from paragraph(fact, f"{indent}- ")
+    yield from lines_text.stack(finding.stack, f"{indent}  ")
+    yield from paragraph(" ".join(filter(None, [advice, saving(finding, wall_s), effect(finding)])), indent)
+    for change in changes:
+        yield from paragraph(change, f"{indent}- ")
+
+
+def effect(finding: FindingRow) -> str:
+    return "" if finding.kind in _MENDS_TRAINING else _EFFECTS[finding.effect]
 
 
 def verdict(run: RunData, limits: Thresholds) -> str:
@@ -174,10 +203,34 @@ def _steps(report: Report, main_loop: str) -> Iterator[str]:
     if batch := batch_text(report, main_loop):
         yield from paragraph(batch, "  ", "    ")
     if system := report.system:
-        used = f"  CPU {system.cpu_cores:.1f} cores, memory up to {size(system.peak_rss_bytes)}"
+        used = f"  CPU {system.cpu_cores:.1f} cores"
+        if report.memory.limit in (None, "device"):
+            used += f", memory up to {size(system.peak_rss_bytes)}"
         if system.workers_peak_rss_bytes:
-            used += f"; workers {system.workers_cpu_cores:.1f} cores, up to {size(system.workers_peak_rss_bytes)}"
+            held = f"{size(system.workers_peak_rss_bytes)}"
+            if system.workers_peak_private_bytes is not None:
+                held = f"{size(system.workers_peak_private_bytes)} of their own"
+            used += f"; workers {system.workers_cpu_cores:.1f} cores, up to {held}"
         yield used
+    yield from paragraph(memory_text(report), "  ", "    ")
+
+
+def memory_text(report: Report) -> str:
+    figures = report.memory
+    if figures.limit is None or figures.limit_bytes is None or figures.peak_bytes is None:
+        return ""
+    parts = {
+        "parameters": figures.parameters_bytes,
+        "gradients": figures.gradients_bytes,
+        "optimiser": figures.optimizer_bytes,
+        "activations": figures.activations_bytes,
+        "the rest": figures.other_bytes,
+    }
+    text = f"Memory up to {size(figures.peak_bytes)}, of {memory.limit_text(figures.limit, figures.limit_bytes)}"
+    if figures.limit == "address space" and figures.used_bytes:
+        text += f" ({size(figures.used_bytes)} of that is taken)"
+    known = [f"{name} {size(count)}" for name, count in parts.items() if count]
+    return f"{text}: {', '.join(known)}." if known else f"{text}."
 
 
 def _beside(report: Report) -> list[str]:

@@ -19,7 +19,7 @@ _VERSIONED = ("lightning_prof", "torch", "pytorch_lightning", "lightning", "torc
 
 
 class _MemorySource:
-    """Only one who asks for all rows of a long table is sent to the folder."""
+    """Only one who asks for all rows of a long table, or for all of many captures, is sent to the folder."""
 
     def __init__(self, state: State, samples: dict[str, Table], results: Results | None, run: Folder | None) -> None:
         self.damage: set[str] = set()
@@ -37,7 +37,8 @@ class _MemorySource:
         return self._samples[table]
 
     def result(self, capture: CaptureEntry) -> Result | None:
-        return None if self._results is None else self._results.read(capture)
+        found = None if self._results is None else self._results.read(capture)
+        return found if found is not None or self._stored is None else self._stored.result(capture)
 
 
 def part_of(session: Session, results: Results | None = None, run: Folder | None = None) -> Part:

@@ -15,10 +15,10 @@ from lightning_prof import action_names, resources
 from lightning_prof.capture.config import ConfigFile
 from lightning_prof.capture.results import Results
 from lightning_prof.capture.scheduler import Scheduler
-from lightning_prof.capture.training import Training
 from lightning_prof.faults import Faults, describe, remember_signal_handlers
 from lightning_prof.probes import registry
-from lightning_prof.probes.probe import Look, P, Probe
+from lightning_prof.probes.probe import P, Probe
+from lightning_prof.probes.training import BatchPart, Look, Training
 from lightning_prof.recording import ranges
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.span import Clock
@@ -29,6 +29,7 @@ from lightning_prof.stage.deadline import Deadline, shared_deadline
 from lightning_prof.stage.own_part import part_of, versions
 from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.polling import Poller
+from lightning_prof.stage.reserve import Reserve
 from lightning_prof.stage.saving import Saver
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import part_name
@@ -64,7 +65,7 @@ class Stage:
         self.folder = folder
         self.hang_after_s = hang_after_s
         self.samples_lines = samples_lines
-        self._training = training
+        self.training = training
         self.main_loop = kind if kind in ("validate", "test", "predict") else "train"
         self.loops = ("train", "validate") if self.main_loop == "train" else (self.main_loop,)  # that it can run
         self.finished = False
@@ -74,6 +75,7 @@ class Stage:
         self.settings = Settings(cores=resources.usable_cores(), torch_threads=torch.get_num_threads())
         self._monitor = Background("monitor", faults)
         self._probes: dict[type[Probe], Probe] = {}
+        self._looks: list[Look] = []
         self._add_probes()
         self.saver = Saver(self.session, folder, self.world_size, self.manifest, self._monitor)
         self.results = Results(self.session, self.saver)
@@ -85,6 +87,7 @@ class Stage:
         self._versions = versions()
         self._at_finish: list[Callable[[], object]] = []
         self._unhooks: list[Callable[[], object]] = []
+        self._reserve = Reserve()
         self._pid = os.getpid()
 
     def _add_probes(self) -> None:
@@ -109,6 +112,7 @@ class Stage:
         self.on_unhook(functools.partial(ranges.sessions.remove, self.session))
         atexit.register(self._at_exit)
         self.on_unhook(functools.partial(atexit.unregister, self._at_exit))
+        self.on_unhook(self._reserve.release)
         self._tell_probes(lambda probe: probe.start())
         with self.faults.guard("Starting the background threads"):
             self.saver.start()
@@ -174,14 +178,14 @@ class Stage:
 
     # For probes
 
-    def model(self) -> torch.nn.Module | None:
-        return self._training.model()
-
-    def optimizers(self) -> list[torch.optim.Optimizer]:
-        return self._training.optimizers()
-
     def look_at_batches(self, look: Look) -> None:
-        self._training.look_at_batches(look)
+        if look not in self._looks:
+            self._looks.append(look)
+        self.training.look_at_batches(self._show_batch)
+
+    def _show_batch(self, parts: dict[str, BatchPart]) -> bool:
+        self._looks = [look for look in self._looks if look(parts)]
+        return bool(self._looks)
 
     def save_soon(self) -> None:
         self.saver.save_soon()
@@ -209,9 +213,11 @@ class Stage:
         if self.finished or os.getpid() != self._pid:
             return
         self.finished = True
+        self._reserve.release()
         with shared_deadline() as deadline:
             self._do_all(
                 functools.partial(self._stop_watching, deadline),
+                functools.partial(self._tell_of_error, error),
                 self.session.end_step,
                 functools.partial(self.scheduler.close, self.loops),
                 self._close_observers,
@@ -241,10 +247,15 @@ class Stage:
         self._monitor.stop()
         self._monitor.wait(deadline.until(0.1))
 
+    def _tell_of_error(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.session.note_error(error)  # in case its step is still open
+            self._tell_probes(lambda probe: probe.hear_error(error))
+
     def _take_down(self) -> None:
         steps = [*reversed(self._at_finish), self._unhook]
         self._at_finish.clear()
-        self._training = Training()  # lets go of the Trainer
+        self.training = Training()  # lets go of the Trainer
         self._do_all(*steps)
 
     def _close_observers(self) -> None:

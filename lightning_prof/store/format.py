@@ -9,6 +9,7 @@ RUNS = "profile"
 MANIFEST = "manifest.json"
 STATE = "state.json"
 RESULT = "result.json"
+MEMORY_SNAPSHOT = "memory-snapshot.json"
 
 # Bits of a step row's `flags`.
 CAPTURED = 1

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, field
 
 from lightning_prof.store.format import FORMAT
-from lightning_prof.store.state import CaptureEntry
+from lightning_prof.store.state import Activations, CaptureEntry
 
 Amount = TypeVar("Amount", int, float)
 _LATEST_KEPT = 11
@@ -68,6 +68,8 @@ class ModuleTotals(Struct, frozen=True):
     backward_device_s: float | None = None
     flops: int | None = None
     bytes: int | None = None
+    saved_bytes: int | None = None  # what its own operators keep for backward, in one step
+    saved_total_bytes: int | None = None  # with all modules inside it
 
 
 class Collective(Struct):
@@ -135,8 +137,47 @@ class TextResult(Struct, kw_only=True):
     text: str
 
 
-Result = TraceResult | StacksResult | TextResult
-_TYPE_OF_TOOL: dict[str, type[Result]] = {"torch": TraceResult, "python": StacksResult, "sample": StacksResult}
+class MemoryResult(Struct, kw_only=True):
+    """Of the memory tool: the backward pass of its window for which most was kept."""
+
+    format: int = FORMAT
+    step: int | None  # None if the window had no backward pass
+    activations: Activations
+    types: dict[str, str]  # of each module, and of the blocks around them
+
+
+TensorKind = Literal["parameter", "gradient", "update", "output"]
+# The columns of `TensorsResult.rows`. `tensor` is an index into `tensors`, and `not_finite` a count.
+TENSOR_COLUMNS = ("step", "tensor", "norm", "mean", "std", "min", "max", "zero_share", "not_finite")
+
+
+class TensorFacts(NamedTuple):
+    name: str
+    kind: TensorKind
+    elements: int  # when it was first seen
+    dimensions: int
+    is_shard: bool
+
+
+class TensorsResult(Struct, kw_only=True):
+    """Of the tensors tool."""
+
+    format: int = FORMAT
+    tensors: list[TensorFacts]
+    rows: bytes  # a matrix of little-endian doubles, since JSON has no NaN. Outputs are in the order of their calls
+    has_scaler: bool = False
+    first_not_finite: dict[str, list[str]] = field(default_factory=dict)  # by step: outputs, in the order of the calls
+    notes: list[str] = field(default_factory=list)
+
+
+Result = TraceResult | StacksResult | TextResult | MemoryResult | TensorsResult
+_TYPE_OF_TOOL: dict[str, type[Result]] = {
+    "torch": TraceResult,
+    "python": StacksResult,
+    "sample": StacksResult,
+    "memory": MemoryResult,
+    "tensors": TensorsResult,
+}
 
 
 def result_type(tool: str) -> type[Result]:

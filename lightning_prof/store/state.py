@@ -192,8 +192,28 @@ class Compiles(Struct, frozen=True):
     events: list[CompileEvent] = field(default_factory=list)  # the first and the latest
 
 
+class Collective(Struct, frozen=True, omit_defaults=True):
+    """The first that a rank has not completed, or else its last, according to torch's flight recorder."""
+
+    number: int  # in its group's sequence, which is the same on all ranks as long as they agree
+    is_pending: bool
+    name: str = ""
+    group: str = ""  # empty for the default one
+    elements: int | None = None
+    timeout_s: float | None = None
+
+
+class BusyWorker(Struct, frozen=True):
+    """A DataLoader worker that was making a batch when it was last heard of."""
+
+    index: int
+    pid: int
+    calls: list[Call]  # outermost first
+    silent_ns: int = 0
+
+
 class Standstill(Position, frozen=True, omit_defaults=True):
-    """Where the training thread was while a step was far overdue, or while nothing moved."""
+    """Where the training thread was while a step was far overdue, while nothing moved, or when it failed."""
 
     actions: list[str]  # the open ones, outermost first
     where: str
@@ -204,6 +224,12 @@ class Standstill(Position, frozen=True, omit_defaults=True):
     since_ns: int | None = None
     file: str | None = None  # that holds all threads' stacks
     own_frames: list[tuple[str, int, str]] = field(default_factory=list)  # file, line and function, innermost first
+    sources: list[str] = field(default_factory=list)  # the text of those lines
+    epoch: int | None = None
+    collective: Collective | None = None
+    metric: str = ""  # that it was reducing over the ranks
+    synced_metrics: list[str] | None = None  # all that it reduces
+    busy_workers: list[BusyWorker] = field(default_factory=list)
 
 
 class DeviceFigures(Struct):
@@ -346,6 +372,7 @@ class Batches(Struct, frozen=True):
     counts: list[TokenCount] = field(default_factory=list)
     padded: str = ""  # the tensor that shows the padding
     has_mask: bool = False
+    elements: list[int] = field(default_factory=list)  # of each
 
 
 class Embedding(Struct, frozen=True):
@@ -377,6 +404,122 @@ class ModelFacts(Struct, frozen=True):
     batch_norms: int = 0
     embeddings: list[Embedding] = field(default_factory=list)  # the largest
     without_gradient: int | None = None  # trained tensors after a step, at most; None if gradients were never seen
+
+
+class BatchValues(Struct, frozen=True, omit_defaults=True):
+    """What is odd about one tensor of a batch."""
+
+    name: str
+    not_finite: int = 0
+    is_all_ignored: bool = False  # it holds nothing but a label that losses ignore
+
+
+class Weights(Struct, frozen=True):
+    not_finite: int  # tensors
+    first_not_finite: str
+    largest: float  # of the finite values, without its sign
+
+
+class NotFinite(Position, frozen=True, omit_defaults=True):
+    """The first of some losses in a row that were not finite. None is for what could not be known without waiting."""
+
+    value: str  # nan, inf or -inf
+    losses_before: list[float]  # the oldest first
+    count: int = 1
+    has_ended: bool = False  # a finite loss followed
+    is_exact: bool = True  # else it was seen in a logged value, and may have begun earlier
+    batch: list[BatchValues] | None = None
+    weights: Weights | None = None
+    learning_rates: list[float] = field(default_factory=list)
+
+
+class Losses(Struct, frozen=True):
+    not_finite: int = 0
+    has_scaler: bool = False
+    first: NotFinite | None = None
+    latest: NotFinite | None = None
+
+
+class Kept(NamedTuple):
+    """What one module's own operators keep for backward."""
+
+    module: str  # "" outside any
+    saved_bytes: int  # each tensor counts for the first module that keeps it
+    input_bytes: int  # the first that it keeps, whoever else does
+
+
+class Activations(Struct, frozen=True):
+    """Of one backward pass."""
+
+    saved_bytes: int
+    modules: list[Kept] = field(default_factory=list)  # in the order in which they ran
+    largest_bytes: int = 0
+    batch_elements: int = 0
+
+
+class Footprint(Struct, frozen=True):
+    """What the model and its training hold. A shared tensor counts once, and of a sharded one this rank's part."""
+
+    parameters_bytes: int
+    trained_bytes: int
+    gradients_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activations: Activations | None = None  # the largest that were measured
+
+
+Limit = Literal["device", "cgroup", "machine", "address space"]
+
+
+class Room(Struct, frozen=True):
+    """The limit of memory that is nearest, and how much is in use by that limit's own count."""
+
+    limit: Limit
+    limit_bytes: int
+    used_bytes: int
+    own_bytes: int  # resident in this process, or allocated by it on the device
+    peak_bytes: int  # of `own_bytes`
+    rising_bytes: int = 0  # in a second
+    kills: int = 0  # for want of memory, by the kernel, since the stage began
+
+
+class Holder(Struct, frozen=True, omit_defaults=True):
+    """An attribute or a global variable of the user's that holds much."""
+
+    name: str
+    items: int
+    held_bytes: int  # estimated from some of the items
+    graphs: int = 0  # tensors in it that still have their graph
+    graph_steps: float = 0  # the steps that one such graph reaches back over
+    is_of_dataset: bool = False
+    python_bytes: int = 0  # of `held_bytes`, in Python's own objects
+    line: Call | None = None  # that adds to it
+
+
+class Holders(Struct, frozen=True):
+    steps: int  # of all loops, so far
+    found: list[Holder]
+
+
+class Shortage(Struct, frozen=True):
+    """The moment at which an allocation failed, or the latest at which memory was near its limit."""
+
+    at: Standstill
+    room: Room
+    has_failed: bool = False
+    requested_bytes: int | None = None
+    phase: str = ""
+    batch: list[BatchTensor] = field(default_factory=list)
+    held: Footprint | None = None  # at that moment
+    reached_share: float | None = None  # of the trained tensors, by the forward pass
+    unused_bytes: int = 0  # that a device's allocator had reserved, in pieces that were too small
+
+
+class WorkerMemory(Struct, frozen=True):
+    workers: int
+    private_bytes: int  # the most that all together had to themselves
+    copied_bytes: int  # the most that one has copied of its parent's pages
+    copied_in_all_bytes: int
+    shared_bytes: int  # what that one still shared, and could yet copy
 
 
 class Process(Struct, kw_only=True):
@@ -419,6 +562,9 @@ class State(Process, kw_only=True):
     compiles: Compiles = field(default_factory=Compiles)
     stalls: list[Standstill] = field(default_factory=list)
     hang: Standstill | None = None
+    standstill: Standstill | None = None  # one that goes on, or did at the end, and is still too short to be a hang
+    failure: Standstill | None = None  # where the error was raised that ended the stage
+    pass_edges: dict[str, list[int]] = field(default_factory=dict)  # by loop: its count between its latest passes
     memory_gains: dict[str, float] = field(default_factory=dict)  # resident bytes a step, by action
     heap_gains: dict[str, float] = field(default_factory=dict)  # the same, as glibc's allocator sees it
     cuda: Cuda | None = None
@@ -430,3 +576,10 @@ class State(Process, kw_only=True):
     forward_hooks: ForwardHooks | None = None
     batches: dict[str, Batches] = field(default_factory=dict)  # by loop
     model: ModelFacts | None = None
+    losses: Losses | None = None
+    footprint: Footprint | None = None
+    room: Room | None = None  # on the host
+    device_room: Room | None = None
+    shortage: Shortage | None = None
+    holders: list[Holders] = field(default_factory=list)  # the latest two searches
+    worker_memory: WorkerMemory | None = None

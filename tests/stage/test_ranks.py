@@ -2,23 +2,15 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from toys import actions, environment, python, script
+from toys import actions, environment, free_port, python, script
 
 from lightning_prof import load
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
 
 LATE = """
 class Late(Toy):

@@ -5,21 +5,33 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_prof.action_names import parse
 from lightning_prof.actions import LOOPS
+from lightning_prof.analysis import holders, memory, shortages
+from lightning_prof.analysis.holders import Blame
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.rules.trends import batches_grew
-from lightning_prof.analysis.units import duration, size
+from lightning_prof.analysis.units import duration, number, plural, size
+from lightning_prof.store.state import Call, Room
 from lightning_prof.store.table import Array
 
 _LEAST_SAMPLES = 8
 _LEAST_BATCHES = 20
+_UNEXPLAINED_COPIES = 4  # times the least leak
 # Backward frees what forward took, and the loop frees the batch.
 _GIVES_BACK_FOR = dict.fromkeys(("forward", "backward", "optimizer"), "step")
 _GIVES_BACK_FOR |= dict.fromkeys(("data", "transfer", "other"), "batch")
+
+
+class _Growth(NamedTuple):
+    whose: str
+    rate_bytes: float  # a batch
+    used_bytes: int
+    free_bytes: int
 
 
 def can_tell(job: Job) -> bool:
@@ -28,10 +40,10 @@ def can_tell(job: Job) -> bool:
 
 
 def worst_leaks(job: Job) -> list[Finding]:
-    """The first rank that leaks host memory, and the first that leaks device memory."""
+    """For each kind of leak, the first rank that has it."""
     found: dict[object, Finding] = {}
     for part in job.run.parts:
-        for rule in (memory_leak, device_memory_leak):
+        for rule in (memory_leak, device_memory_leak, copy_on_write):
             if rule not in found and (finding := next(rule(Job(job.run, part, job.limits)), None)):
                 found[rule] = finding
         if part is not job.part:
@@ -73,11 +85,12 @@ def memory_leak(job: Job) -> Iterator[Finding]:
         if rate is None or batches_grew(job):
             continue
         if column == "rss_bytes":
-            culprit, advice = _who_keeps(job, rate)
+            blame = holders.growing(job.part.state, rate) or _who_keeps(job, rate)
         else:
-            culprit = job.tree.loader(job.run.main_loop).dataset
-            advice = f"Look for a cache or a list in {culprit} that grows with each sample."
-        yield _leak(job, whose, culprit, advice, rate, system[column][alive].max(), system["available_bytes"][-1])
+            dataset = job.tree.loader(job.run.main_loop).dataset
+            blame = Blame(dataset, "", f"Look for a cache or a list in {dataset} that grows with each sample.", ())
+        growth = _Growth(whose, rate, system[column][alive].max(), system["available_bytes"][-1])
+        yield _leak(job, growth, job.part.state.room, blame)
         return
 
 
@@ -87,20 +100,54 @@ def device_memory_leak(job: Job) -> Iterator[Finding]:
     rows = rows.where(rows["loop"] == LOOPS.index(job.run.main_loop))
     rate = _steady_growth(rows["step"], rows["allocated_bytes"], job.limits.leak_bytes)
     if device and rate and not batches_grew(job):
-        culprit = f"{job.model} or a callback"
         advice = "Look for tensors that are kept across steps: detach() them, or move them to the CPU."
-        used_bytes = rows["allocated_bytes"][-1]
-        yield _leak(job, "GPU memory", culprit, advice, rate, used_bytes, device.total_bytes - rows["peak_bytes"][-1])
+        blame = holders.growing(job.part.state, rate) or Blame(f"{job.model} or a callback", "", advice, ())
+        growth = _Growth("GPU memory", rate, rows["allocated_bytes"][-1], device.total_bytes - rows["peak_bytes"][-1])
+        yield _leak(job, growth, job.part.state.device_room, blame)
 
 
-def _who_keeps(job: Job, rate_bytes: float) -> tuple[str, str]:
-    advice = "Look for tensors or outputs that are appended and never dropped. If it is a cache, give it a limit."
+def copy_on_write(job: Job) -> Iterator[Finding]:
+    """Each worker also copies some tens of megabytes of Python's own, so less needs a large container to explain it."""
+    state = job.part.state
+    workers = state.worker_memory
+    if workers is None or workers.copied_bytes < job.limits.leak_bytes:
+        return
+    found = state.holders[-1].found if state.holders else []
+    containers = [each for each in found if each.python_bytes >= workers.copied_bytes / 2]
+    container = max(containers, key=attrgetter("is_of_dataset", "python_bytes"), default=None)
+    if container is None and workers.copied_bytes < _UNEXPLAINED_COPIES * job.limits.leak_bytes:
+        return
+    culprit = job.tree.loader(job.run.main_loop).dataset if container is None else container.name
+    evidence = (
+        f"DataLoader workers are copying the main process's memory (copy-on-write): up to {size(workers.copied_bytes)} "
+        f"each, and {size(workers.copied_in_all_bytes)} in all. Python writes to each object that a worker reads."
+    )
+    stack: tuple[Call, ...] = ()
+    if container is not None:
+        evidence += (
+            f" {culprit} holds {plural(container.items, 'item')}, of about {size(container.python_bytes)}, and each "
+            "worker can come to copy all of it."
+        )
+        stack = () if container.line is None else (container.line,)
+    if state.room is not None:
+        evidence += f" The job uses {memory.use_text(state.room)}."
+    what = f"the lists and dicts of {culprit}" if container is None else culprit
+    advice = f"Keep {what} in one NumPy array, tensor or Arrow table, not of the dtype object. Workers then share it."
+    yield Finding("memory_leak", culprit, evidence, advice, None, job.rank, stack=stack)
+
+
+def _who_keeps(job: Job, rate_bytes: float) -> Blame:
+    advice = (
+        "Look for tensors or outputs that are appended and never dropped, and for a sum of losses without detach(). "
+        "If it is a cache, give it a limit."
+    )
     if job.run.stage == "predict":
         advice = "Lightning keeps all predictions unless return_predictions is false; write them as you go."
     for gains in (job.part.state.heap_gains, job.part.state.memory_gains):
         if name := _who_takes(gains, rate_bytes):
-            return job.tree.own_name_of(name), advice
-    return f"{job.model} or a callback", advice
+            culprit = job.tree.own_name_of(name)
+            return Blame(culprit, f"It is taken in {culprit}.", advice, ())
+    return Blame(f"{job.model} or a callback", "", advice, ())
 
 
 def _who_takes(changes_bytes: dict[str, float], rate_bytes: float) -> str | None:
@@ -115,11 +162,18 @@ def _who_takes(changes_bytes: dict[str, float], rate_bytes: float) -> str | None
     return max(names, key=changes_bytes.__getitem__) if misfit < 0.6 else None
 
 
-def _leak(job: Job, whose: str, culprit: str, advice: str, rate: float, used_bytes: int, free_bytes: int) -> Finding:
+def _leak(job: Job, growth: _Growth, room: Room | None, blame: Blame) -> Finding:
     batches = sum(totals.count for totals in job.part.state.loops.values())
-    per_s = rate * batches / job.working_s
+    per_s = growth.rate_bytes * batches / job.working_s
+    free_bytes = max(growth.free_bytes, 0)
     evidence = (
-        f"{whose} grows by {size(rate)} a batch ({size(per_s * 60)} a minute), taken in {culprit}, and has reached "
-        f"{size(used_bytes)}. At this rate it runs out in {duration(max(free_bytes, 0) / per_s)}."
-    )
-    return Finding("memory_leak", culprit, evidence, advice, None, job.rank)
+        f"{growth.whose} grows by {size(growth.rate_bytes)} a batch ({size(per_s * 60)} a minute), and has reached "
+        f"{size(growth.used_bytes)}. {blame.evidence}"
+    ).rstrip()
+    if shortages.of_rank(job) is None:
+        step = job.part.count(job.run.main_loop) * (1 + free_bytes / growth.rate_bytes / batches)
+        evidence += (
+            f" At this rate it runs out in {duration(free_bytes / per_s)}, near {job.run.main_loop} step {number(step)}"
+        )
+        evidence += "." if room is None else f", at {memory.limit_text(room.limit, room.limit_bytes)}."
+    return Finding("memory_leak", blame.culprit, evidence, blame.advice, None, job.rank, stack=blame.stack)

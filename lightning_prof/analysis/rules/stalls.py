@@ -1,4 +1,4 @@
-"""Rare, very slow steps, and a job that does not move at all."""
+"""Rare, very slow steps."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_prof.action_names import parse
+from lightning_prof.analysis import whereabouts
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.steps import Steps, quantile
 from lightning_prof.analysis.units import duration, listed, plural
 from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.parts import Node
-from lightning_prof.store.state import Standstill
 
 _LEAST_STEPS = 8
 _RARE = 0.1  # of all steps
@@ -35,14 +34,15 @@ def stall(job: Job) -> Iterator[Finding]:
                 yield _stall(job, steps, node, rows, rows[excess_s.argmax()], seconds)
     # A hang that ended is a stall wherever it fell, and whatever share of the run it was.
     for seen in job.part.state.stalls:
-        waiting = _innermost_phase(seen) in ("communication", "compile")
+        waiting = whereabouts.innermost_phase(seen) in ("communication", "compile")
         if seen.hang and not waiting and not (seen.in_step and (seen.loop, seen.step) in explained):
-            culprit = _stuck_in(job, seen)
+            culprit = whereabouts.hook_of(job, seen)
             seconds = seen.duration_ns / 1e9
-            evidence = f"Nothing moved for {duration(seconds)} {_position(seen)}, in {culprit}, at {seen.where}."
+            when = whereabouts.position(seen)
+            evidence = f"Nothing moved for {duration(seconds)} {when}, in {culprit}, at {seen.where}."
             advice = f"Look at what {seen.where} waits for. The job then went on."
             causes = frozenset(seen.actions[-1:])
-            stack = job.with_source(seen.own_frames)
+            stack = whereabouts.own_stack(job, seen)
             yield Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=causes, stack=stack)
 
 
@@ -89,7 +89,7 @@ def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seco
     seen = [each for each in seen if each.step in steps.index[rows]]
     seen.sort(key=lambda each: each.step != step)
     where = seen[0].where if seen else None
-    stack = job.with_source(seen[0].own_frames) if seen else job.blame_beside_model([node], seconds)
+    stack = whereabouts.own_stack(job, seen[0]) if seen else job.blame_beside_model([node], seconds)
     evidence += f", at {where}." if where else "."
     if len(rows) > 1:
         count = round(steps.weights[rows].sum())
@@ -103,52 +103,3 @@ def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seco
     return Finding(
         "stall", culprit, evidence, advice, seconds, job.rank, causes=causes, exceptional=not habit, stack=stack
     )
-
-
-def hang(job: Job) -> Iterator[Finding]:
-    """Of all ranks: the one to blame is the one that is not waiting for the others."""
-    run = job.run
-    hangs = {part.rank: part.state.hang for part in run.parts if part.state.hang is not None}
-    if not hangs:
-        return
-    absent = run.missing_ranks or [part.rank for part in run.parts if part.rank not in hangs and not part.complete]
-    waiting = [rank for rank, seen in hangs.items() if seen.in_collective or _innermost_phase(seen) == "communication"]
-    stuck = [rank for rank in hangs if rank not in waiting]
-    first = min(stuck or waiting, key=lambda rank: (hangs[rank].step, rank))
-    part = next(part for part in run.parts if part.rank == first)
-    seen = hangs[first]
-    rank = first if run.world_size > 1 else None
-    of_rank = Job(run, part, job.limits)
-    culprit = _stuck_in(of_rank, seen)
-    evidence = (
-        f"Nothing has moved for {duration(seen.duration_ns / 1e9)} {_position(seen)}: {culprit}, at {seen.where}."
-    )
-    advice = f"Look at what {seen.where} waits for. All threads' stacks are in {seen.file}."
-    if stuck and rank is not None:
-        evidence = f"Rank {rank} on {part.state.host} never arrived. {evidence}"
-        if waiting:
-            evidence += f" Waiting for it: rank {listed(waiting)}."
-    elif absent:
-        rank = absent[0]
-        culprit = f"rank {rank}"
-        evidence = f"Rank {listed(absent)} never arrived, and rank {listed(waiting)} waits. {evidence}"
-        advice = f"Read the log of rank {rank}: it died, or took another path through the code."
-    elif rank is not None:
-        advice = (
-            f"All ranks wait, so they disagree on a collective: check code that runs on some only. See {seen.file}."
-        )
-    yield Finding("hang", culprit, evidence, advice, None, rank, stack=of_rank.with_source(seen.own_frames))
-
-
-def _innermost_phase(seen: Standstill) -> str | None:
-    return parse(seen.actions[-1]).phase if seen.actions else None
-
-
-def _stuck_in(job: Job, seen: Standstill) -> str:
-    return job.tree.own_name_of(seen.actions[-1] if seen.actions else "")
-
-
-def _position(seen: Standstill) -> str:
-    if seen.step < 0:
-        return "before the first step"
-    return f"{'in' if seen.in_step else 'after'} {seen.loop} step {seen.step}"

@@ -6,9 +6,8 @@ tool stops to count them when the estimate reaches the limit.
 
 from __future__ import annotations
 
-import torch
-
 from lightning_prof import resources
+from lightning_prof.probes import graphs, limits
 
 DEFAULT_MAX_EVENTS = 200_000
 # Measured on a stack of small layers. Python's frames, with `with_stack`, are held more tightly than operators.
@@ -19,11 +18,6 @@ _SHARE_OF_FREE_MEMORY = 0.5
 _ALWAYS_WRITTEN = 10_000  # events; 40 MB
 _EVENTS_OF_A_NODE = 4  # at least: its operator, and in backward the engine's call, the node and an operator
 _NEARLY = 0.75  # of the limit; it is not worth starting again for the rest
-
-
-def _autograd_nodes() -> int:
-    """How many this thread has made so far."""
-    return int(torch._C._autograd._get_sequence_nr())
 
 
 class _Growth:
@@ -50,7 +44,7 @@ class _Growth:
 
 class EventLimit:
     def __init__(self, max_events: int, with_stack: bool) -> None:
-        self._affordable = max(1, int(resources.free_bytes() * _SHARE_OF_FREE_MEMORY / _BYTES_TO_FINISH))
+        self._affordable = max(1, int(limits.free_bytes() * _SHARE_OF_FREE_MEMORY / _BYTES_TO_FINISH))
         self._limit = min(max_events, self._affordable)
         self._held_bytes = _HELD_BYTES_WITH_STACK if with_stack else _HELD_BYTES
         self._counted = 0  # in the pieces that have been stopped
@@ -62,7 +56,7 @@ class EventLimit:
         gauges = (resources.resident_gauge(), resources.heap_gauge())
         self._growths = [_Growth(gauge) for gauge in gauges if gauge is not None]
         self._ranges = 0
-        self._first_node = _autograd_nodes()
+        self._first_node = graphs.next_number()
 
     def end_piece(self, events: int) -> None:
         self._counted += events
@@ -73,7 +67,7 @@ class EventLimit:
         Each range holds an operator besides itself, and each operator that needs a gradient has left a node.
         """
         self._ranges += 1
-        of_nodes = _EVENTS_OF_A_NODE * (_autograd_nodes() - self._first_node)
+        of_nodes = _EVENTS_OF_A_NODE * (graphs.next_number() - self._first_node)
         return self._counted + self._ranges + max(self._ranges, of_nodes) > self._limit
 
     def would_exhaust_memory(self, events: int) -> bool:

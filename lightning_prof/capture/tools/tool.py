@@ -21,6 +21,8 @@ _TOOLS = {
     "torch": "trace:Trace",
     "python": "cprofile:CProfile",
     "sample": "sample:Sampler",
+    "memory": "memory:SavedMemory",
+    "tensors": "tensors:Tensors",
     "nvtx": "nvtx:Nvtx",
     "xla": "xla:XlaTrace",
 }

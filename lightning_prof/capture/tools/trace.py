@@ -19,6 +19,7 @@ from torch.profiler import ProfilerActivity
 from lightning_prof import faults
 from lightning_prof.actions import Action
 from lightning_prof.capture.tools import python_slot
+from lightning_prof.capture.tools.backward_passes import is_in_backward
 from lightning_prof.capture.tools.event_limit import DEFAULT_MAX_EVENTS, EventLimit
 from lightning_prof.capture.tools.exclusive import (
     GAVE_WAY,
@@ -144,7 +145,8 @@ class Trace(Tool):
         """The moments at which a trace can end within a step. Only its own thread can stop it."""
         if self._right_of_way is not None and self._profile is not None and threading.get_ident() == self._thread:
             self._right_of_way.yield_if_asked()
-            if self._limit.is_passed_by_one_more_range() and not _is_in_backward():
+            # Autograd restores the profiler's state when it returns, so a trace must not be stopped inside it.
+            if self._limit.is_passed_by_one_more_range() and not is_in_backward():
                 self._end_early(self._limit.explanation())
         return self._profile is not None
 
@@ -239,11 +241,6 @@ def function_events(pieces: Sequence[Any]) -> EventList:
     events = EventList([event for each in lists for event in each])
     vars(events).update(vars(lists[0]) if lists else {"_tree_built": True})
     return events
-
-
-def _is_in_backward() -> bool:
-    """Autograd restores the profiler's state when it returns, so a trace must not be stopped inside it."""
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _join(pieces: list[Path], target: Path) -> None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -11,20 +14,22 @@ import torch
 from lightning_prof import action_names
 from lightning_prof.actions import Role
 from lightning_prof.analysis.units import listed
-from lightning_prof.hosts.batches import show_batch
+from lightning_prof.hosts.batches import parts_of, show_batch
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
+from lightning_prof.hosts.lightning import inside, settings
 from lightning_prof.hosts.lightning import private_names as names
-from lightning_prof.hosts.lightning import settings
 from lightning_prof.hosts.lightning.loops import Loops
 from lightning_prof.hosts.lightning.packages import CSV_LOGGERS, TENSORBOARD_LOGGERS, package_of
+from lightning_prof.hosts.losses import heard_by
 from lightning_prof.hosts.timed_calls import timed_as
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.probe import Look
+from lightning_prof.probes.training import BatchPart, HearLoss, Look
 from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.stage import Stage
 
 _LOGGER_CALLS = ("log_metrics", "save", "log_hyperparams", "log_graph", "after_save_checkpoint", "finalize")
+_TRAINING_LOSS = re.compile(r"(?!val|test|eval).*loss", re.IGNORECASE)
 _COLLECTIVES = ("barrier", "broadcast", "reduce", "all_gather")
 
 
@@ -39,6 +44,7 @@ class LightningHost(Host):
         self._loops: Loops | None = None
         self._is_tearing_down = False
         self._looking = Patches()
+        self._logged: dict[str, Any] = {}  # what the first logger was last given
         # The one that this Trainer's own profilers report to, so that users' log settings keep their effect.
         self.report_logger = f"{package_of(trainer).__name__}.profilers.profiler"
 
@@ -92,6 +98,12 @@ class LightningHost(Host):
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return list(self._trainer.optimizers) if self._trainer.state.fn == "fit" else []
 
+    def datasets(self) -> list[object]:
+        return [] if self._loops is None else [each for found in self._loops.datasets.values() for each in found]
+
+    def callbacks(self) -> list[object]:
+        return [each for each in (*self._trainer.callbacks, self._trainer.datamodule) if each is not None]
+
     def look_at_batches(self, look: Look) -> None:
         """The patch is there only while a batch is wanted, so other steps do not pay for it."""
         session = self._stage.session
@@ -107,6 +119,41 @@ class LightningHost(Host):
 
         self._looking.remove()
         self._looking.method(self._trainer.strategy, "batch_to_device", around)
+
+    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
+        return parts_of(inside.batch_in(frames))
+
+    def is_out_of_batches(self) -> bool:
+        return bool(self._trainer.is_last_batch)
+
+    def listen_to_losses(self, hear: HearLoss) -> None:
+        self._internals.patches.method(self._trainer.strategy, "backward", heard_by(hear), kept=False)
+        if self._trainer.loggers:
+            self._internals.patches.method(self._trainer.loggers[0], "log_metrics", self._around_logging)
+
+    def _around_logging(self, log_metrics: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if type(kwargs.get("metrics")) is dict:  # as Lightning calls it, with values that it has fetched
+                self._logged = kwargs["metrics"]
+            return log_metrics(*args, **kwargs)
+
+        return call
+
+    def loss_divisor(self) -> int:
+        return int(self._trainer.accumulate_grad_batches)
+
+    def fetched_losses(self) -> list[float]:
+        fetched = [*(self._internals.read(names.BAR_METRICS) or {}).items(), *self._logged.items()]
+        return [value for name, value in fetched if type(value) is float and _TRAINING_LOSS.match(name)]
+
+    def scales_gradients(self) -> bool:
+        return getattr(self._trainer.precision_plugin, "scaler", None) is not None
+
+    def metric_in(self, frames: Sequence[FrameType]) -> str:
+        return inside.metric_in(frames)
+
+    def synced_metrics(self) -> list[str]:
+        return inside.synced_metrics(self._internals)
 
     def batches_per_update(self) -> int:
         return int(min(self._trainer.accumulate_grad_batches, self._trainer.num_training_batches))

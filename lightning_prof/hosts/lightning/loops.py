@@ -15,7 +15,7 @@ from lightning_prof.hosts.lightning import private_names as names
 from lightning_prof.hosts.lightning import settings
 from lightning_prof.hosts.lightning.packages import TUNERS
 from lightning_prof.hosts.lightning.private_names import Internals, Name
-from lightning_prof.hosts.loaders import describe_loader
+from lightning_prof.hosts.loaders import datasets_of, describe_loader
 from lightning_prof.hosts.timed_calls import timed_as
 from lightning_prof.patching import Function
 from lightning_prof.stage.stage import Stage
@@ -36,6 +36,7 @@ _MODULE_HOOKS_OF_UPDATE = (
 class Loops:
     def __init__(self, trainer: Any, internals: Internals, stage: Stage) -> None:
         self.depth = 0  # how many are running, one inside another
+        self.datasets: dict[str, list[object]] = {}  # by loop
         self._trainer = trainer
         self._internals = internals
         self._stage = stage
@@ -103,6 +104,9 @@ class Loops:
                 self.depth += 1
                 try:
                     return run(*args, **kwargs)
+                except BaseException as error:
+                    session.note_error(error)
+                    raise
                 finally:
                     self.depth -= 1
                     if not is_inside_step:
@@ -135,6 +139,7 @@ class Loops:
         if combined_loader is not None:
             loaders = [describe_loader(loader) for loader in combined_loader.flattened]
             self._nominal_size = loaders[0].batch_size if len(loaders) == 1 else None
+            self.datasets[self._session.loop.name] = datasets_of(combined_loader.flattened)
             self._stage.describe_loaders(self._session.loop.name, loaders)
 
     def _around_batch_start(self, on_batch_start: Function) -> Function:
@@ -167,6 +172,9 @@ class Loops:
                 session.begin_pass(session.loop)
             try:
                 return step(*args, **kwargs)
+            except BaseException as error:
+                session.note_error(error)
+                raise
             finally:
                 session.end_step()
 

@@ -44,6 +44,7 @@ INTERRUPT = Name("call", "_interrupt")
 TEARDOWN = Name("call", "_call_teardown_hook")
 BATCH_START = Name("trainer._logger_connector", "on_batch_start")
 SHOULD_LOG = Name("trainer._logger_connector", "should_update_logs")
+BAR_METRICS = Name("trainer._logger_connector", "_progress_bar_metrics")
 CHECKPOINT_IO = Name("trainer.strategy", "_checkpoint_io")
 FIT_RUN = Name(_FIT, "run")
 FIT_SETUP_DATA = Name(_FIT, "setup_data")
@@ -55,6 +56,9 @@ TRAINING_STEP = Name(_EPOCH, "advance")
 BEFORE_FETCH = Name(_EPOCH, "_on_before_fetch")
 AFTER_FETCH = Name(_EPOCH, "_on_after_fetch")
 LOGGED_STEP = Name(_EPOCH, "_batches_that_stepped")
+METRICS = tuple(
+    Name(loop, "_results") for loop in (_EPOCH, f"{_EPOCH}.val_loop", "trainer.validate_loop", "trainer.test_loop")
+)
 EVALUATION_LOOPS = (
     ("validate", EvaluationLoop.at(f"{_EPOCH}.val_loop", "_evaluation_step")),
     ("validate", EvaluationLoop.at("trainer.validate_loop", "_evaluation_step")),
@@ -67,6 +71,8 @@ EXPECTED = (
     TEARDOWN,
     BATCH_START,
     SHOULD_LOG,
+    BAR_METRICS,
+    *METRICS,
     CHECKPOINT_IO,
     FIT_RUN,
     FIT_SETUP_DATA,
@@ -98,6 +104,10 @@ TUNER_EXIT = "_TunerExitException"
 ENDS_THE_FIT = "_early_exit"  # of the Tuner's callbacks
 MODULE_OF_PROFILER = "_lightning_module"
 TRAINER_OF_MODULE = "_trainer"
+METRIC_CLASS = "_ResultMetric"
+NAME_OF_METRIC = "meta.name"
+IS_METRIC_SYNCED = "meta.sync.should"
+HAVE_THE_BATCH = ("advance", "_evaluation_step", "_predict_step")  # functions of the loops, with a variable `batch`
 SAVES_EVERY_STEPS = "_every_n_train_steps"
 SAVES_EVERY_EPOCHS = "_every_n_epochs"
 SAVES_EVERY_INTERVAL = "_train_time_interval"

@@ -11,9 +11,10 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import accumulate, chain, compress, islice, repeat, starmap, takewhile, tee
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 _DEEPEST = 400
@@ -30,6 +31,15 @@ def later(function: Callable[..., Any], *args: Any) -> Iterator[Any]:
 
 def take(thread: int, first: Iterable[Any] = ()) -> Snapshot:
     """The thread's stack at the moment when `first` is used up. Empty if the thread has ended."""
+    return _read(thread, first, _of_frame)
+
+
+def live_frames(thread: int) -> list[FrameType]:
+    """The frames themselves, innermost first. For a thread that stands still; they keep its variables alive."""
+    return _read(thread, (), partial(repeat, times=1))
+
+
+def _read(thread: int, first: Iterable[Any], of_frame: Callable[[FrameType], Iterable[Any]]) -> list[Any]:
     innermost = map(dict.get, later(sys._current_frames), [thread])
     path: Iterator[Any] = chain(innermost, repeat("f_back"))
     frames = takewhile(bool, accumulate(path, getattr))
@@ -38,7 +48,7 @@ def take(thread: int, first: Iterable[Any] = ()) -> Snapshot:
     after = starmap(gc.enable, compress([()], collected))
     try:
         return list(
-            chain(_silently(before), chain.from_iterable(map(_of_frame, islice(frames, _DEEPEST))), _silently(after))
+            chain(_silently(before), chain.from_iterable(map(of_frame, islice(frames, _DEEPEST))), _silently(after))
         )
     finally:
         list(after)  # used up already, unless the reading failed

@@ -22,7 +22,7 @@ from lightning_prof.probes.sampling.trimming import Trimmer
 from lightning_prof.recording import ranges
 from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store import json_files
-from lightning_prof.store.state import Samples, SideAction, WorkerTime
+from lightning_prof.store.state import BusyWorker, Samples, SideAction, WorkerTime
 
 TORCHS_MODULE = torch_worker.__name__
 LONGEST_MESSAGE = 200_000
@@ -51,6 +51,8 @@ class Message(msgspec.Struct, frozen=True):
     time: WorkerTime
     ranges: list[SideAction]
     error: str = ""
+    pid: int = 0
+    busy: BusyWorker | None = None  # where it was at its latest sample, unless it was waiting for work
 
 
 def worker_loop() -> Callable[..., Any]:
@@ -90,6 +92,7 @@ class _WorkerSampler(Sampler):
         self._sent_runnable_ns = resources.runnable_ns(self._native_thread)
         self._ranges = OtherThreads(time.perf_counter_ns)
         self._unsent_ranges: list[SideAction] = []
+        self._busy: BusyWorker | None = None
         ranges.in_worker.append(self._ranges)
 
     def interval_s(self) -> float:
@@ -99,6 +102,8 @@ class _WorkerSampler(Sampler):
     def take(self, stack: Snapshot, weight_s: float) -> None:
         calls = self._trimmer.trim(stack).calls
         is_idle = not calls or calls[0].module.startswith("multiprocessing")
+        info = torch_worker.get_worker_info()
+        self._busy = None if is_idle or info is None else BusyWorker(info.id, os.getpid(), list(calls))
         if not is_idle and len(self._tally) < _MOST_UNSENT:
             self._tally.add(0, calls, round(weight_s * 1e9))
         if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
@@ -113,7 +118,9 @@ class _WorkerSampler(Sampler):
         runnable_ns = resources.runnable_ns(self._native_thread)
         spent = WorkerTime(round((now_s - self._sent_s) * 1e9), runnable_ns - self._sent_runnable_ns)
         self._unsent_ranges = self._unsent_ranges or self._ranges.take_totals(_MOST_UNSENT)
-        message = Message(self._orders.loop, self._tally.record(), spent, self._unsent_ranges, error)
+        message = Message(
+            self._orders.loop, self._tally.record(), spent, self._unsent_ranges, error, os.getpid(), self._busy
+        )
         try:
             os.write(self._orders.channel.fileno(), json_files.encode(message))
         except OSError as refusal:

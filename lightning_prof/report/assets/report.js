@@ -145,6 +145,27 @@ function heatMap({ ranks, group, ms: rows }) {
   };
 }
 
+function layerGrid({ names, steps, rows, all, share }) {
+  const table = $("layer-grid"), known = rows.flat().filter((v) => typeof v === "number" && v > 0).sort((a, b) => a - b);
+  const low = known[0] ?? 1, high = Math.max(known.at(-1) ?? 1, 10 * low);
+  const strength = (v) => (share ? v : v > 0 ? 0.08 + (0.92 * Math.log(v / low)) / Math.log(high / low) : 0);
+  $("layer-scale").textContent = (share ? "From 0 to 1." : `From ${low} (pale) to ${high}, on a log scale.`) + (all ? "" : " Not all layers and steps fit.");
+  table.replaceChildren();
+  const head = add(add(table, "thead"), "tr"), body = add(table, "tbody"), every = Math.ceil(steps.length / 5);
+  add(head, "th", "step");
+  for (let x = 0; x < steps.length; x += every) add(head, "th", steps[x]).colSpan = Math.min(every, steps.length - x);
+  rows.forEach((row, y) => {
+    const line = add(body, "tr");
+    add(line, "th", names[y]).scope = "row";
+    row.forEach((value, x) => {
+      const cell = add(line, "td");
+      cell.ariaLabel = `${names[y]}, step ${steps[x]}: ${value ?? "not measured"}`;
+      if (value != null) cell.style.background = typeof value === "string" ? "#dc2626" : `rgb(37 99 235 / ${strength(value)})`;
+    });
+  });
+  table.onpointerover = table.onclick = ({ target }) => ($("layer-value").value = target.ariaLabel ?? $("layer-value").value);
+}
+
 function gauge({ title, axis, x, series }, parent) {
   const lines = Object.keys(series).map((label, i) => ({
     label, width: 2, points: { show: false }, stroke: () => colour(["forward", "data", "backward"][i]), value: (_, v) => v ?? "",
@@ -196,6 +217,11 @@ function sortable(table) {
 if (data.steps && Object.keys(data.steps.phases).length) stepChart(data.steps);
 if (data.opened) openedSteps(data.opened);
 if (data.heat) heatMap(data.heat);
+if (data.layers.length) {
+  for (const view of data.layers) add($("layer-choice"), "option", view.title);
+  $("layer-choice").onchange = () => layerGrid(data.layers[$("layer-choice").selectedIndex]);
+  layerGrid(data.layers[0]);
+}
 data.gauges.map((each) => [each, add($("gauges"), "div")]).forEach(([each, parent]) => gauge(each, parent));
 document.querySelectorAll(".flame").forEach((parent, i) => flameGraph(parent, data.flames[i].root));
 document.querySelectorAll(".sortable").forEach(sortable);

@@ -1,0 +1,42 @@
+"""Act just before and after each backward pass that fills gradients, in any host."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lightning_prof.faults import Faults
+from lightning_prof.patching import Function, Patches
+from lightning_prof.probes.graphs import ENGINE
+
+
+def around_backward(
+    patches: Patches, name: str, before: Callable[[Sequence[Any]], object], after: Callable[[], object]
+) -> None:
+    """`before` gets the losses. By `after` DDP has averaged the gradients, and nothing has yet clipped them."""
+    thread = threading.get_ident()
+    faults = Faults()
+
+    def around(run_backward: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not kwargs.get("accumulate_grad"):
+                return run_backward(*args, **kwargs)
+            if threading.get_ident() != thread or is_in_backward():  # checkpointing runs one inside another
+                return run_backward(*args, **kwargs)
+            with faults.guard(name):
+                before(args[0])
+            result = run_backward(*args, **kwargs)
+            with faults.guard(name):
+                after()
+            return result
+
+        return call
+
+    patches.function(torch.autograd, ENGINE, around)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

@@ -1,0 +1,259 @@
+"""The `tensors` tool: statistics of each parameter, gradient, update and module's output, for each step."""
+
+from __future__ import annotations
+
+import array
+import fnmatch
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import optimizer as all_optimizers
+
+from lightning_prof.capture.tools import moments
+from lightning_prof.capture.tools.backward_passes import around_backward, is_in_backward
+from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
+from lightning_prof.capture.tools.moments import Reduced
+from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable
+from lightning_prof.faults import Faults
+from lightning_prof.patching import Function, Patches
+from lightning_prof.probes import limits, storages
+from lightning_prof.recording.observer import do_nothing
+from lightning_prof.store.results import TENSOR_COLUMNS, TensorFacts, TensorKind, TensorsResult
+
+MOST_ROWS = 200_000
+_MOST_CALLS = 20_000  # of modules, in a step
+_FIRST_NOT_FINITE = 8
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class _Measured(NamedTuple):
+    facts: TensorFacts
+    reduced: Reduced
+
+
+class _Outputs(ModuleHooks):
+    name = "Reading the modules' outputs"
+
+    def __init__(self, names: ModuleNames, take: Callable[[str, Tensor], None]) -> None:
+        self._take = take
+        self._thread = threading.get_ident()
+        super().__init__(names)
+
+    def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
+        if name is None or threading.get_ident() != self._thread or is_in_backward() or _is_tracing():
+            return
+        with moments.unseen():
+            found = (each for each in storages.tensors_in(output) if moments.readable(each) is not None)
+            if (first := next(found, None)) is not None:
+                self._take(name, first)
+
+
+def _is_tracing() -> bool:
+    """Our operators would become part of what is traced, or would get a tensor that stands for many."""
+    is_recording_a_graph = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or is_recording_a_graph)
+
+
+class Tensors(Tool):
+    """Gradients are reduced after each backward pass, and those that an optimiser then uses are kept."""
+
+    def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
+        super().__init__(options, folder, model)
+        self._kinds = set(options.get("kinds") or get_args(TensorKind))
+        self._patterns = list(options.get("names") or ["*"])
+        self._is_chosen: dict[str, bool] = {}
+        self._names = ModuleNames(model)
+        self._thread = threading.get_ident()
+        self._patches = Patches()
+        self._undo: list[Callable[[], object]] = []
+        self._faults = Faults()
+        self._scale: Tensor | None = None
+        self._has_scaler = False
+        self._gradients: dict[str, _Measured] = {}  # as the latest backward pass left them
+        self._copies: dict[str, Tensor] = {}
+        self._measured: list[_Measured] = []  # in this step
+        self._used: dict[str, _Measured] = {}  # the gradients that an optimiser has had in this step
+        self._has_read_parameters = False
+        self._indices: dict[tuple[str, str], int] = {}
+        self._tensors: list[TensorFacts] = []
+        self._rows = array.array("d")
+        self._first_not_finite: dict[str, list[str]] = {}
+
+    def start(self) -> None:
+        if any(each.device.type == "xla" for each in self._parameters().values()):
+            raise Unavailable("on XLA, reading tensors in each step would change the graphs.")
+        self._undo.append(_Outputs(self._names, self._take_output).remove)
+        self._undo.append(all_optimizers.register_optimizer_step_post_hook(self._after_update).remove)
+        around_backward(self._patches, self.name, do_nothing, self._after_backward)
+        self._patches.function(torch.amp.GradScaler, "scale", self._around_scaling)
+        self._patches.function(torch.amp.GradScaler, "step", self._around_scaled_update)
+
+    def forked(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._patches.remove()
+        while self._undo:
+            self._undo.pop()()
+        self._copies.clear()
+
+    def stop(self, keep: bool) -> None:
+        self.close()
+
+    def finish(self, run_ended: bool) -> Output:
+        if not self._tensors and "names" in self.options:
+            self._faults.note(f"No parameter or module matches {', '.join(map(repr, self._patterns))}.")
+        result = TensorsResult(
+            tensors=self._tensors,
+            rows=np.asarray(self._rows, "<f8").tobytes(),
+            has_scaler=self._has_scaler,
+            first_not_finite=self._first_not_finite,
+            notes=list(self._faults.notes.values()),
+        )
+        return Output(result, self.folder)
+
+    # Within a step
+
+    def _chosen(self, name: str) -> bool:
+        """A pattern for a module also takes all that is inside it. A capture file keeps no letter case."""
+        if name not in self._is_chosen:
+            patterns = (each for pattern in self._patterns for each in (pattern, f"{pattern}.*"))
+            self._is_chosen[name] = any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+        return self._is_chosen[name]
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self._names.parameters().items() if self._chosen(name)}
+
+    def _take_output(self, name: str, output: Tensor) -> None:
+        if "output" not in self._kinds or not self._chosen(name):
+            return
+        if len(self._measured) < _MOST_CALLS:
+            self._measured += _measure(name, "output", output)
+        else:
+            self._faults.note(f"Only the first {_MOST_CALLS:,} calls of modules in a step were read.")
+
+    def _after_backward(self) -> None:
+        scale = self._scale
+        self._scale = None
+        if _is_tracing():
+            return
+        with moments.unseen():
+            parameters = self._parameters()
+            self._read_parameters(parameters)
+            for name, parameter in parameters.items():
+                if parameter.is_leaf and parameter.grad is not None:
+                    for facts, reduced in _measure(name, "gradient", parameter.grad, like=parameter):
+                        self._gradients[name] = _Measured(facts, reduced._replace(scale=scale))
+            if "update" in self._kinds and not self._copies:
+                self._copy({name: parameters[name] for name in self._gradients if name in parameters})
+
+    def _read_parameters(self, parameters: dict[str, Tensor]) -> None:
+        """Once in a step, before its update."""
+        if "parameter" in self._kinds and not self._has_read_parameters:
+            self._has_read_parameters = True
+            self._measured += [
+                each for name, value in parameters.items() for each in _measure(name, "parameter", value)
+            ]
+
+    def _copy(self, parameters: dict[str, Tensor]) -> None:
+        values = {name: value for name, each in parameters.items() if (value := moments.readable(each)) is not None}
+        needed_bytes = sum(value.numel() * value.element_size() for value in values.values())
+        if values and needed_bytes > _SHARE_OF_FREE_MEMORY * _free_bytes(next(iter(values.values())).device):
+            self._kinds.discard("update")
+            self._faults.note("Updates are left out: a copy of the parameters would not fit. Choose fewer names.")
+        else:
+            self._copies = {name: value.detach().clone() for name, value in values.items()}
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        with self._faults.guard(self.name):
+            updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            for name, parameter in self._parameters().items():
+                if id(parameter) in updated and name in self._gradients:
+                    self._used[name] = self._gradients.pop(name)
+
+    def _around_scaling(self, scale: Function) -> Function:
+        def call(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            scaled = scale(scaler, *args, **kwargs)
+            if not torch.compiler.is_compiling() and scaler.is_enabled():
+                with self._faults.guard(self.name), moments.unseen():
+                    self._has_scaler = True
+                    device = storages.tensors_in(scaled)[0].device
+                    self._scale = scale(scaler, torch.ones(1, device=device))  # asking for the number would wait
+            return scaled
+
+        return call
+
+    def _around_scaled_update(self, update: Function) -> Function:
+        """A scaler that skips an update calls no hook."""
+
+        def call(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            result = update(scaler, optimizer, *args, **kwargs)
+            self._after_update(optimizer)
+            return result
+
+        return call
+
+    # At its end
+
+    def end_step(self, loop: str, step: int) -> None:
+        try:
+            with moments.unseen():
+                if self._measured or self._gradients or self._used:  # else the step had no batch
+                    parameters = self._parameters()
+                    self._read_parameters(parameters)
+                    gradients = self._used.values() if "gradient" in self._kinds else ()
+                    self._add_rows(step, [*self._measured, *gradients, *self._updates(parameters)])
+        finally:
+            self._measured = []
+            self._gradients = {}
+            self._used = {}
+            self._copies = {}
+            self._has_read_parameters = False
+
+    def _updates(self, parameters: dict[str, Tensor]) -> Iterator[_Measured]:
+        for name in self._used:
+            before = self._copies.pop(name, None)
+            now = moments.readable(parameters[name])
+            if before is not None and now is not None and before.shape == now.shape:
+                yield from _measure(name, "update", before.neg_().add_(now), like=parameters[name])
+
+    def _add_rows(self, step: int, measured: list[_Measured]) -> None:
+        calls: dict[int, list[Reduced]] = {}
+        broken = []
+        for (facts, _), reduced in zip(measured, moments.fetch([each.reduced for each in measured]), strict=True):
+            index = self._indices.setdefault((facts.name, facts.kind), len(self._tensors))
+            if index == len(self._tensors):
+                self._tensors.append(facts)
+            calls.setdefault(index, []).append(reduced)
+            if facts.kind == "output" and moments.has_not_finite(reduced):
+                broken.append(facts.name)
+        if broken:
+            self._first_not_finite[str(step)] = list(dict.fromkeys(broken))[:_FIRST_NOT_FINITE]
+        for index, parts in calls.items():
+            self._rows.extend((step, index, *moments.statistics(parts)))
+        if len(self._rows) >= MOST_ROWS * len(TENSOR_COLUMNS):
+            self.ended_early = f"it is at its limit of {MOST_ROWS:,} rows. Choose fewer names or kinds."
+
+
+def _measure(name: str, kind: TensorKind, tensor: Tensor, like: Tensor | None = None) -> list[_Measured]:
+    """Nothing if it cannot be read."""
+    values = moments.readable(tensor)
+    if values is None:
+        return []
+    facts = TensorFacts(name, kind, values.numel(), values.ndim, moments.is_shard(tensor if like is None else like))
+    return [_Measured(facts, moments.reduce(values))]
+
+
+def _free_bytes(device: torch.device) -> int:
+    """At the peak of a step, since another backward pass may follow while the copy is held."""
+    if device.type != "cuda":
+        return limits.free_bytes()
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return free_bytes + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)

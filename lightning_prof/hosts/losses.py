@@ -1,0 +1,26 @@
+"""Show each loss to a listener on its way into backward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from lightning_prof.patching import Around, Function
+from lightning_prof.probes.training import HearLoss
+
+
+def heard_by(hear: HearLoss) -> Around:
+    """For a function whose first argument is the loss. It is on the path of every step."""
+
+    def around(backward: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not args or is_dynamo_compiling() or (after := hear(args[0])) is None:
+                return backward(*args, **kwargs)
+            result = backward(*args, **kwargs)
+            after()
+            return result
+
+        return call
+
+    return around

@@ -1,0 +1,103 @@
+"""What held the memory at the moment when an allocation failed."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+from msgspec.structs import replace
+
+from lightning_prof.faults import describe
+from lightning_prof.probes import footprint, frames, graphs, storages, whereabouts
+from lightning_prof.probes.cuda import CudaProbe
+from lightning_prof.probes.holders import HolderProbe
+from lightning_prof.probes.probe import Probe, Surroundings
+from lightning_prof.probes.room import RESERVED_BYTES, RoomProbe
+from lightning_prof.store.state import BatchTensor, Room, Shortage, State
+
+_ON_A_DEVICE = re.compile(
+    r"OutOfMemoryError|(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|_ALLOC(ATION)?_FAILED|RESOURCE_EXHAUSTED"
+)
+_ON_THE_HOST = re.compile(r"MemoryError|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+# What libraries say when they get no memory, and also for other reasons.
+_PERHAPS = re.compile(r"could not (create|execute) a primitive|can't start new thread|failed to map segment")
+_ALL_BUT_FULL = 0.9
+_REQUESTED = re.compile(r"to allocate (\d+(?:\.\d*)?) ?(?:([KMGTPE])i?B?|bytes)\b")
+_MOST_LOCALS = 2000
+_UNKNOWN_DEVICE = Room("device", 0, 0, 0, 0)
+
+
+class AllocationProbe(Probe):
+    """Each part that it adds is kept, even if there is no memory for the next."""
+
+    name = "Explaining the lack of memory"
+
+    def __init__(self, stage: Surroundings) -> None:
+        super().__init__(stage)
+        self._shortage: Shortage | None = None
+
+    def store(self, state: State) -> None:
+        state.shortage = self._shortage or state.shortage
+
+    def hear_error(self, error: BaseException) -> None:
+        for cause in filter(None, (error, error.__cause__)):
+            if (shortage := self._recognise(cause)) is not None:
+                self._shortage = shortage
+                self._add_batch_and_graph(shortage, cause)
+                self.stage.probe(HolderProbe).search()
+                return
+
+    def _recognise(self, error: BaseException) -> Shortage | None:
+        message = describe(error)
+        room = self.stage.probe(RoomProbe).read()
+        if room.limit == "address space":  # the stage has just let go of its reserve
+            room = replace(room, used_bytes=room.used_bytes + RESERVED_BYTES)
+        unused_bytes = 0
+        if _ON_A_DEVICE.search(message):
+            room, unused_bytes = self.stage.probe(CudaProbe).read_room() or (_UNKNOWN_DEVICE, 0)
+        elif not _is_of_the_host(message, room):
+            return None
+        stack = frames.stack_of_error(error)
+        return Shortage(
+            at=whereabouts.describe(self.session.position_of_error(), stack),
+            room=room,
+            has_failed=True,
+            requested_bytes=requested_bytes(message),
+            phase="data" if "DataLoader worker" in message else whereabouts.phase_of(stack),
+            unused_bytes=unused_bytes,
+        )
+
+    def _add_batch_and_graph(self, shortage: Shortage, error: BaseException) -> None:
+        training = self.stage.training
+        its_frames = frames.frames_of_error(error)
+        parts = training.batch_in(its_frames) if shortage.at.in_step and shortage.phase != "data" else {}
+        batch = [BatchTensor(name, list(part.shape), part.dtype) for name, part in parts.items()]
+        held = footprint.footprint_of(training)
+        self._shortage = shortage = replace(shortage, batch=batch, held=held)
+        if not graphs.can_peek() or self.stage.settings.device == "xla":
+            return
+        # The error's frames still hold what the forward pass had made.
+        values = [value for frame in its_frames for value in list(frame.f_locals.values())][:_MOST_LOCALS]
+        activations, reached = footprint.activations_behind(_few_tensors(values), training)
+        trained = [id(each) for each in training.named_parameters().values() if each.requires_grad]
+        share = len(reached.intersection(trained)) / len(trained) if trained else None
+        self._shortage = replace(shortage, held=replace(held, activations=activations), reached_share=share)
+
+
+def _is_of_the_host(message: str, room: Room) -> bool:
+    is_full = room.used_bytes >= _ALL_BUT_FULL * room.limit_bytes
+    return bool(_ON_THE_HOST.search(message) or (is_full and _PERHAPS.search(message)))
+
+
+def requested_bytes(message: str) -> int | None:
+    match = _REQUESTED.search(message)
+    if match is None:
+        return None
+    power = "KMGTPE".index(match[2]) + 1 if match[2] else 0
+    return round(float(match[1]) * (1 << 10 * power))
+
+
+def _few_tensors(values: list[object]) -> list[torch.Tensor]:
+    """A long list among a frame's variables is data, or a leak, and no part of this step."""
+    short = [each for each in values if type(each) not in (list, tuple, dict) or len(each) <= 256]  # type: ignore[arg-type]
+    return storages.tensors_in(short)

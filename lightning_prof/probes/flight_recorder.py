@@ -1,0 +1,56 @@
+"""Ask torch's flight recorder which collective a rank is at. Its private names stand only here."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import torch
+
+from lightning_prof.store.state import Collective
+
+_DUMP = "_dump_fr_trace_json"  # of gloo and others; torch 2.6 does not have it
+_DUMP_OF_NCCL = "_dump_nccl_trace_json"
+
+
+def latest_collective(with_entries: bool) -> Collective | None:
+    """Without entries it gives only a number, and touches no device. With them it takes some 50 ms."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return None
+    dumps = [getattr(torch._C._distributed_c10d, name, None) for name in (_DUMP_OF_NCCL, _DUMP)]
+    found = [from_dump(json.loads(dump(with_entries, False))) for dump in dumps if dump is not None]
+    return max(filter(None, found), key=lambda each: each.is_pending, default=None) or _from_sequence()
+
+
+def from_dump(dump: dict[str, Any]) -> Collective | None:
+    if entries := dump.get("entries"):
+        return _from_entry(next((each for each in entries if not each["retired"]), entries[-1]))
+    groups = [_from_status(status) for status in dump.get("pg_status", {}).values()]
+    return max(groups, key=lambda each: each.is_pending, default=None)
+
+
+def _from_entry(entry: dict[str, Any]) -> Collective:
+    group, description = entry["process_group"]
+    return Collective(
+        number=entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"],
+        is_pending=not entry["retired"],
+        name=entry["profiling_name"].rpartition(":")[2],
+        group="" if description == "default_pg" else group,
+        elements=sum(math.prod(shape) for shape in entry["input_sizes"]),
+        timeout_s=entry["timeout_ms"] / 1000 or None,
+    )
+
+
+def _from_status(status: dict[str, str]) -> Collective:
+    enqueued = int(status["last_enqueued_collective"])
+    first_open = max(int(status["last_completed_collective"]), 0) + 1
+    return Collective(min(enqueued, first_open), is_pending=enqueued >= first_open)
+
+
+def _from_sequence() -> Collective | None:
+    """Where the recorder is off, the default group still counts."""
+    if torch.distributed.get_backend() not in ("gloo", "nccl"):
+        return None
+    group: Any = torch.distributed.group.WORLD
+    return Collective(group._get_sequence_number_for_group(), is_pending=False)

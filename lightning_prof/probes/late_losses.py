@@ -1,0 +1,41 @@
+"""Get losses from a CUDA device without waiting for it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+SLOTS = 256
+_NOT_YET = np.float32(-3.0123e38)
+
+
+class LateLosses(Generic[T]):
+    """Each is copied to a slot of pinned memory when the device gets that far. It is there once the slot changes."""
+
+    def __init__(self, slots: Tensor) -> None:
+        self._slots = slots.unbind()
+        self._values = slots.numpy()
+        self._waiting: collections.deque[tuple[int, T]] = collections.deque()
+        self._sent = 0
+
+    @classmethod
+    def pinned(cls) -> LateLosses[T]:
+        return cls(torch.zeros(SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
+
+    def send(self, loss: Tensor, note: T) -> None:
+        if len(self._waiting) < len(self._slots):
+            slot = self._sent % len(self._slots)
+            self._values[slot] = _NOT_YET
+            self._slots[slot].copy_(loss.detach().reshape(()).float(), non_blocking=True)
+            self._waiting.append((slot, note))
+            self._sent += 1
+
+    def arrived(self) -> Iterator[tuple[float, T]]:
+        while self._waiting and (value := self._values[self._waiting[0][0]]) != _NOT_YET:
+            yield float(value), self._waiting.popleft()[1]

@@ -1,0 +1,20 @@
+"""Room that is set aside for the last report, since a job may end because there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+
+from lightning_prof.probes.room import RESERVED_BYTES
+
+
+class Reserve:
+    """It is never touched. So it is only address space, which is what an allocation fails for under `ulimit -v`."""
+
+    def __init__(self) -> None:
+        self._held = contextlib.ExitStack()
+        with contextlib.suppress(OSError):
+            self._held.enter_context(mmap.mmap(-1, RESERVED_BYTES, access=mmap.ACCESS_COPY))
+
+    def release(self) -> None:
+        self._held.close()
