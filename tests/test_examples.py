@@ -19,6 +19,8 @@ SHOWN = {
     "callback": "prepare_data",
     "capture_torch": "net.0 (Conv2d)",
     "capture_python": "end of forward to step end",
+    "capture_memory": "Kept for backward",
+    "capture_tensors": "Median of the steps",
     "capture_sample": "<record augment>",
     "two_ranks": "The slowest is rank",
     "plain_loop": "optimizer_step",

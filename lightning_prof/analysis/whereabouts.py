@@ -13,6 +13,7 @@ from lightning_prof.store.state import Call, Position, Standstill, State
 _OF_A_BACKEND = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|pair closure", re.IGNORECASE)
 _TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 _CUT_OFF = re.compile(r"(closed|reset) by peer|broken pipe|remote process exit|was aborted", re.IGNORECASE)
+_OF_A_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]|lightning_prof[/\\]|^[<?]", re.IGNORECASE)
 _CONTAINERS = ("run_training_epoch", "run_training_batch")
 
 
@@ -31,7 +32,9 @@ def own_stack(job: Job, seen: Standstill) -> tuple[Call, ...]:
 
 def at_line(seen: Standstill) -> str:
     """As ", at train.py:12", or nothing if no line of the user's is on the stack."""
-    return f", at {short_place(*seen.own_frames[0][:2])}" if seen.own_frames else ""
+    if seen.own_frames:
+        return f", at {short_place(*seen.own_frames[0][:2])}"
+    return "" if _OF_A_LIBRARY.search(seen.where) else f", at {seen.where}"  # 0.1.0 stored no frames
 
 
 def innermost_phase(seen: Standstill) -> str | None:

@@ -22,7 +22,10 @@ from lightning_prof.store.state import State, WorkerMemory
 _FIGURE = re.compile(rb"^(\w+): +(\d+) kB", re.MULTILINE)
 _SHARE_OF_ELAPSED = 0.05
 _LONGEST_INTERVAL_NS = 10_000_000_000
-_SHARE_OF_A_CORE = 0.005  # a reading walks the workers' page tables
+_SHORTEST_INTERVAL_NS = 700_000_000
+# A reading walks the workers' page tables, so all together may take only so long, and then this share of a core.
+_FREE_NS = 100_000_000
+_SHARE_OF_A_CORE = 0.003
 _SETTLED_AFTER_STEPS = 2  # in those the parent writes its weights, which leaves a lone worker with the old ones
 _WORTH_A_SEARCH_BYTES = 32e6
 
@@ -46,15 +49,20 @@ class WorkerMemoryProbe(Probe):
         self._first_seen_at: dict[int, int] = {}  # the step, by process
         self._first: dict[int, _First] = {}
         self._due_ns = 0
+        self._spent_ns = 0
 
     def tick(self) -> None:
         now_ns = self.session.recorder.now_ns()
-        if now_ns < self._due_ns or not (pids := worker_pids()):
+        is_affordable = self._spent_ns <= _FREE_NS + _SHARE_OF_A_CORE * now_ns
+        if now_ns < self._due_ns or not is_affordable or not (pids := worker_pids()):
             return
         started_ns = time.thread_time_ns()
         self._add({pid: pages for pid in pids if (pages := _pages(pid)) is not None})
-        affordable_ns = (time.thread_time_ns() - started_ns) / _SHARE_OF_A_CORE
-        self._due_ns = now_ns + round(max(min(now_ns * _SHARE_OF_ELAPSED, _LONGEST_INTERVAL_NS), affordable_ns))
+        self._spent_ns += time.thread_time_ns() - started_ns
+        if self._first:  # else the reading that later ones are held against is still to come
+            self._due_ns = now_ns + round(
+                min(max(now_ns * _SHARE_OF_ELAPSED, _SHORTEST_INTERVAL_NS), _LONGEST_INTERVAL_NS)
+            )
 
     def store(self, state: State) -> None:
         state.worker_memory = self._record

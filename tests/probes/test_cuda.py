@@ -120,3 +120,31 @@ def test_weights_are_the_same(make):
 
 def test_a_job_on_the_cpu_gets_no_cuda_context():
     assert python(script("fit(PyTorchProfiler()); print(torch.cuda.is_initialized())")).stdout.strip() == "False"
+
+
+def test_a_loss_that_is_not_finite_arrives_with_its_step_and_its_batch():
+    rows = torch.ones(80, 8)
+    rows[29] = torch.nan
+    trainer(profiler := SimpleProfiler(), accelerator="cuda").fit(Toy(), torch.utils.data.DataLoader(rows, 4))
+    finding = profiler.run.to_dict()["findings"][0]
+    assert (finding["kind"], finding["step"], "was not finite, in 8" in finding["evidence"]) == ("not_finite", 7, True)
+
+
+def test_the_devices_memory_its_snapshot_and_its_tensors():
+    run = run_on_gpu(Heavy(), Ticks(12), captures=[Capture("memory", start=2), Capture("tensors", start=6)])
+    memory = run.to_dict()["memory"]
+    assert (memory["limit"], memory["parameters_bytes"]) == ("device", 4 * 4 * 4097 * 4096)
+    assert memory["activations_bytes"] == pytest.approx(4 * 4 * 4096**2, rel=0.3)
+    assert json.loads(capture_file(run).read_text())["segments"]
+    assert set(run.table("tensors")["kind"].to_pylist()) == {"parameter", "gradient", "update", "output"}
+
+
+def test_a_failed_allocation_on_the_device():
+    class Greedy(Toy):
+        def work(self, loop, index):
+            torch.empty(1 << 40 if index == 2 else 1, device="cuda")
+
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(profiler := SimpleProfiler(), Greedy(), accelerator="cuda")
+    finding = profiler.run.to_dict()["findings"][0]
+    assert (finding["kind"], finding["step"], "of the device" in finding["evidence"]) == ("out_of_memory", 2, True)

@@ -262,3 +262,35 @@ def test_the_users_own_trace_may_start_inside_a_window():
         on_xla(profiler := SimpleProfiler(captures=[Capture("xla", start=1, steps=3)])).fit(doing(work), loader(6))
     assert list(Path("theirs").rglob("*.xplane.pb"))
     assert capture_file(profiler.run).exists()
+
+
+@xla
+def test_a_loss_that_is_not_finite_is_seen_in_what_lightning_fetches_and_costs_no_execution():
+    from torch_xla.debug import metrics
+
+    class Logging(Toy):
+        def training_step(self, batch, index):
+            loss = self.net(batch).square().mean()
+            self.log("train_loss", loss)
+            return loss
+
+    def executions(profiler):
+        rows = torch.ones(40, 8)
+        rows[17] = torch.nan
+        metrics.clear_all()
+        job = on_xla(profiler, logger=pl.loggers.CSVLogger("."), log_every_n_steps=2)
+        job.fit(Logging(), torch.utils.data.DataLoader(rows, 4))
+        return metrics.metric_data("ExecuteTime")[0]
+
+    profiler = SimpleProfiler()
+    assert executions(profiler) == executions(None)
+    report = profiler.run.to_dict()
+    assert (report["findings"][0]["kind"], report["findings"][0]["step"]) == ("not_finite", 5)
+    assert (report["memory"]["parameters_bytes"], report["notes"]) == (712, [])
+
+
+@xla
+@pytest.mark.parametrize("tool", ["tensors", "memory"])
+def test_tools_that_would_change_the_graphs_stand_back(tool):
+    with pytest.warns(UserWarning, match="stands back: on XLA"):
+        on_xla(SimpleProfiler(captures=[Capture(tool)])).fit(Toy(), loader(4))

@@ -43,6 +43,30 @@ def visit(browser):
     assert problems == []
 
 
+@pytest.mark.browser
+@pytest.mark.parametrize("width", [1280, 390])
+def test_layers_are_drawn_against_steps(visit, width):
+    from playwright.sync_api import expect
+
+    def work(loop, index):
+        if index == 4:
+            model.net[2].bias.data.fill_(float("nan"))
+
+    model = doing(work)
+    model.net.add_module(HOSTILE.replace(".", ""), type(model.net[1])())
+    fit(profiler := SimpleProfiler(captures=[Capture("tensors", start=2, steps=4)]), model)
+    page = visit(profiler.run.to_html(), viewport={"width": width, "height": 900})
+    expect(page.locator("#verdict li").first).to_contain_text("The losses before it")
+    expect(page.locator("#layer-grid tbody th").first).to_have_text("net.0.weight")
+    page.locator("#layer-choice").select_option("Standard deviation of the output")
+    cells = page.locator("#layer-grid tbody tr").nth(2).locator("td")
+    cells.nth(2).click()
+    expect(page.locator("#layer-value")).to_have_text("net.2, step 4: nan")
+    expect(cells.nth(2)).to_have_css("background-color", "rgb(220, 38, 38)")
+    expect(page.locator("#layer-grid")).to_contain_text("<img src=x")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
 def stalled():
     return (
         Script()

@@ -31,6 +31,8 @@ def stored_in_pieces(path, pieces=5):
 
 def test_a_run_of_format_1_opens_whole():
     expected, found = json.loads((FIXTURE / "expected.json").read_text()), load(FIXTURE).to_dict()
+    for module in expected["modules"]:
+        module |= {"saved_bytes": None, "saved_total_bytes": None}
     for key, value in expected.items():
         assert found[key] == value, key
     assert len(load(FIXTURE).table("steps")) == 2 * (12 + 2)

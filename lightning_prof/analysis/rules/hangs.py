@@ -134,7 +134,7 @@ def _stuck(ranks: _Ranks) -> _Cause | None:
             evidence += f" Waiting for it: {ranks_named(ranks.waiting)}."
     if seen.busy_workers:
         return _stuck_worker(_Cause(rank, culprit, evidence, ""), seen.busy_workers)
-    advice = f"Look at what {seen.where if seen.own_frames else culprit} waits for."
+    advice = f"Look at what {seen.where if place else culprit} waits for."
     loader = first.job.tree.loader(seen.loop)
     if whereabouts.innermost_phase(seen) == "data" and loader.num_workers and not seen.own_frames:
         advice = (
