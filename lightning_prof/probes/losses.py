@@ -31,7 +31,7 @@ class LossProbe(Probe):
     def __init__(self, stage: Surroundings) -> None:
         super().__init__(stage)
         self._recent: collections.deque[float] = collections.deque(maxlen=_KEPT_LOSSES)
-        self._is_routine = False  # the last loss was finite and on the host, and nobody has asked for the next
+        self._is_routine = False  # the job is on the CPU, the last loss was finite, and nobody has asked for the next
         self._record: Losses | None = None
         self._guests: collections.deque[Guest] = collections.deque()
         self._examined_ns = -_EXAMINE_EVERY_NS
@@ -59,12 +59,16 @@ class LossProbe(Probe):
     def show_next(self, guest: Guest) -> None:
         """Give another probe the next loss, with its graph. Any thread may ask."""
         self._guests.append(guest)
+        self._is_routine = False
 
     def _hear(self, loss: Any) -> Callable[[], object] | None:
-        """On the path of every step."""
+        """On the path of every step. With cold caches, each question to the tensor costs 0.2% of a trivial one."""
         try:
-            if self._is_routine and not self._guests and type(loss) is Tensor and not loss.ndim and loss.is_cpu:
-                value = loss.item()
+            if self._is_routine and type(loss) is Tensor:
+                try:
+                    value = loss.item()
+                except RuntimeError:  # it has several elements
+                    value = math.nan
                 if value - value == 0:
                     self._recent.append(value)
                     return None
@@ -83,7 +87,16 @@ class LossProbe(Probe):
                 self._read(storages.local(loss))
         guests = [self._guests.popleft() for _ in range(len(self._guests))]
         afters = [after for guest in guests if (after := guest(loss)) is not None]
+        self._is_routine = self._can_be_routine()
+        if self._guests:  # read after the write above, so that a concurrent `show_next` is never lost
+            self._is_routine = False
         return functools.partial(self._after_backward, afters) if afters else None
+
+    def _can_be_routine(self) -> bool:
+        record = self._record
+        is_finite = record is not None and (record.latest is None or record.latest.has_ended)
+        is_on_the_host = self.stage.settings.device == "cpu" and self._late is None and not torch.cuda.is_initialized()
+        return is_finite and is_on_the_host and self.session.loop.name != "tune"
 
     def _after_backward(self, afters: list[Callable[[], object]]) -> None:
         with self.session.faults.guard(self.name):
@@ -99,9 +112,6 @@ class LossProbe(Probe):
             self._late.send(loss, at)
         elif loss.is_cpu:
             self._take(loss.item(), at)
-            self._is_routine = self._record is not None and (
-                self._record.latest is None or self._record.latest.has_ended
-            )
         elif (fetched := self.stage.training.fetched_losses()) and fetched != self._fetched:
             self._fetched = fetched
             worst = next((value for value in fetched if not math.isfinite(value)), fetched[0])

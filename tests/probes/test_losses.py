@@ -158,6 +158,17 @@ def test_the_search_for_a_learning_rate_may_diverge():
     assert ("not_finite" in [each["kind"] for each in profiler.run.to_dict()["findings"]]) == (not all(after))
 
 
+def test_a_loss_of_several_elements_is_passed_over(recwarn):
+    with SimpleProfiler() as profiler:
+        model = Classifier()
+        optimizer = model.configure_optimizers()
+        for rows, labels in profiler.iterate(data()):
+            model.loss(rows, labels).backward()
+            model.net(rows).backward(torch.ones(4, 3))
+            optimizer.step()
+    assert (profiler.run.lead.state.losses.not_finite, our_warnings(recwarn)) == (0, [])
+
+
 def test_manual_optimisation():
     class ByHand(Classifier):
         automatic_optimization = False
