@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from lightning_prof.run import Run as Run
     from lightning_prof.run import load as load
     from lightning_prof.store.format import RunError as RunError
+    from lightning_prof.trace import Trace as Trace
+    from lightning_prof.trace import load_trace as load_trace
 
 _HOMES = {
     "Profiler": "profilers.base",
@@ -35,6 +37,8 @@ _HOMES = {
     "is_recording": "recording.ranges",
     "load": "run",
     "Run": "run",
+    "load_trace": "trace",
+    "Trace": "trace",
     "RunError": "store.format",
     "Thresholds": "analysis.thresholds",
 }

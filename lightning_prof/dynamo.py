@@ -7,10 +7,13 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _HANDLER = ("torch._dynamo", "callback_handler")
 _SKIP_CODE = ("torch._dynamo.eval_frame", "skip_code")
+_SET_FRAME_HOOK = ("torch", "_C._dynamo.eval_frame.set_eval_frame")
 _FRAME_COUNTER = ("torch._dynamo.convert_frame", "FRAME_COUNTER")
 _GUARD_FAILURES = ("torch._dynamo.utils", "guard_failures")
 _COMPILED_AUTOGRAD = ("torch._dynamo.compiled_autograd", "compiled_autograd_enabled")
@@ -18,6 +21,7 @@ PRIVATE_NAMES = (
     ("torch._dynamo", "callback_handler.start_callbacks"),
     ("torch._dynamo", "callback_handler.end_callbacks"),
     _SKIP_CODE,
+    _SET_FRAME_HOOK,
     _FRAME_COUNTER,
     _GUARD_FAILURES,
     _COMPILED_AUTOGRAD,
@@ -58,8 +62,16 @@ def guard_failures() -> dict[types.CodeType, list[Any]]:
 
 def is_for_backward(callback_argument: object) -> bool:
     """Whether the compile that a callback hears of is of a backward graph. torch 2.6 does not say."""
-    trigger = getattr(callback_argument, "callback_trigger", None)
-    return getattr(trigger, "name", "") == "LAZY_BACKWARD"
+    return _trigger(callback_argument) == "LAZY_BACKWARD"
+
+
+def is_graph_recording(callback_argument: object) -> bool:
+    """The callbacks also run when a CUDA graph is recorded."""
+    return _trigger(callback_argument) == "CUDAGRAPH_RECORDING"
+
+
+def _trigger(callback_argument: object) -> str:
+    return str(getattr(getattr(callback_argument, "callback_trigger", None), "name", ""))
 
 
 class CompileCallbacks:
@@ -87,6 +99,23 @@ class CompileCallbacks:
 def _callback_lists() -> tuple[list[Any], list[Any]]:
     handler = _look_up(*_HANDLER)
     return getattr(handler, "start_callbacks", []), getattr(handler, "end_callbacks", [])
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """For work of ours after a graph break, where the compiler would take each library function that it calls."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        set_hook = _look_up(*_SET_FRAME_HOOK)
+        if set_hook is None:
+            return function(*args, **kwargs)
+        hook = set_hook(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_hook(hook)
+
+    return call
 
 
 def hide_our_code() -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from html import escape
 from typing import Any
 
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.report import data, tables, text
+from lightning_prof.report.notebook import in_a_frame
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.parts import RunData
 from lightning_prof.store.reader import find_runs, read_run
@@ -39,9 +39,7 @@ class Run(RunData):
         return html.render(self, self.thresholds)
 
     def _repr_html_(self) -> str:
-        # In a frame, the page's styles and scripts keep away from the notebook's.
-        page = escape(self.to_html())
-        return f'<iframe sandbox="allow-scripts" style="width:100%;height:720px;border:0" srcdoc="{page}"></iframe>'
+        return in_a_frame(self.to_html())
 
     def table(self, name: str) -> Any:
         """A `pyarrow.Table` over all ranks: steps, actions, modules, tensors, system, cuda or xla."""

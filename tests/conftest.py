@@ -10,12 +10,14 @@ if HAS_XLA:
 os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
 
-import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-hypothesis.settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # the GPU's tests do without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    hypothesis.settings.load_profile("seeded")
 
 AVAILABLE = {
     "gpu": torch.cuda.is_available(),

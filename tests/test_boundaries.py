@@ -12,18 +12,20 @@ import lightning_prof
 PACKAGE = ROOT / "lightning_prof"
 NAMES = ["actions", "action_names"]
 PLUMBING = ["faults", "logs", "patching", "dynamo", "resources"]
-READING = [*NAMES, "store", "analysis", "report", "run"]
+READING = [*NAMES, "store", "traces", "analysis", "report", "run", "trace"]
 MAY_IMPORT = {
     "actions": [],
     "action_names": ["actions"],
     **dict.fromkeys(PLUMBING, ("logs",)),
     "store": NAMES,
+    "traces": [*NAMES, "store"],
     "analysis": [*NAMES, "store"],
     "report": [*NAMES, "logs", "store", "analysis"],
     "run": ["store", "analysis", "report"],
+    "trace": ["store", "traces", "analysis", "report"],
     "recording": [*NAMES, "faults", "store"],
     "probes": [*NAMES, *PLUMBING, "store", "recording"],
-    "capture": [*NAMES, *PLUMBING, "store", "recording", "probes"],
+    "capture": [*NAMES, *PLUMBING, "store", "traces", "recording", "probes"],
     "stage": [*READING, *PLUMBING, "recording", "probes", "capture"],
     "tuning": [*READING, *PLUMBING, "probes", "capture"],
     "hosts": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "tuning"],

@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from lightning_prof.action_names import parse
 from lightning_prof.actions import PHASES, Role
+from lightning_prof.analysis import device_time
 from lightning_prof.store.parts import Node, Part
 from lightning_prof.store.state import ActionStats, Loader
-from lightning_prof.store.table import Array
+from lightning_prof.store.table import Array, Table
 
 IN_STAGE = "stage"
 _UNKNOWN_LOADER = Loader("the loader", "__iter__", batch_size=None, num_workers=None)
@@ -35,7 +36,16 @@ def phases(part: Part) -> dict[str, float]:
     totals_ns = dict.fromkeys(PHASES, 0)
     for node in part.nodes:
         totals_ns[node.phase] += node.self_ns
-    return {phase: ns / 1e9 for phase, ns in totals_ns.items()}
+    moved_s = device_time.moved_s(part)
+    moved_s[PHASES.index("communication")] = -moved_s.sum()
+    return {
+        phase: max(0.0, totals_ns[phase] / 1e9 + more_s) for phase, more_s in zip(PHASES, moved_s.tolist(), strict=True)
+    }
+
+
+def phases_of_steps(part: Part, rows: Table) -> Array:
+    """Seconds, with a row for each step and a column for each of PHASES."""
+    return device_time.with_kernels(part, rows.self_s(phase_of_node(part), len(PHASES)))
 
 
 def phase_of_node(part: Part) -> Array:
@@ -45,7 +55,13 @@ def phase_of_node(part: Part) -> Array:
 
 def own_work_s(part: Part) -> float:
     """A rank's time in its loops without its waits for the others."""
-    return sum(node.self_ns for node in part.nodes if node.phase not in ("communication", "setup")) / 1e9
+    device = device_time.timed(part)
+    on_device = frozenset() if device is None else device_time.collectives(device)
+    own = [node for node in part.nodes if node.phase not in ("communication", "setup") or node.name in on_device]
+    own_ns: float = sum(node.self_ns for node in own)
+    if device is not None:
+        own_ns -= device_time.share_in(device, on_device) * sum(loop.wall_ns for loop in part.state.loops.values())
+    return max(0.0, own_ns / 1e9)
 
 
 def actions(part: Part) -> list[ActionRow]:

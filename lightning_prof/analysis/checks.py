@@ -27,6 +27,7 @@ from lightning_prof.analysis.rules import (
     ranks,
     stalls,
     switches,
+    tracing_cost,
     trends,
     updates,
 )
@@ -124,6 +125,7 @@ CHECKS = [
         [trends.slowdown, trends.within_passes, trends.piling_hooks, trends.slow_spell],
         can_tell=trends.can_tell,
     ),
+    Check("the lasting cost of tracing", [tracing_cost.lasting_cost], tracing_cost.applies, tracing_cost.can_tell),
     Check("memory", [out_of_memory.out_of_memory, leaks.worst_leaks], can_tell=leaks.can_tell),
     Check("the loss", [not_finite.not_finite], _trains_a_model, not_finite.can_tell),
     Check("layers", [layers.layers], layers.applies),

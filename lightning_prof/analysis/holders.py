@@ -10,6 +10,7 @@ from lightning_prof.store.state import Call, Holder, State
 _MANY_GRAPHS = 8
 _LONG_GRAPH_STEPS = 4  # a recurrent model may carry its state over a step or two on purpose
 _OF_THE_GROWTH = 0.3
+_GRAPHS_COUNT_AS = 0.6  # of the growth
 
 
 class Blame(NamedTuple):
@@ -19,41 +20,51 @@ class Blame(NamedTuple):
     stack: tuple[Call, ...]
 
 
-def growing(state: State, rate_bytes: float) -> Blame | None:
-    """The one that explains a leak of so many bytes a batch."""
+def growing(state: State, rate_bytes: float, on_device: bool) -> Blame | None:
+    """The one that explains a leak of so many bytes a batch. What a graph holds is not known, so it may be the rest."""
     if not state.holders:
         return None
     first = state.holders[0]
     last = state.holders[-1]
     before = {each.name: each for each in first.found} if first is not last else {}
+    scores = []
     for holder in last.found:
         earlier = before.get(holder.name)
-        gained_bytes = holder.held_bytes - (0 if earlier is None else earlier.held_bytes)
+        gained_bytes = _bytes(holder, on_device) - (0 if earlier is None else _bytes(earlier, on_device))
         steps = last.steps - (0 if earlier is None else first.steps)
-        has_more_graphs = holder.graphs >= _MANY_GRAPHS and (earlier is None or holder.graphs > earlier.graphs)
-        if has_more_graphs or holder.graph_steps >= _LONG_GRAPH_STEPS:
-            return _blame(holder)
         may_grow = earlier is not None or (first is not last and not holder.is_of_dataset)
-        if may_grow and holder.items > 1 and gained_bytes >= _OF_THE_GROWTH * rate_bytes * steps:
-            return _blame(holder)
+        share = gained_bytes / (rate_bytes * max(steps, 1)) if may_grow and holder.items > 1 else 0
+        has_more_graphs = _has_many_graphs(holder) and (earlier is None or holder.graphs > earlier.graphs)
+        is_suspect = has_more_graphs or holder.graph_steps >= _LONG_GRAPH_STEPS
+        scores.append(max(share, _GRAPHS_COUNT_AS * is_suspect))
+    if not scores or max(scores) < _OF_THE_GROWTH:
+        return None
+    return _blame(last.found[scores.index(max(scores))])
+
+
+def largest(state: State, least_bytes: float, on_device: bool) -> Blame | None:
+    """One that holds so much from before this step, or keeps old graphs, whose size is not known."""
+    for each in state.holders[-1].found if state.holders else []:
+        if _has_many_graphs(each) or each.graph_steps >= _LONG_GRAPH_STEPS:
+            return _blame(each)
+        if not each.graphs and _bytes(each, on_device) >= least_bytes:
+            return _blame(each)
     return None
 
 
-def largest(state: State, least_bytes: float) -> Blame | None:
-    """One that holds so much, or keeps graphs, whose size is not known."""
-    found = state.holders[-1].found if state.holders else []
-    chosen = [each for each in found if _keeps_graphs(each) or each.held_bytes >= least_bytes]
-    return _blame(chosen[0]) if chosen else None
+def _bytes(holder: Holder, on_device: bool) -> int:
+    return holder.device_bytes if on_device else holder.held_bytes - holder.device_bytes
 
 
-def _keeps_graphs(holder: Holder) -> bool:
-    return holder.graphs >= _MANY_GRAPHS or holder.graph_steps >= _LONG_GRAPH_STEPS
+def _has_many_graphs(holder: Holder) -> bool:
+    """And not only this step's, such as each layer's features for a loss."""
+    return holder.graphs >= _MANY_GRAPHS and holder.oldest_graph_steps >= _LONG_GRAPH_STEPS
 
 
 def _blame(holder: Holder) -> Blame:
     name = holder.name
     stack = () if holder.line is None else (holder.line,)
-    if holder.graphs >= _MANY_GRAPHS:
+    if _has_many_graphs(holder):
         evidence = f"{name} holds {plural(holder.graphs, 'tensor')} that each keep the autograd graph of their step."
     elif holder.graph_steps >= _LONG_GRAPH_STEPS:
         evidence = f"{name} keeps an autograd graph that reaches back through the earlier steps."

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis.account import phase_of_node
+from lightning_prof.analysis.account import phases_of_steps
 from lightning_prof.store.parts import Part
 
 _MOST_POINTS = 2000
@@ -26,7 +26,6 @@ def of_interval(phases_s: Mapping[str, float], steps: float, samples: float, rss
 def of_run(part: Part, loop: str) -> Iterator[tuple[int, float, dict[str, float]]]:
     """The step, the time from the start and the values, for each step or, in a long run, each group of steps."""
     size = math.ceil(part.count(loop) / _MOST_POINTS)
-    groups = phase_of_node(part)
     sums = np.zeros((_MOST_POINTS, len(PHASES) + 2))
     last = np.zeros((_MOST_POINTS, 2))
     for chunk in part.rows("steps"):
@@ -35,7 +34,7 @@ def of_run(part: Part, loop: str) -> Iterator[tuple[int, float, dict[str, float]
         np.add.at(
             sums,
             points,
-            np.column_stack([rows.self_s(groups, len(PHASES)), np.ones(len(rows)), rows["samples"].clip(0)]),
+            np.column_stack([phases_of_steps(part, rows), np.ones(len(rows)), rows["samples"].clip(0)]),
         )
         last[points] = np.column_stack([rows["step"], rows["start_us"] / 1e6 + rows["wall_ns"] / 1e9])
     system, _ = part.sample("system")

@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_prof.actions import PHASES
 from lightning_prof.analysis import batches, captures
-from lightning_prof.analysis.account import phase_of_node
+from lightning_prof.analysis.account import phases_of_steps
 from lightning_prof.analysis.intervals import Estimate
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.steps import Steps
@@ -55,7 +55,7 @@ class SteadyRun:
         self.tokens = tokens and Estimate(*(each * run.world_size for each in tokens.estimate))  # real ones, in a step
         loaders = job.settings.loaders.get(steps.loop, [])
         self.declared_samples = [(loader.batch_size or 0) * run.world_size for loader in loaders]
-        by_phase = steps.rows.self_s(phase_of_node(run.lead), len(PHASES)).T
+        by_phase = phases_of_steps(run.lead, steps.rows).T
         self.phases = {phase: estimate(each) for phase, each in zip(PHASES, by_phase, strict=True) if each[rows].any()}
         self.names: dict[str, KnownAs] = {}
         by_action: dict[str, Array] = {}

@@ -12,6 +12,7 @@ from lightning_prof.store.state import Call, Position, Standstill, State
 # How the backends say that a collective could not be completed.
 _OF_A_BACKEND = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|pair closure", re.IGNORECASE)
 _TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
+_CLEARLY_TIMED_OUT = re.compile(r"timed out|Timeout(Error|Expired)", re.IGNORECASE)
 _CUT_OFF = re.compile(r"(closed|reset) by peer|broken pipe|remote process exit|was aborted", re.IGNORECASE)
 _OF_A_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]|lightning_prof[/\\]|^[<?]", re.IGNORECASE)
 _CONTAINERS = ("run_training_epoch", "run_training_batch")
@@ -57,4 +58,5 @@ def failed_in_a_collective(state: State) -> bool:
 
 
 def timed_out(state: State) -> bool:
-    return state.status == "failed" and bool(_TIMED_OUT.search(state.error))
+    pattern = _TIMED_OUT if _OF_A_BACKEND.search(state.error) else _CLEARLY_TIMED_OUT
+    return state.status == "failed" and bool(pattern.search(state.error))

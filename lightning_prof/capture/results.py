@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import shutil
+import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +15,7 @@ from msgspec.structs import replace
 from lightning_prof.capture.tools.tool import Output
 from lightning_prof.capture.window import Export, Window
 from lightning_prof.faults import describe
+from lightning_prof.probes.sampling.hiding import hidden_thread
 from lightning_prof.recording.session import Session
 from lightning_prof.store import json_files
 from lightning_prof.store.folder import Folder
@@ -46,6 +49,7 @@ class Results:
         self._in_memory: dict[str, Result] = {}  # by folder
         self._modules: dict[str, list[ModuleTotals]] = {}  # by loop
         self._count = 0
+        self._reading: threading.Thread | None = None
         session.contributors.append(self)
 
     def store(self, state: State) -> None:
@@ -57,12 +61,46 @@ class Results:
     def add(
         self, entry: CaptureEntry, output: Output, window: Window | None = None, exports: Sequence[Export] = ()
     ) -> None:
-        """List a capture, and take over the temporary folder with its files."""
+        """List a capture, and take over the temporary folder with its files. A trace is read beside training."""
+        self.settle()
+        take = functools.partial(self._make_and_take, entry, output, window, exports)
+        if not callable(output.result):
+            return take()
+        reading = hidden_thread("traces", take)
+        try:
+            reading.start()
+        except RuntimeError:  # the interpreter is shutting down, or has no room for a thread
+            return take()
+        self._reading = reading
+
+    def settle(self) -> None:
+        """Wait until all is listed. That takes the time to read one local file."""
+        if (reading := self._reading) is not None:
+            reading.join()
+            self._reading = None
+
+    def _make_and_take(
+        self, entry: CaptureEntry, output: Output, window: Window | None, exports: Sequence[Export]
+    ) -> None:
+        name = f"The {entry.tool} capture"
+        try:
+            self._take(entry, output, window, exports)
+        except Exception as error:
+            self._session.faults.fail(name, error)
+            shutil.rmtree(output.files, ignore_errors=True)
+            if window is not None:
+                window.failed(f"{name} could not be taken: {describe(error)}")
+
+    def _take(self, entry: CaptureEntry, output: Output, window: Window | None, exports: Sequence[Export]) -> None:
+        started_s = time.monotonic()
+        result = output.made()
+        if callable(output.result):
+            step = self._session.loops[entry.loop].count
+            entry = replace(entry, reading_s=time.monotonic() - started_s, read_by_step=step)
         run = self._storage.folder
         rank = self._session.rank
         folder = f"{part_name(rank)}/captures/{self._count:03d}-{entry.tool}-{entry.loop}"
         self._count += 1
-        result = output.result
         if isinstance(result, TraceResult):
             modules = add_modules(self._modules.get(entry.loop, ()), result, entry.steps)
             result.modules_so_far = self._modules[entry.loop] = modules
@@ -93,7 +131,8 @@ class Results:
                 for file in sorted(filter(Path.is_file, files.rglob("*"))):
                     run.copy_in(str(file), f"{folder}/{file.relative_to(files).as_posix()}")
             for export in exports:
-                Folder.at(export.folder).copy_in(str(export.file), export.name)
+                if export.file.exists():
+                    Folder.at(export.folder).copy_in(str(export.file), export.name)
         except Exception as error:
             if window is not None:
                 window.failed(f"The capture's files could not be written: {describe(error)}")

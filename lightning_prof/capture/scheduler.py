@@ -154,6 +154,8 @@ class Scheduler:
                 self._tell_of_unopened(window, loops)
         self._windows.clear()
         self._stops.clear()
+        with self._own_time:
+            self._results.settle()
 
     def _tell_of_unopened(self, window: Window, loops: Sequence[str]) -> None:
         capture = window.capture
@@ -267,6 +269,7 @@ class Scheduler:
             with self._tool_fault(opening.window, opening):
                 self._running = opening
                 if not opening.tool.ended_early:
+                    self._results.settle()  # reading the last trace would show in this capture
                     recorder.make_way_for(opening.tool)
                     opening.tool.start()
                     recorder.attach(opening.tool)

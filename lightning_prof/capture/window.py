@@ -13,7 +13,7 @@ from lightning_prof.capture.triggers import Trigger, trigger_for
 
 
 class Export(NamedTuple):
-    """A copy of one of a tool's files, outside the run folder."""
+    """A copy of one of a tool's files, outside the run folder. A file that the tool did not make is passed over."""
 
     file: Path
     folder: str  # a path or a URL; opening a store can block, so that is left to whoever copies
@@ -45,7 +45,7 @@ class Window:
         """After each captured step."""
 
     def finished(self, tool: Tool) -> Sequence[Export]:
-        """The tool has made its files. Returns the copies to make of them."""
+        """The tool has finished. Returns the copies to make of its files."""
         return ()
 
     def stored(self) -> None:

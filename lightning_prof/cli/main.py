@@ -18,6 +18,7 @@ INTERRUPTED = 130
 _MODULE_OF_COMMAND = {"run": "launch"}
 _SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _PATH = "a run folder, or a folder with runs below it; any fsspec URL"
+_RUN_OR_TRACE = f"a file of torch.profiler or a folder of them; or {_PATH}"
 
 
 def _span(text: str) -> range:
@@ -98,8 +99,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 
-    report = commands.add_parser("report", help="the report of a run that is running, done or dead")
-    report.add_argument("path", help=_PATH)
+    report = commands.add_parser("report", help="the report of a run that is running, done or dead; or of a trace")
+    report.add_argument("path", help=_RUN_OR_TRACE)
     report.add_argument("--json", action="store_true", help="JSON on standard output")
     report.add_argument("--html", metavar="FILE", help="one page that works offline")
     report.add_argument("--timeline", metavar="FILE", help="a trace for Perfetto; gzipped if FILE ends in .gz")
@@ -112,7 +113,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--watch", action="store_true", help="keep the report up to date until the job ends")
 
     compare = commands.add_parser("compare", help="is run B faster or slower than run A?")
-    compare.add_argument("paths", nargs="+", metavar="RUN", help=f"A and B, or with --vs all of A's; each {_PATH}")
+    compare.add_argument(
+        "paths", nargs="+", metavar="RUN", help=f"A and B, or with --vs all of A's; each {_RUN_OR_TRACE}"
+    )
     compare.add_argument("--vs", nargs="+", metavar="RUN", help="B's runs, when a side has several")
     compare.add_argument("--last", type=_count, metavar="N", help="take the newest N runs below each path")
     compare.add_argument(

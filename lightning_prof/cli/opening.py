@@ -7,17 +7,22 @@ import dataclasses
 import functools
 import gzip
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.units import plural
+from lightning_prof.analysis.units import plural, size
 from lightning_prof.capture.spec import unknown
 from lightning_prof.cli import terminal
 from lightning_prof.run import Run, open_run
+from lightning_prof.store.format import NoRun, RunError
 from lightning_prof.store.reader import find_runs
+from lightning_prof.trace import Trace, open_trace
+from lightning_prof.traces import finding
+from lightning_prof.traces.decoding import NoTrace
 
 _MOST_LISTED = 10
+_MUCH_BYTES = 30e6  # which can be a gigabyte unpacked
 
 
 def choose(path: str, settings: Sequence[tuple[str, str]] = ()) -> Run:
@@ -28,6 +33,34 @@ def choose(path: str, settings: Sequence[tuple[str, str]] = ()) -> Run:
             lines.append(f"  and {len(others) - _MOST_LISTED} more")
         terminal.say("\n".join(lines))
     return open_run(chosen, _thresholds(settings))
+
+
+def choose_run_or_trace(path: str, settings: Sequence[tuple[str, str]], tell: Callable[[str], object]) -> Run | Trace:
+    """A folder that has runs means those, since a profiler copies its traces beside them."""
+    try:
+        return choose(path, settings)
+    except NoRun as no_run:
+        try:
+            return open_trace(path, _thresholds(settings), _Progress(tell).show)
+        except NoTrace:
+            if finding.is_file(path):
+                raise
+            raise RunError(f"{no_run} Nor does it have a trace of torch.profiler.") from None
+
+
+class _Progress:
+    """On a terminal each percent. A log gets each tenth, and only for much data."""
+
+    def __init__(self, tell: Callable[[str], object]) -> None:
+        self._tell = tell
+        self._shown = 0
+
+    def show(self, read_bytes: int, all_bytes: int) -> None:
+        percent = 100 * read_bytes // max(all_bytes, 1)
+        is_live = terminal.shows_motion()
+        if percent >= self._shown + (1 if is_live else 10) and (is_live or all_bytes >= _MUCH_BYTES):
+            self._shown = percent
+            (self._tell if is_live else terminal.say)(f"Read {percent}% of {size(all_bytes)}")
 
 
 def newest(path: str, count: int, settings: Sequence[tuple[str, str]] = ()) -> list[Run]:

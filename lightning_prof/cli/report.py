@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from lightning_prof.cli import opening, terminal
 from lightning_prof.report import memory_snapshot, tensorboard, text, timeline
 from lightning_prof.run import Run, open_run
+from lightning_prof.trace import Trace
 
 _WATCH_EVERY_S = 2.0
+_ONLY_FOR_RUNS = ("timeline", "tensorboard", "memory_snapshot", "watch")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -22,16 +24,22 @@ def main(arguments: argparse.Namespace) -> None:
         raise ValueError("--ranks and --steps narrow the timeline: add --timeline FILE.")
     if arguments.watch and (files or arguments.json):
         raise ValueError("--watch shows the text report; leave out the other formats.")
-    with terminal.working("Reading the run"):
-        run = opening.choose(arguments.path, arguments.threshold)
+    with terminal.working("Reading") as tell:
+        run = opening.choose_run_or_trace(arguments.path, arguments.threshold, tell)
+        if isinstance(run, Trace) and any(getattr(arguments, flag) for flag in _ONLY_FOR_RUNS):
+            raise ValueError("A trace has the text report, --json and --html. The other formats are for runs.")
         report = ""
         if arguments.json:
             report = json.dumps(run.to_dict(), indent=1) + "\n"
         elif not files:
             report = run.summary()
-    if files:  # first, since a reader such as `head` may close the pipe
+    # Files first, since a reader such as `head` may close the pipe.
+    if arguments.html:
+        with opening.writing(arguments.html) as file, terminal.working("Drawing the page"):
+            file.write(run.to_html())
+    if files and isinstance(run, Run):
         _write_files(run, arguments)
-    if arguments.watch:
+    if arguments.watch and isinstance(run, Run):
         _watch(run)
     elif arguments.json:
         sys.stdout.write(report)
@@ -41,9 +49,6 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _write_files(run: Run, arguments: argparse.Namespace) -> None:
     notes = list(run.notes)
-    if arguments.html:
-        with opening.writing(arguments.html) as file, terminal.working("Drawing the page"):
-            file.write(run.to_html())
     if arguments.timeline:
         done = itertools.count(1)
         with opening.writing(arguments.timeline) as file, terminal.working("Writing the timeline") as tell:

@@ -12,6 +12,7 @@ from lightning_prof import logs
 from lightning_prof.report.layout import clean
 
 _HEADINGS = ".*Profiler Report|Where the|Steady|Actions|Phases|Ranks|XLA|A step on|Capture:|Beside|What diff|Findings"
+_HEADINGS += "|Trace report|Traces|Why it was idle|Steps|Kernels|Arithmetic|Operators|Host time|Collectives|Parts"
 _HEADINGS += "|Trials|Lines to paste|Or leave|Effect on training"
 _STYLES = {
     rf"(?m)^(?:{_HEADINGS}).*$": "bold",
@@ -72,10 +73,14 @@ def show(report: str) -> None:
     sys.stdout.flush()
 
 
+def shows_motion() -> bool:
+    return sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+
+
 @contextlib.contextmanager
 def working(message: str, also_in_logs: bool = False) -> Iterator[Callable[[str], object]]:
     """A spinner on a terminal. Yields a function that changes its message."""
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+    if shows_motion():
         from rich.console import Console
         from rich.text import Text
 

@@ -56,7 +56,8 @@ class PlainHost(Host):
         self._has_scaler = False
         self._batch: object = None
         self._is_out_of_batches = False
-        self._datasets: dict[str, list[object]] = {}  # by loop
+        self._last_shapes: dict[str, BatchPart] = {}  # of the batch at which a loop was left
+        self._datasets: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()  # by loop
 
     def prepare(self) -> str:
         return os.getcwd()
@@ -87,10 +88,10 @@ class PlainHost(Host):
         self._look = look
 
     def datasets(self) -> list[object]:
-        return [each for found in self._datasets.values() for each in found]
+        return list(self._datasets.values())
 
     def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
-        return parts_of(self._batch)
+        return self._last_shapes if self._batch is None else parts_of(self._batch)
 
     def is_out_of_batches(self) -> bool:
         return self._is_out_of_batches
@@ -143,7 +144,10 @@ class PlainHost(Host):
             described = describe_loader(loader)
             nominal_size = described.batch_size
             self._stage.describe_loaders(loop.name, [described])
-            self._datasets[loop.name] = datasets_of([loader])
+            for dataset in datasets_of([loader]):
+                with contextlib.suppress(TypeError):  # a list, which has no attributes to search
+                    self._datasets[loop.name] = dataset
+        self._last_shapes = {}
         session.epoch = epoch
         session.begin_pass(loop)
         with self._span(action_names.loader_start(loop.name)):
@@ -169,12 +173,18 @@ class PlainHost(Host):
                 yield batch
             except BaseException as error:  # one in the loop's body closes this generator, and so comes here too
                 session.note_error(error)
+                self._let_go_of_batch()
                 raise
             finally:
                 if session.step is loop:
                     self._end_step()
         if self._stage.finished:  # the block was left, and the loop goes on unprofiled
             yield from batches
+
+    def _let_go_of_batch(self) -> None:
+        with self._session.faults.guard("Reading the last batch"):
+            self._last_shapes = {name: part._replace(values=None) for name, part in parts_of(self._batch).items()}
+        self._batch = None
 
     def _end_step(self) -> None:
         while self._updates:  # an update that raised never reached the second hook

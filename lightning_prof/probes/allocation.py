@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+import traceback
+from types import FrameType
 
 import torch
 from msgspec.structs import replace
@@ -16,7 +19,8 @@ from lightning_prof.probes.room import RESERVED_BYTES, RoomProbe
 from lightning_prof.store.state import BatchTensor, Room, Shortage, State
 
 _ON_A_DEVICE = re.compile(
-    r"OutOfMemoryError|(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|_ALLOC(ATION)?_FAILED|RESOURCE_EXHAUSTED"
+    r"OutOfMemoryError|(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|_ALLOC(ATION)?_FAILED|"
+    r"RESOURCE_EXHAUSTED.*([Mm]emory|[Aa]llocat)"
 )
 _ON_THE_HOST = re.compile(r"MemoryError|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
 # What libraries say when they get no memory, and also for other reasons.
@@ -77,11 +81,19 @@ class AllocationProbe(Probe):
         if not graphs.can_peek() or self.stage.settings.device == "xla":
             return
         # The error's frames still hold what the forward pass had made.
-        values = [value for frame in its_frames for value in list(frame.f_locals.values())][:_MOST_LOCALS]
+        values = [value for frame in _safe_to_read(its_frames) for value in list(frame.f_locals.values())][
+            :_MOST_LOCALS
+        ]
         activations, reached = footprint.activations_behind(_few_tensors(values), training)
         trained = [id(each) for each in training.named_parameters().values() if each.requires_grad]
         share = len(reached.intersection(trained)) / len(trained) if trained else None
         self._shortage = replace(shortage, held=replace(held, activations=activations), reached_share=share)
+
+
+def _safe_to_read(its_frames: list[FrameType]) -> list[FrameType]:
+    """Reading a function's variables leaves a copy with its frame. In one that goes on, `del` would free nothing."""
+    running = {id(frame) for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    return [each for each in its_frames if id(each) not in running or not each.f_code.co_flags & inspect.CO_OPTIMIZED]
 
 
 def _is_of_the_host(message: str, room: Room) -> bool:

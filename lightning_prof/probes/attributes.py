@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import itertools
 import linecache
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -51,11 +52,15 @@ class _Content:
     python_bytes: float = 0
     graphs: float = 0
     with_graph: list[Tensor] = field(default_factory=list)  # one of them
+    device_bytes: float = 0
+    oldest_node: float = math.inf  # its number
 
     def add(self, other: _Content, times: float) -> None:
         self.held_bytes += other.held_bytes * times
         self.python_bytes += other.python_bytes * times
         self.graphs += other.graphs * times
+        self.device_bytes += other.device_bytes * times
+        self.oldest_node = min(self.oldest_node, other.oldest_node)
         self.with_graph = self.with_graph or other.with_graph
 
 
@@ -82,6 +87,10 @@ def largest_holders(training: Training, nodes_per_step: float) -> list[Holder]:
                     graph_steps=round(steps, 1),
                     is_of_dataset=id(attribute.owner) in of_datasets,
                     python_bytes=round(content.python_bytes),
+                    device_bytes=round(content.device_bytes),
+                    oldest_graph_steps=round(
+                        max(0, graphs.next_number() - content.oldest_node) / max(nodes_per_step, 1), 1
+                    ),
                 )
                 found.append((holder, attribute))
     found.sort(
@@ -145,8 +154,11 @@ def _content(value: Any, depth: int) -> _Content:
         if issubclass(kind, nn.Parameter) or value.is_nested:
             return _Content()
         held = storages.local(value)
-        with_graph = [value] if value.grad_fn is not None else []
-        return _Content(held.numel() * held.element_size(), 0, len(with_graph), with_graph)
+        held_bytes = held.numel() * held.element_size()
+        device_bytes = 0 if held.is_cpu else held_bytes
+        if value.grad_fn is None:
+            return _Content(held_bytes, device_bytes=device_bytes)
+        return _Content(held_bytes, 0, 1, [value], device_bytes, graphs.number_of(value.grad_fn))
     if kind is np.ndarray and value.dtype != object:
         return _Content(value.nbytes)
     own_bytes = sys.getsizeof(value) if kind in (*_PLAIN, *_CONTAINERS) else object.__sizeof__(value)
@@ -163,8 +175,8 @@ def _some_items(value: Any) -> tuple[list[object], int]:
     if kind is np.ndarray:
         return list(value.flat[:_SAMPLED_ITEMS]), value.size
     if issubclass(kind, dict):
-        keys = itertools.islice(reversed(dict.keys(value)), _SAMPLED_ITEMS)
-        values = itertools.islice(reversed(dict.values(value)), _SAMPLED_ITEMS)
+        keys = _from_both_ends(reversed(dict.keys(value)), iter(dict.keys(value)), _length(value))
+        values = _from_both_ends(reversed(dict.values(value)), iter(dict.values(value)), _length(value))
         return [*keys, *values], 2 * _length(value)
     for base in (list, tuple):
         if issubclass(kind, base):
@@ -174,10 +186,14 @@ def _some_items(value: Any) -> tuple[list[object], int]:
     for base in _CONTAINERS:
         if issubclass(kind, base):
             items = base.__reversed__(value) if hasattr(base, "__reversed__") else base.__iter__(value)
-            return list(itertools.islice(items, _SAMPLED_ITEMS)), _length(value)
+            return _from_both_ends(items, base.__iter__(value), _length(value)), _length(value)
     if _is_users_module(kind.__module__) and not issubclass(kind, nn.Module):
         return _some_items(_own_values(value))
     return [], 0
+
+
+def _from_both_ends(latest: Iterator[object], oldest: Iterator[object], count: int) -> list[object]:
+    return [*itertools.islice(latest, _SAMPLED_ITEMS), *itertools.islice(oldest, int(count > _SAMPLED_ITEMS))]
 
 
 def _line_that_adds(attribute: _Attribute) -> Call | None:

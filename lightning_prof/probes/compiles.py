@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 
 from lightning_prof import action_names, dynamo
+from lightning_prof.probes.cuda import CudaProbe
 from lightning_prof.probes.frames import is_library
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.store.state import CompileEvent, Compiles, State
@@ -59,6 +60,10 @@ class CompileProbe(Probe):
         self._log = Compiles(self._log.count + 1, self._log.again + again, events)
 
     def _on_start(self, args: Any = None) -> None:
+        with self.session.faults.guard(self.name):
+            self.stage.probe(CudaProbe).leave_out_step()
+        if dynamo.is_graph_recording(args):  # nothing is compiled, and it is normal once for each path
+            return
         # A backward graph compiles on autograd's own thread, while the training thread waits for it.
         if threading.get_ident() == self.session.thread or dynamo.is_for_backward(args):
             self._started_ns = self.session.recorder.clock()

@@ -42,6 +42,10 @@ class CudaProbe(Probe):
             self.session.recorder.attach(self._timer)
             self._gauges = Gauges(cuda.uuid)
 
+    def leave_out_step(self) -> None:
+        if self._timer is not None:
+            self._timer.leave_out_step()
+
     def read_gauges(self) -> GaugeReading:
         return GaugeReading() if self._gauges is None else self._gauges.read()
 

@@ -17,6 +17,7 @@ from lightning_prof.store.state import Cuda, DeviceFigures, DeviceSpan, State
 
 POOL_SIZE = 512
 MARKS_PER_STEP = 64
+_MARKS_FOR_THE_CORE = 24  # hooks and collectives leave these to the main parts of a step
 MIN_INTERVAL_NS = 10_000_000  # timing a step costs some 200 us, so of very short steps only some are timed
 _CAUGHT_UP_NS = 100_000  # an idle device reaches an event within this time
 _QUEUED_NS = 500_000
@@ -24,6 +25,13 @@ _SLOW_ACTION_NS = 200_000
 _RECHECK_SLOW_EVERY = 4096  # steps, and before that at each power of two
 _LAUNCH_KERNELS = ("forward", "backward", "optimizer", "transfer", "communication", "validation")
 _KEPT_STEPS = 4  # whose spans are kept: this many first ones, and as many latest
+
+_inherited: list[object] = []  # by a forked worker
+
+
+def keep_in_worker(holder: object) -> None:
+    """To free an event or pinned memory calls CUDA, which aborts a forked process. So there they are never freed."""
+    _inherited.append(holder)
 
 
 class DeviceMemory(NamedTuple):
@@ -99,11 +107,13 @@ class DeviceTimer(Observer):
         self._spans: list[list[DeviceSpan]] = []  # by step
 
     def watch(self, action: Action) -> Hooks | None:
-        if not (action.is_core or action.name == GRADIENT_SYNC or action.name in self._slow):
+        is_core = action.is_core or action.name == GRADIENT_SYNC
+        if not (is_core or action.phase == "communication" or action.name in self._slow):
             return None
+        most_marks = MARKS_PER_STEP if is_core else MARKS_PER_STEP - _MARKS_FOR_THE_CORE
 
         def started() -> None:
-            if self._step is not None:
+            if self._step is not None and len(self._step.marks) < most_marks:
                 self._open.append(action.name)
                 self._mark()
 
@@ -138,9 +148,23 @@ class DeviceTimer(Observer):
             timed.whole &= self._session.samples is not None
             self._pending.append(timed)
 
+    def leave_out_step(self) -> None:
+        """The host is compiling. The device stands still then, inside an action that would count as its work."""
+        if (step := self._step) is not None:
+            step.whole = False
+
+    def forked(self) -> None:
+        keep_in_worker(self)
+
     def close(self) -> None:
-        if not self._device.is_capturing():
-            self._read_finished()
+        """The events go now. Left to the collector, they could go in a worker that is forked later."""
+        try:
+            if not self._device.is_capturing():
+                self._read_finished()
+        finally:
+            self._step = self._reference = None
+            self._pending.clear()
+            self._free.clear()
 
     def _find_slow_actions(self) -> None:
         """Hooks get events only once they have proved slow, which is how one that waits for the device looks."""

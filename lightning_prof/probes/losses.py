@@ -12,7 +12,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from lightning_prof import dynamo
 from lightning_prof.probes import not_finite, storages
+from lightning_prof.probes.device_timer import keep_in_worker
 from lightning_prof.probes.late_losses import LateLosses
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.probes.sampling import snapshot
@@ -38,10 +40,12 @@ class LossProbe(Probe):
         self._late: LateLosses[Position] | None = None
         self._host_batches: dict[Position, dict[str, BatchPart]] = {}
         self._fetched: list[float] = []
+        self._odd_at_first: set[str] = set()  # parts of the first batch
 
     def start(self) -> None:
         if self.stage.main_loop == "train":
             self.stage.training.listen_to_losses(self._hear)
+            self.stage.look_at_batches(self._see_first_batch)
 
     def use_device(self, device: torch.device) -> None:
         if device.type == "cuda" and torch.cuda.is_initialized() and self.stage.main_loop == "train":
@@ -49,9 +53,15 @@ class LossProbe(Probe):
             self.stage.look_at_batches(self._keep_batch)
 
     def stop(self, failed: bool) -> None:
-        self._take_arrived()
-        self._late = None  # now, and not by the collector of some forked worker
+        try:
+            self._take_arrived()
+        finally:
+            self._late = None  # now, and not by the collector of some forked worker
         self._host_batches = {}
+
+    def unhook(self) -> None:
+        if self._late is not None:  # only in a forked worker
+            keep_in_worker(self._late)
 
     def store(self, state: State) -> None:
         state.losses = self._record
@@ -64,7 +74,7 @@ class LossProbe(Probe):
     def _hear(self, loss: Any) -> Callable[[], object] | None:
         """On the path of every step. With cold caches, each question to the tensor costs 0.2% of a trivial one."""
         try:
-            if self._is_routine and type(loss) is Tensor:
+            if self._is_routine and type(loss) is Tensor and loss.is_cpu:
                 try:
                     value = loss.item()
                 except RuntimeError:  # it has several elements
@@ -77,6 +87,7 @@ class LossProbe(Probe):
             self.session.faults.fail(self.name, error)
             return None
 
+    @dynamo.uncompiled
     def _hear_closely(self, loss: object) -> Callable[[], object] | None:
         if not isinstance(loss, Tensor) or not self.session.on_training_thread():
             return None
@@ -98,6 +109,7 @@ class LossProbe(Probe):
         is_on_the_host = self.stage.settings.device == "cpu" and self._late is None and not torch.cuda.is_initialized()
         return is_finite and is_on_the_host and self.session.loop.name != "tune"
 
+    @dynamo.uncompiled
     def _after_backward(self, afters: list[Callable[[], object]]) -> None:
         with self.session.faults.guard(self.name):
             for after in afters:
@@ -117,6 +129,13 @@ class LossProbe(Probe):
             worst = next((value for value in fetched if not math.isfinite(value)), fetched[0])
             divided = worst / self.stage.training.loss_divisor()
             self._take(divided, Position(at.loop, max(0, at.step - 1), in_step=True), is_exact=False)
+
+    def _see_first_batch(self, parts: dict[str, BatchPart]) -> bool:
+        if self.session.step is not self.session.loops["train"]:
+            return True
+        with torch._C.DisableTorchFunction():
+            self._odd_at_first = not_finite.odd_in(parts, self.stage.training.model())
+        return False
 
     def _keep_batch(self, parts: dict[str, BatchPart]) -> bool:
         if self.session.step is self.session.loops["train"]:
@@ -162,9 +181,10 @@ class LossProbe(Probe):
         if not is_exact or now_ns - self._examined_ns < _EXAMINE_EVERY_NS:
             return found
         self._examined_ns = now_ns
+        usual = self._odd_at_first if self._recent else ()
         if is_late:  # by now this loss's own update has reached the weights
-            return replace(found, batch=not_finite.of_batch(self._host_batches.get(at, {}), training.model()))
+            return replace(found, batch=not_finite.of_batch(self._host_batches.get(at, {}), training.model(), usual))
         parts = training.batch_in(snapshot.live_frames(self.session.thread))
         return replace(
-            found, batch=not_finite.of_batch(parts, training.model()), weights=not_finite.of_weights(training)
+            found, batch=not_finite.of_batch(parts, training.model(), usual), weights=not_finite.of_weights(training)
         )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,30 +18,56 @@ from lightning_prof.store.state import BatchValues, Weights
 _IGNORED_BY_DEFAULT = -100
 
 
-def of_batch(parts: dict[str, BatchPart], model: nn.Module | None) -> list[BatchValues] | None:
-    readable = {name: part.values for name, part in parts.items() if part.values is not None}
-    if not readable:
+def of_batch(
+    parts: dict[str, BatchPart], model: nn.Module | None, usual: Collection[str] = ()
+) -> list[BatchValues] | None:
+    """In those that are `usual`, only NaN is odd."""
+    if all(part.values is None for part in parts.values()):
         return None
-    modules = () if model is None else nn.Module.modules(model)
-    ignored = {
-        _IGNORED_BY_DEFAULT,
-        *(label for each in modules if type(label := vars(each).get("ignore_index")) is int),
-    }
-    found = [_of_values(name, values, ignored) for name, values in readable.items()]
-    return [each for each in found if each.not_finite or each.is_all_ignored]
+    found = []
+    for name, bounds in _bounds(parts).items():
+        if bounds.has_nan or (bounds.is_infinite and name not in usual):
+            values = parts[name].values
+            is_finite = values.isfinite() if isinstance(values, Tensor) else np.isfinite(values)
+            found.append(BatchValues(name, int((~is_finite).sum())))
+        elif bounds.is_ignored(model) and name not in usual:
+            found.append(BatchValues(name, is_all_ignored=True))
+    return found
 
 
-def _of_values(name: str, values: Tensor | np.ndarray, ignored: set[int]) -> BatchValues:
-    if isinstance(values, Tensor):
-        is_float = values.is_floating_point()
-        is_label = not is_float and not values.is_complex() and values.dtype is not torch.bool
-        not_finite = int((~values.isfinite()).sum()) if is_float else 0
-    else:
-        is_label = values.dtype.kind in "iu"
-        not_finite = int((~np.isfinite(values)).sum()) if values.dtype.kind == "f" else 0
-    if is_label and 0 not in values.shape and (lowest := int(values.min())) in ignored:
-        return BatchValues(name, is_all_ignored=lowest == int(values.max()))
-    return BatchValues(name, not_finite)
+def odd_in(parts: dict[str, BatchPart], model: nn.Module | None) -> set[str]:
+    """Of a sound batch, these are odd by design: a mask of minus infinity, or types of tokens that are all 0."""
+    return {name for name, bounds in _bounds(parts).items() if bounds.is_infinite or bounds.is_ignored(model)}
+
+
+class _Bounds(NamedTuple):
+    lowest: float  # an int for integers
+    highest: float
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.lowest)
+
+    @property
+    def is_infinite(self) -> bool:
+        return math.isinf(self.lowest) or math.isinf(self.highest)
+
+    def is_ignored(self, model: nn.Module | None) -> bool:
+        if type(self.lowest) is not int or self.lowest != self.highest:
+            return False
+        labels = (vars(each).get("ignore_index") for each in (() if model is None else nn.Module.modules(model)))
+        return self.lowest in (_IGNORED_BY_DEFAULT, *(label for label in labels if type(label) is int))
+
+
+def _bounds(parts: dict[str, BatchPart]) -> dict[str, _Bounds]:
+    found = {}
+    for name, (shape, _, values) in parts.items():
+        if values is None or 0 in shape:
+            continue
+        with contextlib.suppress(RuntimeError), torch.no_grad():  # torch has no minimum of some types, as of uint16
+            if isinstance(values, Tensor) or values.dtype.kind in "iuf":
+                found[name] = _Bounds(values.min().item(), values.max().item())
+    return found
 
 
 def of_weights(training: Training) -> Weights | None:

@@ -24,7 +24,7 @@ _SHARE_OF_ELAPSED = 0.05
 _LONGEST_INTERVAL_NS = 10_000_000_000
 _SHORTEST_INTERVAL_NS = 700_000_000
 # A reading walks the workers' page tables, so all together may take only so long, and then this share of a core.
-_FREE_NS = 100_000_000
+_FREE_NS = 300_000_000
 _SHARE_OF_A_CORE = 0.003
 _SETTLED_AFTER_STEPS = 2  # in those the parent writes its weights, which leaves a lone worker with the old ones
 _WORTH_A_SEARCH_BYTES = 32e6

@@ -17,7 +17,7 @@ from torch.profiler import ProfilerAction, ProfilerActivity
 from lightning_prof.action_names import STEP_HOOK_OF_LOOP, STEP_HOOKS
 from lightning_prof.capture import portable, spec
 from lightning_prof.capture.spec import Capture
-from lightning_prof.capture.tools import trace
+from lightning_prof.capture.tools import trace, trace_files
 from lightning_prof.capture.tools.on_first_action import OnFirstAction
 from lightning_prof.capture.tools.tool import Tool
 from lightning_prof.capture.triggers import BySchedule, EarlyBatches, Trigger
@@ -146,9 +146,10 @@ class PyTorchProfiler(Profiler):
         """Without a Trainer, asking for it ends the trace that the first action began."""
         if (tool := self._alone.take()) is not None:
             self._latest_pieces = {"": tool.pieces}
-            self._result_alone = tool.finish(True).result
+            self._result_alone = tool.finish(True).made()
             for export in self._copies(tool, None):
-                write_files(export.folder, functools.partial(_copy, export), self._faults_to_report)
+                if export.file.exists():
+                    write_files(export.folder, functools.partial(_copy, export), self._faults_to_report)
             shutil.rmtree(tool.folder, ignore_errors=True)
         run = super().run
         if self._result_alone is not None and run.stage is None:
@@ -205,11 +206,10 @@ class PyTorchProfiler(Profiler):
             return []
         name = self._prepare_filename(action, extension="")
         folder = os.fspath(self.dirpath)
-        exports = [
-            Export(tool.folder / trace.TRACE, folder, f"{name}.{time.time_ns()}.pt.trace.json"),
-            Export(tool.folder / trace.STACKS, folder, f"{name}.stack"),
+        return [
+            Export(tool.folder / trace_files.TRACE, folder, f"{name}.{time.time_ns()}.pt.trace.json"),
+            Export(tool.folder / trace_files.STACKS, folder, f"{name}.stack"),
         ]
-        return [export for export in exports if export.file.exists()]
 
 
 def _always_record(step: int) -> ProfilerAction:

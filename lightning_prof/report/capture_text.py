@@ -8,7 +8,7 @@ from typing import TypeVar
 from lightning_prof.analysis import captures
 from lightning_prof.analysis.tensors import TensorWindow
 from lightning_prof.analysis.units import brief_duration, duration, number, plural, size
-from lightning_prof.report import tensor_text
+from lightning_prof.report import tensor_text, trace_text
 from lightning_prof.report.call_tree import CallNode, call_tree
 from lightning_prof.report.layout import clean, paragraph, table
 from lightning_prof.store.parts import RunData
@@ -55,6 +55,8 @@ def heading(entry: CaptureEntry, world_size: int) -> str:
 def one(entry: CaptureEntry, result: Result, world_size: int) -> Iterator[str]:
     yield heading(entry, world_size)
     if isinstance(result, TraceResult):
+        if result.figures is not None:
+            yield from trace_text.in_a_capture(result.figures)
         yield from _operators(result)
         yield from _modules(result)
         yield from _collectives(result)

@@ -10,6 +10,7 @@ import numpy as np
 from lightning_prof.actions import LOOPS, PHASES
 from lightning_prof.analysis import captures, tensors
 from lightning_prof.analysis.account import Tree, phase_of_node
+from lightning_prof.analysis.device_time import with_kernels
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.report.call_tree import CallNode
 from lightning_prof.store.parts import Part, RunData
@@ -65,8 +66,9 @@ def step_times(run: RunData, median_s: float) -> Chart | None:
         epochs = dict(zip(found.tolist(), rows["step"][firsts].tolist(), strict=True)) | epochs
         slow = (wall_s > _STALL_FACTOR * median_s) & (rows["step"] > 0)
         stalls = sorted([*stalls, *zip(wall_s[slow].tolist(), rows["step"][slow].tolist(), strict=True)])[-_MOST_MARKS:]
+    sums_s = with_kernels(part, sums.reshape(points, len(PHASES)) / 1e6, counts)
     counts[counts == 0] = np.nan
-    means_ms = sums.reshape(points, len(PHASES)).T / counts / 1e3
+    means_ms = sums_s.T / counts * 1e3
     return {
         "loop": loop,
         "group": group,

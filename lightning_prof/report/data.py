@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from lightning_prof.actions import WORKING_LOOPS
 from lightning_prof.analysis import account, batch_making, batches, captures, lines, memory, steps, whereabouts
@@ -12,13 +13,14 @@ from lightning_prof.analysis.account import ActionRow
 from lightning_prof.analysis.batch_making import LoadingRow
 from lightning_prof.analysis.batches import BatchFigures
 from lightning_prof.analysis.diagnosis import diagnose
-from lightning_prof.analysis.job import Effect, Finding, Job
-from lightning_prof.analysis.lines import LineRow, Place
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.lines import LineRow
 from lightning_prof.analysis.memory import MemoryFigures
 from lightning_prof.analysis.steps import StepFigures
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import listed
-from lightning_prof.report import hardware
+from lightning_prof.report import hardware, trace_data
+from lightning_prof.report.findings import FindingRow
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import RunData
 from lightning_prof.store.results import ModuleTotals
@@ -26,41 +28,6 @@ from lightning_prof.store.state import Settings, Status
 
 _DEVICES_WE_TIME = ("cpu", "cuda", "xla", None)
 _WORST_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "died")
-
-
-class FindingRow(Struct, frozen=True):
-    kind: str
-    culprit: str
-    evidence: str
-    advice: str
-    saving_s: float | None
-    rank: int | None
-    capture: str | None
-    stack: list[Place]
-    effect: Effect
-    step: int | None
-    points: list[str]  # the sentences of `evidence` and `advice` that read best as a list
-
-    @classmethod
-    def of(cls, found: Finding) -> FindingRow:
-        return cls(
-            kind=found.kind,
-            culprit=found.culprit,
-            evidence=" ".join([found.evidence, *found.evidence_points]),
-            advice=" ".join([found.advice, *found.advice_points]),
-            saving_s=found.saving_s,
-            rank=found.rank,
-            capture=found.capture,
-            stack=[Place.of(call) for call in found.stack],
-            effect=found.effect,
-            step=found.step,
-            points=[*found.evidence_points, *found.advice_points],
-        )
-
-    def split(self, text: str) -> tuple[str, list[str]]:
-        """The evidence or the advice as its opening, and the points that follow."""
-        points = [point for point in self.points if point in text]
-        return text.removesuffix(" ".join(points)).rstrip(), points
 
 
 class CaptureRow(Struct, frozen=True):
@@ -80,6 +47,7 @@ class RankRow(Struct, frozen=True):
     complete: bool
     status: Status
     phases: dict[str, float]
+    own_work_s: float
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -101,6 +69,7 @@ class Report(Struct, frozen=True, kw_only=True):
     batches: dict[str, BatchFigures]
     modules: list[ModuleTotals]
     captures: list[CaptureRow]
+    traces: list[dict[str, Any]]
     ranks: list[RankRow]
     missing_ranks: list[int]
     findings: list[FindingRow]
@@ -152,8 +121,21 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
             for part in run.parts
             for each in part.captures
         ],
+        traces=[
+            trace_data.row_of(trace_data.TraceFile(entry.path, replace(result.figures, rank=entry.rank)))
+            for entry, result in captures.traces(captures.first_with_captures(run, "torch"))
+            if result.figures is not None
+        ],
         ranks=[
-            RankRow(part.rank, part.state.host, part.wall_s, part.complete, part.status, account.phases(part))
+            RankRow(
+                part.rank,
+                part.state.host,
+                part.wall_s,
+                part.complete,
+                part.status,
+                account.phases(part),
+                account.own_work_s(part),
+            )
             for part in run.parts
         ],
         missing_ranks=run.missing_ranks,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lightning_prof.action_names import parse
 from lightning_prof.analysis.units import brief_duration, duration, listed, number, size
-from lightning_prof.report.data import RankRow, Report
+from lightning_prof.report.data import Report
 from lightning_prof.report.layout import clean, paragraph, table
 
 _MOST_RANKS = 8
@@ -18,20 +18,15 @@ def render(report: Report) -> list[str]:
     return [line for lines in sections if lines for line in ("", *lines)][1:]
 
 
-def _own_work_s(rank: RankRow) -> float:
-    """A rank's time in its loops without its waits for the others."""
-    return rank.wall_s - rank.phases["communication"] - rank.phases["setup"]
-
-
 def _ranks(report: Report) -> Iterator[str]:
     if len(report.ranks) < 2:
         return
-    ranks = sorted(report.ranks, key=lambda rank: -_own_work_s(rank))
+    ranks = sorted(report.ranks, key=lambda rank: -rank.own_work_s)
     shown = report.ranks if len(ranks) <= _MOST_RANKS else [*ranks[:4], ranks[len(ranks) // 2], ranks[-1]]
     rows = [
         [
             f"  {rank.rank} on {rank.host}" + ("" if rank.complete else f" ({rank.status})"),
-            *map(brief_duration, (rank.wall_s, _own_work_s(rank), *(rank.phases[key] for key in _RANK_PHASES))),
+            *map(brief_duration, (rank.wall_s, rank.own_work_s, *(rank.phases[key] for key in _RANK_PHASES))),
         ]
         for rank in shown
     ]

@@ -10,15 +10,27 @@ import jinja2
 from markupsafe import Markup
 
 from lightning_prof.action_names import parse
-from lightning_prof.analysis import captures, lines, units
+from lightning_prof.analysis import captures, lines, trace_verdict, units
 from lightning_prof.analysis.account import IN_STAGE, ActionRow
 from lightning_prof.analysis.batch_making import LoadingRow
 from lightning_prof.analysis.comparison import Comparison, flat_settings
 from lightning_prof.analysis.item_parts import ItemPart
 from lightning_prof.analysis.lines import LineRow
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.report import call_tree, capture_text, charts, comparison_text, hardware_text, text
+from lightning_prof.analysis.trace_comparison import TraceComparison
+from lightning_prof.report import (
+    call_tree,
+    capture_text,
+    charts,
+    comparison_text,
+    findings_text,
+    hardware_text,
+    text,
+    trace_sections,
+    trace_text,
+)
 from lightning_prof.report.data import all_notes, report_of
+from lightning_prof.report.trace_data import TraceReport
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import RunData
 from lightning_prof.store.results import StacksResult
@@ -37,7 +49,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=units.duration, number=units.number, size=units.size)
-    environment.globals["short_place"] = lines.short_place
+    environment.globals.update(short_place=lines.short_place, effect=findings_text.effect)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = resources.files("lightning_prof.report") / "assets"
     environment.globals["asset"] = lambda name: Markup((assets / name).read_text(encoding="utf-8"))
@@ -68,7 +80,6 @@ def render(run: RunData, limits: Thresholds) -> str:
         nothing_found=text.nothing_found(run, report, limits),
         phases=[(phase, s) for phase, s in sorted(report.phases.items(), key=lambda item: -item[1]) if s],
         actions=[{**to_plain(row), "short": parse(row.name).short} for row in actions],
-        effect=text.effect,
         batch=text.batch_text(report, run.main_loop),
         memory=text.memory_text(report),
         lines=[_line(row) for row in report.lines[:_MOST_ROWS]],
@@ -115,12 +126,14 @@ def _operators(run: RunData) -> dict[str, Any]:
     """Of the latest trace of the stage's own loop, or else of any."""
     traces = list(captures.traces(captures.first_with_captures(run, "torch")))
     if not traces:
-        return {"operators": [], "on_device": False}
+        return {"operators": [], "on_device": False, "device_sections": []}
     entry, result = ([each for each in traces if each[0].loop == run.main_loop] or traces)[-1]
     ranked = sorted(result.operators, key=lambda row: -row.self_cpu_s - row.self_device_s)
     return {
         "operators": [to_plain(row) for row in ranked[:_MOST_ROWS]],
         "on_device": result.has_device,
+        "device_verdict": "" if result.figures is None else trace_verdict.verdict(result.figures),
+        "device_sections": [] if result.figures is None else list(trace_sections.of_device(result.figures)),
         "trace_title": capture_text.heading(entry, run.world_size),
     }
 
@@ -132,4 +145,33 @@ def render_comparison(comparison: Comparison) -> str:
         comparison=comparison,
         headline=comparison_text.headline(comparison),
         tables=comparison_text.sections(comparison),
+    )
+
+
+def render_traces(report: TraceReport) -> str:
+    figures = report.shown.figures
+    times = {"all": figures.time, **{f"step {each.step}": each.device for each in figures.steps[:_MOST_ROWS]}}
+    return _page(
+        "trace.html",
+        title=f"Trace report: {str(report.shown.path).rpartition('/')[2]}",
+        facts=trace_text.facts(report),
+        report=report,
+        span_s=figures.span_s,
+        verdict=trace_verdict.verdict(figures),
+        is_fine=trace_verdict.bound(figures) == "compute",
+        times={
+            name: (time.span_s, trace_sections.parts_of(time)) for name, time in times.items() if time and time.span_s
+        },
+        of_files=list(trace_sections.of_files(report.files, report.across)) if len(report.files) > 1 else [],
+        sections=list(trace_sections.of_trace(figures)),
+    )
+
+
+def render_trace_comparison(comparison: TraceComparison) -> str:
+    return _page(
+        "comparison.html",
+        title="Comparison of two traces",
+        comparison=comparison,
+        headline=trace_sections.headline(comparison),
+        tables=list(trace_sections.of_comparison(comparison)),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from lightning_prof import logs
 from lightning_prof.actions import LOOPS, PHASES
 from lightning_prof.analysis import account, captures, tensors
 from lightning_prof.analysis.tensors import TensorWindow
+from lightning_prof.report import trace_data
+from lightning_prof.report.trace_data import TraceFile
 from lightning_prof.store.format import CAPTURED, TABLES, UNMEASURED
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.results import TensorsResult
 from lightning_prof.store.state import CaptureEntry
 from lightning_prof.store.table import Table
+from lightning_prof.store.trace_figures import TraceFigures
 
 NAMES = (*TABLES, "actions", "modules", "tensors")
 _NO_WINDOW = TensorWindow(CaptureEntry(tool="tensors", loop="train"), TensorsResult(tensors=[], rows=b""))
@@ -35,9 +39,19 @@ def table(run: RunData, name: str) -> Any:
     return pa.concat_tables(_of(part, rows) for part in run.parts for rows in (Table.of(name), *part.rows(name)))
 
 
+def of_traces(files: Sequence[TraceFile], name: str) -> Any:
+    rows = [trace_data.row_of(each) for each in files]
+    inner = list(trace_data.tables_of(TraceFigures()))
+    if name == "traces":
+        return _from_rows([{key: value for key, value in row.items() if not isinstance(value, list)} for row in rows])
+    if name not in inner:
+        raise ValueError(f"A trace has no table {name!r}. Choose from: traces, {', '.join(inner)}.")
+    return _from_rows([{"path": row["path"], "rank": row["rank"], **each} for row in rows for each in row[name]])
+
+
 def _from_rows(rows: list[dict[str, Any]]) -> Any:
-    for row in rows:
-        row["name"] = logs.encodable(row["name"], "utf-8")  # Arrow refuses lone surrogates
+    for row in rows:  # Arrow refuses lone surrogates
+        row.update({key: logs.encodable(value, "utf-8") for key, value in row.items() if isinstance(value, str)})
     return pa.Table.from_pylist(rows)
 
 
@@ -72,6 +86,6 @@ def _of(part: Part, rows: Table) -> Any:
         elif not kind.startswith("["):
             columns[key] = pa.array(rows[key], mask=rows[key] == UNMEASURED)
     if rows.name == "steps":
-        seconds = rows.self_s(account.phase_of_node(part), len(PHASES))
+        seconds = account.phases_of_steps(part, rows)
         columns.update({f"{phase}_s": seconds[:, index] for index, phase in enumerate(PHASES)})
     return pa.table(columns)

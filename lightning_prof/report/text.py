@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from lightning_prof.analysis import account, memory, whereabouts
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration, listed, number, plural, size
-from lightning_prof.report import action_tree_text, capture_text, hardware_text, lines_text
-from lightning_prof.report.data import FindingRow, Report, all_notes, report_of
+from lightning_prof.report import action_tree_text, capture_text, findings_text, hardware_text, lines_text
+from lightning_prof.report.data import Report, all_notes, report_of
 from lightning_prof.report.layout import WIDTH, bar, clean, fit, paragraph, table
 from lightning_prof.store.parts import RunData
 
@@ -17,14 +17,6 @@ _SHORT_RUN = 4  # times the least saving
 _MOST_NOTES = 12
 _MOST_BESIDE = 20
 _MOST_TENSORS = 4
-# There is no training to keep the same, or each change says what it does.
-_MENDS_TRAINING = ("hang", "not_finite", "out_of_memory")
-_EFFECTS = {
-    "none": "Training stays the same.",
-    "rounding": "Results may differ by rounding.",
-    "numerics": "Results will differ, so check your metrics.",
-    "trade-off": "This is a trade-off.",
-}
 _ENDINGS = {"finished": "", "running": "still running", "died": "died without finishing"}
 
 
@@ -67,10 +59,6 @@ def facts(run: RunData, report: Report) -> list[str]:
 
 def _heading(run: RunData, report: Report) -> list[str]:
     return paragraph(f"{title(run)}: {', '.join(facts(run, report))}", "", "  ")
-
-
-def saving(finding: FindingRow, wall_s: float) -> str:
-    return f"Saves about {duration(finding.saving_s)} of {duration(wall_s)}." if finding.saving_s else ""
 
 
 def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
@@ -131,27 +119,7 @@ def _why_no_steps(run: RunData, report: Report) -> str:
 def _verdict(run: RunData, report: Report, limits: Thresholds) -> Iterator[str]:
     if not report.findings:
         yield from paragraph(nothing_found(run, report, limits), "")
-    for place, finding in enumerate(report.findings, 1):
-        yield from _finding(finding, f"{place}. ", report.wall_s)
-
-
-def _finding(finding: FindingRow, label: str, wall_s: float) -> Iterator[str]:
-    indent = " " * len(label)
-    evidence, facts = finding.split(finding.evidence)
-    advice, changes = finding.split(finding.advice)
-    if finding.rank is not None and f"rank {finding.rank}" not in finding.evidence.lower():
-        evidence = f"On rank {finding.rank}: {evidence}"
-    yield from paragraph(evidence, label)
-    for fact in facts:
-        yield from paragraph(fact, f"{indent}- ")
-    yield from lines_text.stack(finding.stack, f"{indent}  ")
-    yield from paragraph(" ".join(filter(None, [advice, saving(finding, wall_s), effect(finding)])), indent)
-    for change in changes:
-        yield from paragraph(change, f"{indent}- ")
-
-
-def effect(finding: FindingRow) -> str:
-    return "" if finding.kind in _MENDS_TRAINING else _EFFECTS[finding.effect]
+    yield from findings_text.render(report.findings, report.wall_s)
 
 
 def verdict(run: RunData, limits: Thresholds) -> str:

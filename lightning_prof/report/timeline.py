@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis.account import phase_of_node
+from lightning_prof.analysis.account import phases_of_steps
 from lightning_prof.store.format import RunError
 from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.state import CaptureEntry
@@ -131,7 +131,7 @@ class _Rank:
             for row in np.flatnonzero(np.isin(rows["step"], [step for _, step in traced])):
                 self._step_starts_ns[LOOPS[rows["loop"][row]], int(rows["step"][row])] = int(starts_ns[row])
             rows = rows.where((starts_ns >= self._from_ns) & (starts_ns < self._to_ns))
-            phases_ms = (rows.self_s(phase_of_node(part), len(PHASES)) * 1e3).round(3).tolist()
+            phases_ms = (phases_of_steps(part, rows) * 1e3).round(3).tolist()
             columns = (rows[key].tolist() for key in ("loop", "step", "start_us", "wall_ns"))
             for loop, step, start_us, wall_ns, row_ms in zip(*columns, phases_ms, strict=True):
                 args = {f"{phase}_ms": ms for phase, ms in zip(PHASES, row_ms, strict=True) if ms}

@@ -157,6 +157,7 @@ class Stage:
 
     def run(self) -> Run:
         """The run as it stands: this rank from memory, and on rank 0 the others from the folder."""
+        self.results.settle()
         own = part_of(self.session, self.results, self.folder)
         if self._peers is None:
             return Run(self.manifest(), [own], self.folder, only_rank=self.world_size > 1 or own.rank != 0)

@@ -68,6 +68,10 @@ class RunError(ValueError):
     """A path holds no run, a damaged one, or one from a newer release."""
 
 
+class NoRun(RunError):
+    """A path is there, and holds no run."""
+
+
 def part_name(rank: int) -> str:
     return f"rank-{rank:05d}"
 

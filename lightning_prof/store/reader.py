@@ -9,7 +9,17 @@ from collections.abc import Iterator
 
 from lightning_prof.store import arrow, json_files
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.format import MANIFEST, RESULT, RUNS, STATE, RunError, part_name, sample_name, timestamp
+from lightning_prof.store.format import (
+    MANIFEST,
+    RESULT,
+    RUNS,
+    STATE,
+    NoRun,
+    RunError,
+    part_name,
+    sample_name,
+    timestamp,
+)
 from lightning_prof.store.json_files import R
 from lightning_prof.store.liveness import is_alive
 from lightning_prof.store.parts import Part, RunData
@@ -35,7 +45,7 @@ def find_runs(path: str | os.PathLike[str]) -> list[Folder]:
     except (OSError, ImportError, ValueError) as error:
         raise RunError(f"Cannot read {os.fspath(path)}: {error}") from error
     if not runs:
-        raise RunError(f"{top} is no run and has none below it. Runs are folders named {RUNS}/<stage>-<time>.")
+        raise NoRun(f"{top} is no run and has none below it. Runs are folders named {RUNS}/<stage>-<time>.")
     return sorted(runs, key=_recency, reverse=True)
 
 

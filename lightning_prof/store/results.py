@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from lightning_prof.store.format import FORMAT
 from lightning_prof.store.state import Activations, CaptureEntry
+from lightning_prof.store.trace_figures import TraceFigures
 
 Amount = TypeVar("Amount", int, float)
 _LATEST_KEPT = 11
@@ -94,6 +95,7 @@ class TraceResult(Struct, kw_only=True):
     has_device: bool
     has_memory: bool
     has_flops: bool
+    figures: TraceFigures | None = None  # if it has a device
     table: str | None = None  # torch's own, if it was asked for
     # Over this window and all before it in its loop, so that a report on a thousand windows reads one file.
     modules_so_far: list[ModuleTotals] | None = None
@@ -157,6 +159,7 @@ class TensorFacts(NamedTuple):
     elements: int  # when it was first seen
     dimensions: int
     is_shard: bool
+    may_die: bool = False  # the output of a module that can clamp all its values to zero
 
 
 class TensorsResult(Struct, kw_only=True):
@@ -165,6 +168,7 @@ class TensorsResult(Struct, kw_only=True):
     format: int = FORMAT
     tensors: list[TensorFacts]
     rows: bytes  # a matrix of little-endian doubles, since JSON has no NaN. Outputs are in the order of their calls
+    begins_at_zero: bool = False  # some weight did, as in a fresh adapter, which lets nothing through for a while
     has_scaler: bool = False
     first_not_finite: dict[str, list[str]] = field(default_factory=dict)  # by step: outputs, in the order of the calls
     notes: list[str] = field(default_factory=list)

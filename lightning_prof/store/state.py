@@ -160,6 +160,8 @@ class CaptureEntry(Struct, frozen=True, kw_only=True):
     rank: int = 0
     path: str | None = None  # of its main file, from the run folder; None if the run is not saved
     folder: str = ""
+    reading_s: float = 0.0  # on another thread, which may have slowed the steps after the window by as much
+    read_by_step: int = 0  # the last of those steps
 
 
 class Answer(Struct, omit_defaults=True):
@@ -493,6 +495,8 @@ class Holder(Struct, frozen=True, omit_defaults=True):
     is_of_dataset: bool = False
     python_bytes: int = 0  # of `held_bytes`, in Python's own objects
     line: Call | None = None  # that adds to it
+    device_bytes: int = 0  # of `held_bytes`
+    oldest_graph_steps: float = 0  # how long ago the oldest of `graphs` was made
 
 
 class Holders(Struct, frozen=True):

@@ -143,3 +143,11 @@ def test_a_worker_that_the_kernel_killed():
     rooms = [Room("cgroup", 16 * GB, 3 * GB, GB, GB, kills=kills) for kills in (0, 1)]
     kinds = [[each["kind"] for each in ended({**fields, "room": room}, status="failed")] for room in rooms]
     assert kinds == [[], ["out_of_memory"]]
+
+
+@pytest.mark.parametrize(("workers", "kinds"), [(1, []), (2, ["memory_leak"])])
+def test_a_lone_worker_that_is_left_with_the_old_weights_copies_nothing(workers, kinds):
+    script = Script().train(10)
+    script.fields["footprint"] = Footprint(parameters_bytes=GB, trained_bytes=GB)
+    script.fields["worker_memory"] = WorkerMemory(workers, GB, GB, GB, GB)
+    assert [each["kind"] for each in script.findings()] == kinds

@@ -2,6 +2,8 @@
 
 import re
 import sys
+import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -117,7 +119,7 @@ KILLED = """
 
 def test_a_kill_near_the_limit():
     finding, _ = died_of(KILLED.format(left=100e6, megabytes=1000), status=-9)
-    assert "The job was killed, most likely for want of memory" in finding["evidence"]
+    assert "The job was killed or crashed, perhaps for want of memory" in finding["evidence"]
     assert "address space" in finding["evidence"]
     assert finding["step"] > 15
 
@@ -176,3 +178,42 @@ def test_another_error_is_placed_and_not_given_the_all_clear():
     line = Path(__file__).read_text().splitlines().index("            raise error") + 1
     assert f"The job failed in train step 2, at test_allocation.py:{line}" in run.summary()
     assert all("Nothing stands out" not in text for text in (run.summary(), run.to_html()))
+
+
+def test_the_copy_of_a_tensors_capture_leaves_room_for_the_optimisers_state():
+    body = """
+        class Deep(Toy):
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+
+        net = nn.Sequential(nn.Linear(8, 1024), *(nn.Linear(1024, 1024) for _ in range(25)), nn.Linear(1024, 1))
+        fit(None, Deep())
+        profiler = SimpleProfiler(captures=[Capture("tensors", start=0, steps=2)])
+        fit(profiler, Deep(net), 3, callbacks=[Limit(375)])
+    """
+    python(script(body, JOB), **STEADY)
+    assert load(".").complete
+
+
+def test_a_plain_loop_can_free_what_it_had_after_an_error_that_it_catches():
+    dataset = torch.utils.data.TensorDataset(torch.ones(8, 4))
+    with pytest.raises(RuntimeError, match="allocate"), SimpleProfiler() as profiler:
+        for (rows,) in profiler.iterate(torch.utils.data.DataLoader(dataset, 4)):
+            activation = rows * 2
+            torch.empty(1 << 50)
+    held = [weakref.ref(each) for each in (dataset, rows, activation)]
+    del dataset, rows, activation
+    assert [each() for each in held] == [None] * 3
+    assert "batch[0] [4, 4]" in load(".").to_dict()["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize("error", ["RESOURCE_EXHAUSTED: Quota exceeded", "unexpected keyword argument 'timeout'"])
+def test_words_in_an_error_make_it_neither_a_shortage_nor_a_hang(error):
+    def work(loop, index):
+        if index == 3:
+            time.sleep(2)
+            raise RuntimeError(error)
+
+    with pytest.raises(RuntimeError):
+        fit(SimpleProfiler(), doing(work))
+    assert not {"hang", "out_of_memory"} & {each["kind"] for each in load(".").to_dict()["findings"]}

@@ -1,8 +1,10 @@
 """The timer's logic, against a simulated asynchronous device with known answers."""
 
-import types
+import gc
+import os
 
 import pytest
+from simulated_gpu import Simulated, on_gpu
 from synthetic import BACKWARD, FETCH, FORWARD, Script
 
 from lightning_prof.probes import device_timer
@@ -12,55 +14,10 @@ from lightning_prof.probes.device_timer import DeviceTimer
 LOGGER = "[Callback]LossPrinter.on_train_batch_end"
 
 
-class Simulated:
-    """One stream. It has its own clock, which is offset from the host's and may drift."""
-
-    name, total_bytes = "Simulated GPU", 16 * 10**9
-
-    def __init__(self, clock, drift=0.0):
-        self.clock, self.drift = clock, drift
-        self.busy_until_ns = self.events_made = self.allocated = 0
-        self.capturing = False
-
-    def launch(self, seconds):
-        self.busy_until_ns = max(self.busy_until_ns, self.clock()) + round(seconds * 1e9)
-
-    def remaining_s(self):
-        return max(0, self.busy_until_ns - self.clock()) / 1e9
-
-    def new_event(self):
-        self.events_made += 1
-        return types.SimpleNamespace()
-
-    def record(self, event):
-        assert not self.capturing
-        event.done_ns = max(self.busy_until_ns, self.clock())
-
-    def is_done(self, event):
-        assert not self.capturing
-        return event.done_ns <= self.clock()
-
-    def elapsed_ns(self, first, second):
-        assert self.is_done(first) and self.is_done(second)
-        return round((second.done_ns - first.done_ns) * (1 + self.drift))
-
-    def is_idle(self):
-        return not self.remaining_s()
-
-    def is_capturing(self):
-        return self.capturing
-
-    def memory(self):
-        return self.allocated, self.allocated + 10**8, self.allocated + 10**7
-
-
 def train(forward_s, backward_s, data_s=0.0005, syncs=False, steps=200, drift=0.0, each_step=lambda device, step: None):
     """The host launches forward in 2 ms and backward in 3 ms, and is never more than 60 ms ahead."""
     script = Script(device="cuda")
-    device = Simulated(script.clock, drift)
-    timer = DeviceTimer(script.session, device, fitting=True)
-    script.session.recorder.attach(timer)
-    script.session.contributors.append(timer)
+    device, timer = on_gpu(script, drift)
 
     def launching(device_s, host_s):
         def cost(step):
@@ -164,3 +121,57 @@ def test_gauges_without_a_driver_are_unmeasured():
     gauges = Gauges("00000000-0000-0000-0000-000000000000")
     assert gauges.read() == (-1, -1, -1)
     gauges.close()
+
+
+def test_no_event_outlives_the_stage():
+    script = Script(device="cuda")
+    device, timer = on_gpu(script)
+    script.train(20)
+    device.launch(1000)
+    script.train(5)
+    assert len(device.events) > 20
+    timer.close()
+    assert not device.events
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_forked_worker_destroys_no_event():
+    script = Script(device="cuda")
+    device = on_gpu(script)[0]
+    script.train(20)
+    if (worker := os.fork()) == 0:
+        script.session.recorder.forked()
+        del script
+        gc.collect()
+        os._exit(len(device.events) != device.events_made)
+    assert os.waitpid(worker, 0)[1] == 0
+
+
+def test_a_step_that_compiles_is_not_the_devices_time():
+    script = Script(device="cuda")
+    device, timer = on_gpu(script)
+
+    def forward(step):
+        with script.inside(FORWARD):
+            if step == 0:
+                timer.leave_out_step()
+                script.spend("[Compiler]compile", 30)
+            device.launch(0.01)
+            script.clock.wait(0.01)
+
+    script.train(50, {FORWARD: forward})
+    timer.close()
+    assert per_step(script.run(), "forward", "device_s") == pytest.approx(0.01)
+
+
+def test_a_step_with_many_collectives_is_still_timed():
+    script = Script(device="cuda")
+    _, timer = on_gpu(script)
+
+    def reduce_metrics(step):
+        for _ in range(80):
+            script.spend("[Communication]reduce", 1e-4)
+
+    script.train(20, {FETCH["train"]: reduce_metrics})
+    timer.close()
+    assert script.run().to_dict()["cuda"]["timed_steps"] == 20

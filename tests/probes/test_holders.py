@@ -48,6 +48,11 @@ class Keeper(Toy):
             self.mean = 0.9 * self.mean + 0.1 * loss
         if self.keeps == "Keeper.by_step":
             self.by_step[index] = np.ones(125_000)
+        if self.keeps == "both":
+            self.outputs.append(loss)
+            self.by_step[index] = np.ones(125_000)
+        if self.keeps == "features":
+            self.by_step = {layer: loss * layer for layer in range(12)}
         if self.keeps == "HISTORY":
             HISTORY.append(loss)
         return loss
@@ -63,7 +68,7 @@ def blamed(keeps):
         fit(profiler := SimpleProfiler(), Keeper(keeps), 30, callbacks=[Search()])
     finally:
         HISTORY.clear()
-    return holders.growing(load(".").lead.state, rate_bytes=1e6)
+    return holders.growing(load(".").lead.state, rate_bytes=1e6, on_device=False)
 
 
 @pytest.mark.parametrize(
@@ -155,3 +160,14 @@ def test_workers_that_copy_a_list(store):
     ]
     assert leaks == ([("Captions.captions", True)] if store is list else [])
     assert 0 < report["system"]["workers_peak_private_bytes"] < report["system"]["workers_peak_rss_bytes"]
+
+
+def test_what_explains_the_growth_comes_before_a_list_of_small_graphs():
+    assert blamed("both").culprit == "Keeper.by_step"
+
+
+def test_neither_this_steps_features_nor_the_hosts_tensors_fill_a_device():
+    assert blamed("features") is None
+    state = load(".").lead.state
+    assert holders.largest(state, 1e7, on_device=False).culprit == "Keeper.table"
+    assert holders.largest(state, 1e7, on_device=True) is None

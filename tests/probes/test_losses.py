@@ -233,3 +233,25 @@ def test_a_loss_that_arrives_late_keeps_its_step_and_its_batch(monkeypatch):
     (finding,) = found(Classifier(), data(nan_in_step_7))
     assert (finding["step"], finding["culprit"]) == (7, "TensorDataset")
     assert "Whether the weights were finite is not known" in finding["evidence"]
+
+
+def test_a_batch_with_a_type_that_has_no_minimum():
+    model = Classifier()
+    model.loss = lambda rows, labels: functional.cross_entropy(model.net(rows), labels.long())
+    rows, labels = data(nan_in_step_7).dataset.tensors
+    (finding,) = found(model, DataLoader(TensorDataset(rows, labels.to(torch.uint16)), 4))
+    assert (finding["step"], finding["culprit"]) == (7, "TensorDataset")
+
+
+def test_what_every_batch_has_is_not_the_cause():
+    model = Classifier()
+    model.criterion = nn.CrossEntropyLoss(ignore_index=0)
+    model.loss = lambda rows, mask, types: model.net(rows).mean() + torch.tensor(5.5 - model.global_step).log()
+    parts = (torch.ones(40, 8), torch.full((40, 3), -math.inf), torch.zeros(40, dtype=torch.long))
+    (finding,) = found(model, DataLoader(TensorDataset(*parts), 4))
+    assert (finding["step"], finding["culprit"]) == (6, "Classifier.training_step")
+
+
+def test_finite_losses_before_the_next_update_are_no_recovery():
+    (finding,) = found(Classifier(), data(nan_in_step_7), accumulate_grad_batches=3)
+    assert "From step 9 on, none has been finite" in finding["evidence"]

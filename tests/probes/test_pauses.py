@@ -1,4 +1,5 @@
 import gc
+import types
 
 import torch
 from toys import Toy, actions, doing, fit, loader, trainer
@@ -34,3 +35,14 @@ def test_workers_are_found_and_sampled():
     trainer(profiler := SimpleProfiler()).fit(doing(work), loader(2, num_workers=2))
     assert len(set(found)) >= 2
     assert profiler.run.to_dict()["system"]["workers_peak_rss_bytes"] > 0
+
+
+def test_recording_a_cuda_graph_is_not_compiling():
+    def work(loop, index):
+        trigger = types.SimpleNamespace(name="CUDAGRAPH_RECORDING" if index else "DYNAMO")
+        handler = torch._dynamo.callback_handler
+        for callback in (*handler.start_callbacks, *handler.end_callbacks):
+            callback(types.SimpleNamespace(callback_trigger=trigger))
+
+    fit(profiler := SimpleProfiler(), doing(work))
+    assert [event.step for event in profiler.run.lead.state.compiles.events] == [0]

@@ -30,11 +30,11 @@ JOB = """
         def on_train_start(self):
             torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=7))
 
-    def train(work=lambda model, loop, index: None, train=Shard([8, 8]), workers=0, **options):
+    def train(work=lambda model, loop, index: None, train=Shard([8, 8]), workers=0, val=Shard([3, 3]), **options):
         model = Impatient()
         model.work = lambda loop, index: work(model, loop, index)
         job = trainer(SimpleProfiler(), strategy="ddp", devices=2, **options)
-        job.fit(model, DataLoader(train, None, num_workers=workers), DataLoader(Shard([3, 3]), None))
+        job.fit(model, DataLoader(train, None, num_workers=workers), DataLoader(val, None))
 """
 HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json") and torch.__version__ >= "2.10"
 
@@ -73,14 +73,18 @@ def test_a_metric_on_one_rank():
     assert not HAS_RECORDER or all(words in finding["evidence"] for words in ("for barrier #", "for all_reduce #"))
 
 
-def test_a_checkpoint_on_one_rank():
+def test_a_checkpoint_on_one_rank_among_harmless_differences():
     body = """
         class Saving(pl.Callback):
             def on_train_epoch_end(self, job, model):
                 if job.is_global_zero:
                     job.save_checkpoint("a.ckpt")  # the line
 
-        train(callbacks=[Saving()], max_epochs=2)
+        def work(model, loop, index):
+            if model.global_rank == 0:
+                model.log("lr", 0.1, rank_zero_only=True, sync_dist=True)
+
+        train(work, val=Shard([3, 4]), callbacks=[Saving()], max_epochs=2)
     """
     finding = finding_of(body)
     assert "Only rank 0 saves a checkpoint" in finding["evidence"]

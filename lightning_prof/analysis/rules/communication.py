@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from lightning_prof import action_names
-from lightning_prof.analysis import lines
+from lightning_prof.analysis import device_time, lines
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.rules import updates
 from lightning_prof.analysis.steps import Steps
@@ -36,13 +36,14 @@ def seconds_in(job: Job, nodes: list[int]) -> float:
     names = job.causes(nodes)
     steps = job.main_steps
     own_s = _total_s(job.part, names)
-    if steps is None or not own_s:
+    if steps is None:
         return 0.0
-    if (device := job.part.state.cuda) is not None:  # the stream waits, and not the host
-        share = sum(each.device_ns for name, each in device.actions.items() if name in names) / max(device.wall_ns, 1)
-        return min(1, share) * steps.mean(steps.wall_s) * steps.count
+    if job.part.state.cuda is not None:  # the stream waits, and not the host
+        devices = filter(None, map(device_time.timed, job.run.parts))
+        share = min((device_time.share_in(device, names) for device in devices), default=0)
+        return share * steps.mean(steps.wall_s) * steps.count
     least_s = min(_total_s(part, names) for part in job.run.parts)
-    return steps.mean(steps.time_in(nodes)) * steps.count * least_s / own_s
+    return steps.mean(steps.time_in(nodes)) * steps.count * least_s / own_s if own_s else 0.0
 
 
 def all_s(job: Job) -> float:

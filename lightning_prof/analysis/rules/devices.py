@@ -35,7 +35,7 @@ def cuda(job: Job) -> Iterator[Finding]:
     name, worst = max(by_action.items(), key=lambda item: item[1].waited_ns)
     if worst.syncs >= device.timed_steps / 2 and not is_launch_bound(device):
         # The wait itself is the device's work. What it costs is the idle time that a full queue would have hidden.
-        saving_s = min(idle_s, worst.waited_ns * scale)
+        saving_s = idle_s * _share_within(job, worst.waited_ns / device.timed_steps)
         if job.matters(saving_s, limits.host_sync_idle_share):
             culprit = job.tree.own_name_of(name)
             evidence = (
@@ -55,6 +55,12 @@ def cuda(job: Job) -> Iterator[Finding]:
         yield Finding("device_idle", culprit, evidence, advice, idle_s, causes=frozenset([name]), stack=stack)
     elif is_launch_bound(device) and device.timed_steps >= limits.trend_steps and job.matters(steps_s):
         yield from _small_batches(job, steps_s)
+
+
+def _share_within(job: Job, queue_ns: float) -> float:
+    """Of the idle time, what a queue of that length covers. A long gap in one step is mostly beyond it."""
+    rows, weights = job.part.sample("cuda")
+    return float(np.minimum(rows["idle_us"], queue_ns / 1000) @ weights / max(rows["idle_us"] @ weights, 1))
 
 
 def _waiting_line(job: Job, action: str, waited_s: float) -> tuple[Call, ...]:

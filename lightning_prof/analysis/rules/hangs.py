@@ -55,7 +55,18 @@ def hang(job: Job) -> Iterator[Finding]:
     ranks = _Ranks(job)
     if not _is_a_hang(ranks):
         return
-    causes = (_left_first, _stuck, _uneven_batches, _metric_on_some, _checkpoint_on_some, _absent, _disagreement)
+    # Ranks can differ without harm. So what they are waiting in comes before what merely differs.
+    causes = (
+        _left_first,
+        _stuck,
+        _uneven_now,
+        _metric_waited_for,
+        _checkpoint_on_some,
+        _uneven_earlier,
+        _metric_on_some,
+        _absent,
+        _disagreement,
+    )
     cause = next(filter(None, (find(ranks) for find in causes)))
     evidence = cause.evidence
     if not ranks.doing(Doing.STUCK) and (quiet_s := max(each.quiet_s for each in ranks.all)):
@@ -165,9 +176,19 @@ def _stuck_worker(cause: _Cause, workers: list[BusyWorker]) -> _Cause:
     return cause._replace(evidence=evidence, advice=advice, stack=stack)
 
 
-def _uneven_batches(ranks: _Ranks) -> _Cause | None:
+def _uneven_now(ranks: _Ranks) -> _Cause | None:
+    """Each step of training has a collective. Those of other loops need not."""
+    inside = [each.seen.loop for each in ranks.waiting if each.seen and each.seen.in_step]
+    return _uneven_batches(ranks, ["train", *inside])
+
+
+def _uneven_earlier(ranks: _Ranks) -> _Cause | None:
+    return _uneven_batches(ranks, [loop for each in ranks.all for loop in each.state.pass_edges])
+
+
+def _uneven_batches(ranks: _Ranks, loops: list[str]) -> _Cause | None:
     """Ranks take their steps together, so their passes should end at the same counts."""
-    for loop in dict.fromkeys(loop for each in ranks.all for loop in each.state.pass_edges):
+    for loop in dict.fromkeys(loops):
         alike = {(tuple(each.state.pass_edges.get(loop, ())), each.batches_begun(loop)): each for each in ranks.all}
         pairs = [pair for pair in itertools.permutations(alike.values(), 2) if _ended_sooner(*pair, loop)]
         if not pairs:
@@ -208,6 +229,10 @@ def _more_text(more: RankAt, fewer: RankAt, loop: str) -> str:
     if longest > _pass_length(fewer, loop):
         return f"{longest:,}"
     return f"at least {max(more.batches_begun(loop) - more.state.pass_edges[loop][-1], longest):,}"
+
+
+def _metric_waited_for(ranks: _Ranks) -> _Cause | None:
+    return _metric_on_some(ranks) if any(each.seen and each.seen.metric for each in ranks.waiting) else None
 
 
 def _metric_on_some(ranks: _Ranks) -> _Cause | None:

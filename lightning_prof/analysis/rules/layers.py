@@ -18,8 +18,6 @@ _VANISHED = 1e-4
 _EXPLODED_VALUE = 1e3  # the root mean square of one weight's gradient
 _GROWN = 100  # times, over the window
 _DEAD_SHARE = 0.99  # of an output is zero; a ReLU's usual share is a half, and up to 0.95 in a trained model
-# Adapters and some residual branches begin at zero on purpose, and for a while nothing gets through them.
-_FROM_ZERO = 0.01  # times the typical weight's size
 _LEAST_LAYERS = 3
 
 
@@ -37,20 +35,25 @@ def layers(job: Job) -> Iterator[Finding]:
     """Of the latest window of training that is still finite. After that, `not_finite` says more."""
     part = captures.first_with_captures(job.run, "tensors")
     trained = [each for each in tensors.windows(part) if each.entry.loop == "train"]
-    window = next((each for each in reversed(trained) if _norms(each) is not None), None)
-    if window is None or (norms := _norms(window)) is None:
+    window = next((each for each in reversed(trained) if _steps(each)), None)
+    if window is None:
         return
-    steps = (
-        f"In train steps {norms.steps[0]} to {norms.steps[-1]}"
-        if norms.steps[1:]
-        else f"In train step {norms.steps[0]}"
-    )
-    from_zero = _begin_at_zero(window)
-    fault = _dead(window, from_zero) or _exploding(norms) or (None if from_zero else _vanishing(norms))
+    first, *later = _steps(window)
+    steps = f"In train steps {first} to {later[-1]}" if later else f"In train step {first}"
+    fault = _dead(window)
+    if fault is None and (norms := _norms(window)) is not None:
+        fault = _exploding(norms) or (None if window.result.begins_at_zero else _vanishing(norms))
     if fault is not None:
         rank = part.rank if job.run.world_size > 1 else None
         evidence = f"{steps}, {fault.evidence}"
         yield Finding("layers", fault.name, evidence, fault.advice, None, rank, window.entry.path, effect="numerics")
+
+
+def _steps(window: TensorWindow) -> list[int]:
+    if not any(facts.kind == "gradient" for facts in window.result.tensors):
+        return [] if window.result.first_not_finite else window.grid("output", "zero_share").steps
+    norms = _norms(window)
+    return [] if norms is None else norms.steps
 
 
 def _norms(window: TensorWindow) -> Grid | None:
@@ -72,28 +75,27 @@ def _norms(window: TensorWindow) -> Grid | None:
     )
 
 
-def _begin_at_zero(window: TensorWindow) -> bool:
-    grid = window.grid("parameter", "norm")
-    sizes = [
-        row[0] / facts.elements**0.5
-        for facts, row in zip(grid.tensors, grid.values, strict=True)
-        if facts.name.rpartition(".")[2] == "weight" and np.isfinite(row[0])
-    ]
-    return bool(sizes and min(sizes) < _FROM_ZERO * np.median(sizes))
-
-
 def _modules(norms: Grid, rows: Array) -> list[str]:
     return list(dict.fromkeys(norms.tensors[row].name.removesuffix(".weight") for row in rows))
 
 
-def _dead(window: TensorWindow, from_zero: bool) -> _Fault | None:
+def _dead(window: TensorWindow) -> _Fault | None:
+    """One that turns a dense input into zeros. The output before it in the order of calls stands for its input."""
     grid = window.grid("output", "zero_share")
     lowest = np.where(grid.is_measured, grid.values, np.inf).min(axis=1, initial=np.inf)
-    has_weights = {facts.name.rpartition(".")[0] for facts in window.result.tensors if facts.kind != "output"}
-    dead = [facts.name for facts, share in zip(grid.tensors, lowest, strict=True) if _DEAD_SHARE <= share <= 1]
-    if not dead or (from_zero and dead[0] in has_weights):
+    is_zero = (lowest >= _DEAD_SHARE) & (lowest <= 1)
+    rows = [
+        row
+        for row, facts in enumerate(grid.tensors)
+        if is_zero[row] and facts.may_die and facts.dimensions >= 2 and not (row and is_zero[row - 1])
+    ]
+    if window.result.begins_at_zero:  # a block with weights may be the one that does
+        names = [facts.name for facts in window.result.tensors]
+        rows = [row for row in rows if not any(name.startswith(f"{grid.tensors[row].name}.") for name in names)]
+    if not rows:
         return None
-    share = min(share for share in lowest if share >= _DEAD_SHARE)
+    dead = [grid.tensors[row].name for row in rows]
+    share = lowest[rows[0]]
     evidence = f"the layer {dead[0]} is dead: {share:.1%} of its output is zero, so next to no gradient gets through."
     if others := [name for name in dead[1:] if not dead[0].startswith(f"{name}.")]:
         evidence += f" Also dead: {listed(others)}."

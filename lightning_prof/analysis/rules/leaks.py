@@ -85,7 +85,7 @@ def memory_leak(job: Job) -> Iterator[Finding]:
         if rate is None or batches_grew(job):
             continue
         if column == "rss_bytes":
-            blame = holders.growing(job.part.state, rate) or _who_keeps(job, rate)
+            blame = holders.growing(job.part.state, rate, on_device=False) or _who_keeps(job, rate)
         else:
             dataset = job.tree.loader(job.run.main_loop).dataset
             blame = Blame(dataset, "", f"Look for a cache or a list in {dataset} that grows with each sample.", ())
@@ -101,7 +101,8 @@ def device_memory_leak(job: Job) -> Iterator[Finding]:
     rate = _steady_growth(rows["step"], rows["allocated_bytes"], job.limits.leak_bytes)
     if device and rate and not batches_grew(job):
         advice = "Look for tensors that are kept across steps: detach() them, or move them to the CPU."
-        blame = holders.growing(job.part.state, rate) or Blame(f"{job.model} or a callback", "", advice, ())
+        blame = holders.growing(job.part.state, rate, on_device=True)
+        blame = blame or Blame(f"{job.model} or a callback", "", advice, ())
         growth = _Growth("GPU memory", rate, rows["allocated_bytes"][-1], device.total_bytes - rows["peak_bytes"][-1])
         yield _leak(job, growth, job.part.state.device_room, blame)
 
@@ -115,7 +116,9 @@ def copy_on_write(job: Job) -> Iterator[Finding]:
     found = state.holders[-1].found if state.holders else []
     containers = [each for each in found if each.python_bytes >= workers.copied_bytes / 2]
     container = max(containers, key=attrgetter("is_of_dataset", "python_bytes"), default=None)
-    if container is None and workers.copied_bytes < _UNEXPLAINED_COPIES * job.limits.leak_bytes:
+    # When the parent first updates its weights, a lone worker is left with the old ones.
+    weights_bytes = state.footprint.parameters_bytes if state.footprint and workers.workers == 1 else 0
+    if container is None and workers.copied_bytes - weights_bytes < _UNEXPLAINED_COPIES * job.limits.leak_bytes:
         return
     culprit = job.tree.loader(job.run.main_loop).dataset if container is None else container.name
     evidence = (

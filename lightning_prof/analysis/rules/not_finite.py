@@ -44,6 +44,8 @@ def not_finite(job: Job) -> Iterator[Finding]:
         evidence += f" on rank {listed([each.rank for each, _, its in found if its.step == seen.step])}"
     if not seen.has_ended:
         evidence += ", and has not been finite since." if seen.count > 1 else "."
+    elif losses.latest is not None and not losses.latest.has_ended and losses.latest.count > 1:
+        evidence += f". From step {losses.latest.step} on, none has been finite."
     else:
         evidence += f". Later ones were finite again; in all, {losses.not_finite:,} were not."
     cause = _cause(first, seen, origin)

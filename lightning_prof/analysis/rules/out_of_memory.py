@@ -61,7 +61,8 @@ def _finding(job: Job, shortage: Shortage) -> Finding:
         step=max(0, shortage.at.step),
     )
     leak = next(_leaks(job, shortage), None)
-    holder = holders.largest(job.part.state, _HOLDS_MUCH * (shortage.room.own_bytes or float("inf")))
+    much_bytes = _HOLDS_MUCH * (shortage.room.own_bytes or float("inf"))
+    holder = holders.largest(job.part.state, much_bytes, on_device=shortage.room.limit == "device")
     if leak is not None:
         facts.append("Memory had been growing over the run, as the next finding shows.")
         finding = replace(finding, culprit=leak.culprit, advice=f"Mend the leak. {leak.advice}")
@@ -89,7 +90,9 @@ def _what_happened(job: Job, shortage: Shortage) -> str:
     where = f"{whereabouts.position(shortage.at)}{phase}{whereabouts.at_line(shortage.at)}"
     if not shortage.has_failed:
         who = "The job" if job.part.status == "died" else "A DataLoader worker"
-        return f"{who} was killed, most likely for want of memory: {memory.use_text(room)} were in use {where}."
+        # That limit kills nobody, but code in C often crashes when an allocation fails.
+        why = "was killed or crashed, perhaps" if room.limit == "address space" else "was killed, most likely"
+        return f"{who} {why} for want of memory: {memory.use_text(room)} were in use {where}."
     what = "An allocation" if shortage.requested_bytes is None else f"An allocation of {size(shortage.requested_bytes)}"
     if not room.limit_bytes:
         return f"{what} on the device failed {where}."

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_prof.actions import LOOPS
+from lightning_prof.analysis import device_time
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.rules import stalls
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.units import duration, listed
 from lightning_prof.store.parts import Part
+from lightning_prof.store.state import Cuda
 from lightning_prof.store.table import Array
 
 _LEAST_STEPS = 10
@@ -90,7 +91,7 @@ def straggler(job: Job) -> Iterator[Finding]:
         return
     others_wait = np.median(np.delete(waited_s, lateness.worst_row)) >= lateness.lost_s / 2
     if others_wait and not _could_be_the_machine(job, lead, lateness):
-        yield _finding(job, lead, lateness)
+        yield from _finding(job, lead, lateness)
 
 
 def _could_be_the_machine(job: Job, lead: Steps, lateness: _Lateness) -> bool:
@@ -112,14 +113,24 @@ def _share_of_own_time(steps: Steps, action: str, rows: Array) -> float:
     return float(np.median(steps.time_in(in_action)[rows] / steps.time_in(own)[rows].clip(1e-9)))
 
 
-def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Finding:
+def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Iterator[Finding]:
     slow = lateness.parts[lateness.worst_row]
     steps = Steps(slow, lead.loop)
     is_late = np.isin(steps.index, lateness.worst_steps())
-    name, node, extra_s = _where_late(steps, is_late, Steps(lateness.typical_part(), lead.loop))
+    usual = lateness.typical_part()
+    name, node, extra_s = _where_late(steps, is_late, Steps(usual, lead.loop))
     of_slow = Job(job.run, slow, job.limits)
+    device = device_time.timed(slow)
+    is_in_kernels = device is not None and extra_s < lateness.lost_s / 3
+    if device is not None and lateness.is_fixed and (usual_device := device_time.timed(usual)):
+        name, extra_s = _where_late_on_device(device, usual_device)
+        figures = device.actions[name]
+        if figures.phase in _NOT_OWN:
+            return
+        node = of_slow.tree.largest(of_slow.tree.select(lambda each: each.name == name) or [node])
+        is_in_kernels = 2 * figures.drained < figures.stretches or (is_in_kernels and not figures.idle_ns)
     culprit = of_slow.tree.own_name(node)
-    if slow.state.cuda and extra_s < lateness.lost_s / 3:
+    if is_in_kernels:
         culprit = f"{job.model} on its GPU"
         extra_s = lateness.lost_s
     saving_s = lateness.lost_s * lead.count
@@ -133,13 +144,14 @@ def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Finding:
             f"Check what differs on rank {slow.rank}: its share of the data, its disk, its cores or its device. "
             f'Capture("sample", start=10, steps=20, ranks=[{slow.rank}]) shows the functions.'
         )
-        return Finding(
+        yield Finding(
             "straggler", culprit, evidence, advice, saving_s, slow.rank, causes=frozenset([name]), stack=stack
         )
+        return
     ranks = [lateness.parts[row].rank for row in np.argsort(-lateness.by_row_s) if lateness.by_row_s[row]]
     evidence = f"The slowest rank moves from step to step (ranks {listed(ranks)}), late in {culprit}. {loss}"
     advice = "No one machine is at fault: even out the work of a step, for example by batching samples of like size."
-    return Finding(
+    yield Finding(
         "straggler", culprit, evidence, advice, saving_s, causes=frozenset([name]), stack=stack, effect="numerics"
     )
 
@@ -151,12 +163,14 @@ def _own_times(job: Job, parts: list[Part], lead: Steps) -> tuple[Array, Array]:
     waited_s = []
     for row, part in enumerate(parts):
         steps = Steps(part, lead.loop)
-        own, waited, _ = steps.rows.self_s(np.array([_group(node.phase) for node in part.nodes]), 3).T
+        groups = np.array([_group(node.phase) for node in part.nodes])
+        own, waited, _ = steps.rows.self_s(groups, 3).T
+        if (device := device_time.timed(part)) is not None:
+            own = device_time.own_s(steps, np.flatnonzero(groups == 0).tolist())
+            waited = steps.wall_s * device_time.share_in(device, device_time.collectives(device))
         _, columns, rows = np.intersect1d(index, steps.index, assume_unique=True, return_indices=True)
         own_s[row, columns] = np.where(steps.captured[rows], np.nan, own[rows])
         waited_s.append(steps.mean(waited))
-        if job.part.state.cuda:
-            own_s[row] += _device_work_s(part, lead.loop, index)
         if part is not job.part:
             part.forget_samples()
     return own_s, np.array(waited_s)
@@ -169,14 +183,13 @@ def _group(phase: str) -> int:
     return 2 if phase in _NOT_OWN else 0
 
 
-def _device_work_s(part: Part, loop: str, index: Array) -> Array:
-    """A slow GPU does not slow the launches of its host, so its own work counts too."""
-    rows, _ = part.sample("cuda")
-    rows = rows.where(rows["loop"] == LOOPS.index(loop))
-    work_s = np.full(len(index), np.nan)
-    _, columns, found = np.intersect1d(index, rows["step"], assume_unique=True, return_indices=True)
-    work_s[columns] = rows["work_us"][found] / 1e6
-    return work_s
+def _where_late_on_device(slow: Cuda, usual: Cuda) -> tuple[str, float]:
+    """The action in which one device, at work or idle, takes longest beyond another; and the seconds a step."""
+    extra_ns = {name: each.device_ns / slow.timed_steps for name, each in slow.actions.items()}
+    for name in extra_ns.keys() & usual.actions.keys():
+        extra_ns[name] -= usual.actions[name].device_ns / usual.timed_steps
+    name = max(extra_ns, key=extra_ns.__getitem__)
+    return name, extra_ns[name] / 1e9
 
 
 def _where_late(slow: Steps, late: Array, usual: Steps) -> tuple[str, int, float]:
@@ -185,9 +198,11 @@ def _where_late(slow: Steps, late: Array, usual: Steps) -> tuple[str, int, float
     for node, seconds in zip(usual.by_node[0], np.quantile(usual.by_node[1], 0.4, axis=0), strict=True):
         usual_s[usual.part.nodes[node].name] += seconds
     nodes, matrix = slow.by_node
+    device = device_time.timed(slow.part)
+    waiting = frozenset() if device is None else device_time.waiting_actions(device)
     extra_s, node = max(
         (float(seconds - usual_s[slow.part.nodes[node].name]), int(node))
         for node, seconds in zip(nodes, np.median(matrix[late], axis=0), strict=True)
-        if slow.part.nodes[node].phase not in _NOT_OWN
+        if slow.part.nodes[node].phase not in _NOT_OWN and slow.part.nodes[node].name not in waiting
     )
     return slow.part.nodes[node].name, node, extra_s

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_prof.analysis import whereabouts
+from lightning_prof.analysis import device_time, whereabouts
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.steps import Steps, quantile
 from lightning_prof.analysis.units import duration, listed, plural
@@ -16,6 +16,9 @@ from lightning_prof.store.parts import Node
 _LEAST_STEPS = 8
 _RARE = 0.1  # of all steps
 _FEW = 3
+# Waiting for another rank is that rank's stall. Compiling and checkpoints are slow by nature, and have rules.
+_NOT_STALLS = ("communication", "compile", "checkpoint")
+_STEPS_QUEUED = 3  # the host may notice a slow step of the device this much later
 
 
 def can_tell(job: Job) -> bool:
@@ -25,6 +28,7 @@ def can_tell(job: Job) -> bool:
 def stall(job: Job) -> Iterator[Finding]:
     explained: set[tuple[str, int]] = set()
     for steps in job.loops.values():
+        explained |= {(steps.loop, step) for step in steps.index[_waits_for_others(job, steps)].tolist()}
         for node, rows, excess_s in _stalls(job, steps):
             seconds = float(excess_s @ steps.weights[rows])
             limits = job.limits
@@ -51,15 +55,14 @@ def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarra
     if steps.steady.sum() < _LEAST_STEPS:
         return
     nodes, matrix = steps.by_node
-    # Waiting for another rank is that rank's stall. Compiling and checkpoints are slow by nature, and have rules.
-    own = np.array([job.tree.nodes[node].phase not in ("communication", "compile", "checkpoint") for node in nodes])
+    own = np.array([job.tree.nodes[node].phase not in _NOT_STALLS for node in nodes])
     nodes = nodes[own]
     matrix = matrix[:, own]
     own_s = matrix.sum(axis=1)
     weights = steps.weights[steps.steady]
     usual_s, upper_s = (quantile(own_s[steps.steady], weights, share) for share in (0.5, 1 - _RARE))
     limit_s = max(job.limits.stall_factor * usual_s, 3 * upper_s, usual_s + job.limits.stall_s)
-    rows = np.flatnonzero(steps.steady & (own_s > limit_s))
+    rows = np.flatnonzero(steps.steady & (own_s - _reading_s(steps) > limit_s) & ~_waits_for_others(job, steps))
     if not len(rows):
         return
     excess_s = matrix[rows] - np.median(matrix[steps.steady], axis=0)
@@ -73,6 +76,27 @@ def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarra
             mine &= steps.rows["flags"][rows] & FIRST_OF_PASS == 0
         if mine.any():
             yield int(nodes[column]), rows[mine], excess_s[mine, column]
+
+
+def _reading_s(steps: Steps) -> np.ndarray:
+    """What each row may have lost to the thread that read a trace."""
+    seconds = np.zeros(len(steps.index))
+    for each in steps.part.captures:
+        if each.reading_s and each.loop == steps.loop:
+            seconds[(steps.index >= each.start) & (steps.index <= each.read_by_step)] += each.reading_s
+    return seconds
+
+
+def _waits_for_others(job: Job, steps: Steps) -> np.ndarray:
+    """The rows that were long only because the GPU stood in a collective. The host then waits wherever it syncs."""
+    if job.run.world_size == 1 or device_time.timed(job.part) is None:
+        return np.zeros(len(steps.index), bool)
+    own_s = device_time.own_s(steps, job.tree.select(lambda node: node.phase not in _NOT_STALLS))
+    excess_s = own_s - np.median(own_s)
+    lately_s = np.convolve(excess_s.clip(0), np.ones(_STEPS_QUEUED))[: len(own_s)]
+    waited_s = steps.wall_s - np.median(steps.wall_s)
+    found: np.ndarray = (waited_s >= job.limits.stall_s) & (lately_s < waited_s / 2)
+    return found
 
 
 def _is_always_slow(node: Node, stall_s: float) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_prof import dynamo
 from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
 from lightning_prof.probes.graphs import ENGINE
@@ -20,17 +21,20 @@ def around_backward(
     thread = threading.get_ident()
     faults = Faults()
 
+    @dynamo.uncompiled
+    def act(work: Callable[..., object], *arguments: object) -> None:
+        with faults.guard(name):
+            work(*arguments)
+
     def around(run_backward: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not kwargs.get("accumulate_grad"):
                 return run_backward(*args, **kwargs)
             if threading.get_ident() != thread or is_in_backward():  # checkpointing runs one inside another
                 return run_backward(*args, **kwargs)
-            with faults.guard(name):
-                before(args[0])
+            act(before, args[0])
             result = run_backward(*args, **kwargs)
-            with faults.guard(name):
-                after()
+            act(after)
             return result
 
         return call

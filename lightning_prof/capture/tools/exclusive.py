@@ -107,6 +107,7 @@ def stop_for_good(profile: torch.profiler.profile) -> None:
     except RuntimeError:
         if not torch._C._autograd._profiler_enabled():
             profiler._run_on_profiler_stop()
+            vars(profile.profiler)["entered"] = False  # else it would pass for one that warms up
         raise
 
 

@@ -10,7 +10,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lightning_prof.capture.tools.operators import is_python_frame, is_range
+from lightning_prof.traces.names import ACTION, MODULE, STEP
 
 
 def folded_stacks(traces: Iterable[Sequence[Any]], on_device: bool) -> str:
@@ -18,8 +18,8 @@ def folded_stacks(traces: Iterable[Sequence[Any]], on_device: bool) -> str:
     weights_ns: collections.Counter[str] = collections.Counter()
     for events in traces:
         # Ranges open in one Python frame and close in another, so they do not nest with the frames.
-        framed = any(map(is_python_frame, events))
-        events = [event for event in events if not (framed and is_range(event)) and event.name() != "[memory]"]
+        framed = any(map(_is_python_frame, events))
+        events = [event for event in events if not (framed and _is_range(event)) and event.name() != "[memory]"]
         kernels_ns: collections.Counter[int] = collections.Counter()
         threads = collections.defaultdict(list)
         for event in events:
@@ -43,6 +43,16 @@ def _add_thread(calls: list[Any], weights_ns: collections.Counter[str], kernels_
             weights_ns[path] += call.duration_ns()
             if stack:
                 weights_ns[stack[-1][0]] -= call.duration_ns()
-        elif not call.linked_correlation_id() and not is_python_frame(call):
+        elif not call.linked_correlation_id() and not _is_python_frame(call):
             weights_ns[path] += kernels_ns.pop(call.correlation_id(), 0)
         stack.append((path, call.start_ns() + call.duration_ns()))
+
+
+def _is_python_frame(event: Any) -> bool:
+    return hasattr(event, "is_python_function") and bool(event.is_python_function())
+
+
+def _is_range(event: Any) -> bool:
+    if hasattr(event, "is_user_annotation"):
+        return bool(event.is_user_annotation())
+    return bool(event.name().startswith((ACTION, MODULE, STEP, "Optimizer.", "nccl:")))

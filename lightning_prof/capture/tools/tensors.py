@@ -12,8 +12,10 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as all_optimizers
 
+from lightning_prof import dynamo
 from lightning_prof.capture.tools import moments
 from lightning_prof.capture.tools.backward_passes import around_backward, is_in_backward
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
@@ -29,6 +31,8 @@ MOST_ROWS = 200_000
 _MOST_CALLS = 20_000  # of modules, in a step
 _FIRST_NOT_FINITE = 8
 _SHARE_OF_FREE_MEMORY = 0.5
+_FROM_ZERO = 0.01  # times a typical weight's size
+_FIRST_UPDATE_TAKES = 3  # times the gradients: Adam's two moments, and a temporary
 
 
 class _Measured(NamedTuple):
@@ -39,18 +43,25 @@ class _Measured(NamedTuple):
 class _Outputs(ModuleHooks):
     name = "Reading the modules' outputs"
 
-    def __init__(self, names: ModuleNames, take: Callable[[str, Tensor], None]) -> None:
+    def __init__(self, names: ModuleNames, take: Callable[[str, Tensor, bool], None]) -> None:
         self._take = take
         self._thread = threading.get_ident()
         super().__init__(names)
 
+    @dynamo.uncompiled
     def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
         if name is None or threading.get_ident() != self._thread or is_in_backward() or _is_tracing():
             return
         with moments.unseen():
             found = (each for each in storages.tensors_in(output) if moments.readable(each) is not None)
             if (first := next(found, None)) is not None:
-                self._take(name, first)
+                self._take(name, first, _may_die(module))
+
+
+def _may_die(module: torch.nn.Module) -> bool:
+    """An activation, or a block that may end in one. Zeros out of a linear layer or a reshape have other causes."""
+    place = type(module).__module__
+    return place == "torch.nn.modules.activation" or not place.startswith(("torch.", "torchmetrics."))
 
 
 def _is_tracing() -> bool:
@@ -79,6 +90,8 @@ class Tensors(Tool):
         self._measured: list[_Measured] = []  # in this step
         self._used: dict[str, _Measured] = {}  # the gradients that an optimiser has had in this step
         self._has_read_parameters = False
+        self._has_seen_update = False
+        self._weight_sizes: list[float] = []
         self._indices: dict[tuple[str, str], int] = {}
         self._tensors: list[TensorFacts] = []
         self._rows = array.array("d")
@@ -112,6 +125,7 @@ class Tensors(Tool):
             tensors=self._tensors,
             rows=np.asarray(self._rows, "<f8").tobytes(),
             has_scaler=self._has_scaler,
+            begins_at_zero=_has_one_near_zero(self._weight_sizes),
             first_not_finite=self._first_not_finite,
             notes=list(self._faults.notes.values()),
         )
@@ -129,11 +143,12 @@ class Tensors(Tool):
     def _parameters(self) -> dict[str, Tensor]:
         return {name: each for name, each in self._names.parameters().items() if self._chosen(name)}
 
-    def _take_output(self, name: str, output: Tensor) -> None:
+    def _take_output(self, name: str, output: Tensor, may_die: bool) -> None:
         if "output" not in self._kinds or not self._chosen(name):
             return
         if len(self._measured) < _MOST_CALLS:
-            self._measured += _measure(name, "output", output)
+            for facts, reduced in _measure(name, "output", output):
+                self._measured.append(_Measured(facts._replace(may_die=may_die), reduced))
         else:
             self._faults.note(f"Only the first {_MOST_CALLS:,} calls of modules in a step were read.")
 
@@ -153,8 +168,8 @@ class Tensors(Tool):
                 self._copy({name: parameters[name] for name in self._gradients if name in parameters})
 
     def _read_parameters(self, parameters: dict[str, Tensor]) -> None:
-        """Once in a step, before its update."""
-        if "parameter" in self._kinds and not self._has_read_parameters:
+        """Once in a step, before its update. The first step's are always read: they tell how to judge the rest."""
+        if ("parameter" in self._kinds or not self._rows) and not self._has_read_parameters:
             self._has_read_parameters = True
             self._measured += [
                 each for name, value in parameters.items() for each in _measure(name, "parameter", value)
@@ -163,20 +178,40 @@ class Tensors(Tool):
     def _copy(self, parameters: dict[str, Tensor]) -> None:
         values = {name: value for name, each in parameters.items() if (value := moments.readable(each)) is not None}
         needed_bytes = sum(value.numel() * value.element_size() for value in values.values())
-        if values and needed_bytes > _SHARE_OF_FREE_MEMORY * _free_bytes(next(iter(values.values())).device):
+        if not values:
+            return
+        free_bytes = _free_bytes(next(iter(values.values())).device)
+        if needed_bytes > _SHARE_OF_FREE_MEMORY * free_bytes:
             self._kinds.discard("update")
             self._faults.note("Updates are left out: a copy of the parameters would not fit. Choose fewer names.")
+        elif needed_bytes > _SHARE_OF_FREE_MEMORY * (free_bytes - self._state_to_come_bytes()):
+            self._faults.note("The first update is left out, to leave room for the optimiser's state.")
         else:
             self._copies = {name: value.detach().clone() for name, value in values.items()}
 
+    def _state_to_come_bytes(self) -> int:
+        """An optimiser makes its state in its first update, which the window's first may be."""
+        if self._has_seen_update:
+            return 0
+        trained = [
+            storages.local(each)
+            for each in self._names.parameters().values()
+            if each.requires_grad and not is_lazy(each)
+        ]
+        return _FIRST_UPDATE_TAKES * sum(each.numel() * each.element_size() for each in trained)
+
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-            return
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+            self._keep_gradients(optimizer)
+
+    @dynamo.uncompiled
+    def _keep_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         with self._faults.guard(self.name):
             updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
             for name, parameter in self._parameters().items():
                 if id(parameter) in updated and name in self._gradients:
                     self._used[name] = self._gradients.pop(name)
+            self._has_seen_update |= bool(optimizer.state) or not self._has_scaler  # which skips the first few
 
     def _around_scaling(self, scale: Function) -> Function:
         def call(scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -228,6 +263,10 @@ class Tensors(Tool):
         calls: dict[int, list[Reduced]] = {}
         broken = []
         for (facts, _), reduced in zip(measured, moments.fetch([each.reduced for each in measured]), strict=True):
+            if facts.kind == "parameter" and not self._rows and "bias" not in facts.name.rpartition(".")[2]:
+                self._weight_sizes.append(_typical_value(facts, reduced))
+            if facts.kind == "parameter" and "parameter" not in self._kinds:
+                continue
             index = self._indices.setdefault((facts.name, facts.kind), len(self._tensors))
             if index == len(self._tensors):
                 self._tensors.append(facts)
@@ -249,6 +288,16 @@ def _measure(name: str, kind: TensorKind, tensor: Tensor, like: Tensor | None = 
         return []
     facts = TensorFacts(name, kind, values.numel(), values.ndim, moments.is_shard(tensor if like is None else like))
     return [_Measured(facts, moments.reduce(values))]
+
+
+def _typical_value(facts: TensorFacts, reduced: Reduced) -> float:
+    statistics = dict(zip(TENSOR_COLUMNS[2:], moments.statistics([reduced]), strict=True))
+    return float(statistics["norm"] / max(facts.elements, 1) ** 0.5)
+
+
+def _has_one_near_zero(sizes: list[float]) -> bool:
+    finite = [each for each in sizes if np.isfinite(each)]
+    return bool(finite and min(finite) < _FROM_ZERO * np.quantile(finite, 0.75))
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +34,13 @@ class Unavailable(Refusal, RuntimeError):
 
 
 class Output(NamedTuple):
-    result: Result  # for reports
+    result: Result | Callable[[], Result]  # for reports; or the work that makes it, which needs no particular thread
     files: Path  # a temporary folder
     main_file: str | None = None  # within it
+
+    def made(self) -> Result:
+        """Only after this are the files complete."""
+        return self.result() if callable(self.result) else self.result
 
 
 class Tool(Observer):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import sys
 import threading
 import warnings
@@ -18,7 +17,7 @@ from torch.profiler import ProfilerActivity
 
 from lightning_prof import faults
 from lightning_prof.actions import Action
-from lightning_prof.capture.tools import python_slot
+from lightning_prof.capture.tools import python_slot, trace_files
 from lightning_prof.capture.tools.backward_passes import is_in_backward
 from lightning_prof.capture.tools.event_limit import DEFAULT_MAX_EVENTS, EventLimit
 from lightning_prof.capture.tools.exclusive import (
@@ -29,14 +28,12 @@ from lightning_prof.capture.tools.exclusive import (
     stop_for_good,
 )
 from lightning_prof.capture.tools.folded import folded_stacks
-from lightning_prof.capture.tools.operators import ACTION, STEP, Digest
 from lightning_prof.capture.tools.tool import Options, Output, Tool, tracer_name
 from lightning_prof.capture.tools.trace_ranges import ModuleRanges, Range
 from lightning_prof.patching import Patches
 from lightning_prof.recording.observer import Hooks
+from lightning_prof.traces.names import ACTION, STEP
 
-TRACE = "window.pt.trace.json"
-STACKS = "window.stack"
 _PASSED_ON = (
     "profile_memory",
     "with_modules",
@@ -57,7 +54,7 @@ class Trace(Tool):
         self.profiles_python = bool(options.get("with_stack") or options.get("export_to_flame_graph"))
         self.pieces: list[Any] = []  # a stopped torch profiler for each stretch that nothing cut into
         self._unread: list[Any] = []  # stopped, and not yet among the pieces
-        self._digest = Digest(options)
+        self._files: list[Path] = []  # one for each piece
         self._limit = EventLimit(options.get("max_events", DEFAULT_MAX_EVENTS), self.profiles_python)
         self._profile: Any = None
         self._python_hook: object = None  # what `with_stack` gives to sys.setprofile
@@ -206,31 +203,34 @@ class Trace(Tool):
             return
         self.pieces.append(profile)
         self._limit.end_piece(len(events))
-        self._digest.add(events)
         profile.step_num = self._step + 1
-        # torch saves a trace only once, so with a handler it is the handler's to save.
-        if "on_trace_ready" not in self.options and self.options.get("export_to_chrome", True):
-            profile.export_chrome_trace(str(self.folder / f"piece-{len(self.pieces):06d}"))
+        self._files.append(self.folder / f"piece-{len(self.pieces):06d}")
+        trace_files.save(profile, self._files[-1], self.options)
 
     def finish(self, run_ended: bool) -> Output:
         options = self.options
         self._read_pieces()
-        result = self._digest.result()
         if "on_trace_ready" in options:
             for piece in self.pieces:
                 options["on_trace_ready"](piece)
-        if "table_kwargs" in options and self.pieces:
-            averages = function_events(self.pieces).key_averages(options.get("group_by_input_shapes", False))
-            result.table = averages.table(sort_by=result.sort_by, row_limit=result.row_limit, **options["table_kwargs"])
         if options.get("export_to_flame_graph"):
             traces = (piece.profiler.kineto_results.events() for piece in self.pieces)
             stacks = folded_stacks(traces, on_device="cpu" not in options.get("metric", "cpu"))
-            (self.folder / STACKS).write_text(stacks, encoding="utf-8")
-        files = sorted(self.folder.glob("piece-*"))
-        if not files:
-            return Output(result, self.folder)
-        _join(files, self.folder / TRACE)
-        return Output(result, self.folder, TRACE)
+            (self.folder / trace_files.STACKS).write_text(stacks, encoding="utf-8")
+        whole = trace_files.joined(self._files) if self._files else None
+        read = functools.partial(trace_files.read, whole, options, self._torchs_table())
+        return Output(read, self.folder, trace_files.TRACE if whole and trace_files.is_kept(options) else None)
+
+    def _torchs_table(self) -> str | None:
+        """As Lightning's class prints it."""
+        options = self.options
+        if "table_kwargs" not in options or not self.pieces:
+            return None
+        averages = function_events(self.pieces).key_averages(options.get("group_by_input_shapes", False))
+        has_device = any(event.device_type.name != "CPU" for event in averages)
+        sort_by = options.get("sort_by_key") or ("cuda_time_total" if has_device else "cpu_time_total")
+        table: str = averages.table(sort_by=sort_by, row_limit=options.get("row_limit", 20), **options["table_kwargs"])
+        return table
 
 
 def function_events(pieces: Sequence[Any]) -> EventList:
@@ -241,18 +241,3 @@ def function_events(pieces: Sequence[Any]) -> EventList:
     events = EventList([event for each in lists for event in each])
     vars(events).update(vars(lists[0]) if lists else {"_tree_built": True})
     return events
-
-
-def _join(pieces: list[Path], target: Path) -> None:
-    if len(pieces) == 1:
-        pieces[0].rename(target)
-        return
-    whole, *rest = (json.loads(piece.read_text(encoding="utf-8", errors="replace"), strict=False) for piece in pieces)
-    for number, trace in enumerate(rest, 1):
-        for event in trace["traceEvents"]:
-            if event.get("ph") in ("s", "f"):  # each piece numbers its flow arrows from 1
-                event["id"] += number << 32
-        whole["traceEvents"] += trace["traceEvents"]
-    target.write_text(json.dumps(whole), encoding="utf-8")
-    for piece in pieces:
-        piece.unlink()

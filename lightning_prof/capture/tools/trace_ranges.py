@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
-from lightning_prof.capture.tools.operators import MODULE
 from lightning_prof.capture.tools.tool import tracer_name
+from lightning_prof.traces.names import MODULE
 
 
 class Range:

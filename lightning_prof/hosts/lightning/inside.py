@@ -11,6 +11,7 @@ from lightning_prof.probes.frames import LIGHTNING
 
 _name_of = attrgetter(names.NAME_OF_METRIC)
 _is_synced = attrgetter(names.IS_METRIC_SYNCED)
+_is_of_rank_zero = attrgetter(names.IS_METRIC_OF_RANK_ZERO)
 
 
 def batch_in(frames: Sequence[FrameType]) -> object:
@@ -29,7 +30,7 @@ def metric_in(frames: Sequence[FrameType]) -> str:
 
 def synced_metrics(internals: names.Internals) -> list[str]:
     metrics = [metric for store in names.METRICS for metric in list((internals.read(store) or {}).values())]
-    return sorted({str(_name_of(metric)) for metric in metrics if _is_synced(metric)})
+    return sorted({str(_name_of(metric)) for metric in metrics if _is_synced(metric) and not _is_of_rank_zero(metric)})
 
 
 def _lightnings(frames: Sequence[FrameType]) -> list[FrameType]:

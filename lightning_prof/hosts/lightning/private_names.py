@@ -107,6 +107,7 @@ TRAINER_OF_MODULE = "_trainer"
 METRIC_CLASS = "_ResultMetric"
 NAME_OF_METRIC = "meta.name"
 IS_METRIC_SYNCED = "meta.sync.should"
+IS_METRIC_OF_RANK_ZERO = "meta.sync.rank_zero_only"  # then it is not synced after all
 HAVE_THE_BATCH = ("advance", "_evaluation_step", "_predict_step")  # functions of the loops, with a variable `batch`
 SAVES_EVERY_STEPS = "_every_n_train_steps"
 SAVES_EVERY_EPOCHS = "_every_n_epochs"

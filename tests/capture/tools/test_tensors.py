@@ -335,3 +335,34 @@ def test_tensorboard_gets_them():
     assert {event.step: event.value for event in events} == pytest.approx(
         {step: expected[step, "gradient", "net.0.weight"][0] for step in (2, 3, 4)}
     )
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(8, 8).requires_grad_(False)
+        self.lora_A = nn.Parameter(torch.randn(8, 2))
+        self.lora_B = nn.Parameter(torch.zeros(2, 8))
+
+    def forward(self, rows):
+        return self.base(rows) + rows @ self.lora_A @ self.lora_B
+
+
+class Sparse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(800, 8), nn.ReLU(), nn.Linear(8, 1))
+
+    def forward(self, rows):
+        return self.layers(nn.functional.one_hot(rows[:, 0].abs().long(), 800).float())
+
+
+@pytest.mark.parametrize("options", [None, {"kinds": ["gradient", "output"]}])
+@pytest.mark.parametrize("make", [Sparse, lambda: nn.Sequential(Adapted(), Adapted(), nn.Linear(8, 1))])
+def test_zeros_by_design_are_no_fault(make, options):
+    assert captured(Slow(make()), options=options).to_dict()["findings"] == []
+
+
+def test_outputs_alone_show_a_dead_layer():
+    (finding,) = captured(Slow(dead()), options={"kinds": ["output"]}).to_dict()["findings"]
+    assert finding["culprit"] == "net.3"

@@ -2,6 +2,7 @@ import copy
 import inspect
 import pickle
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 from toys import QUIET, Toy, capture_file, doing, fit, loader, python, script, trace_names, traced, trainer, windows
 
-from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, record
-from lightning_prof.capture.tools.operators import Digest
+from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, load_trace, record
 from lightning_prof.report import capture_text
 from lightning_prof.store.state import CaptureEntry
+from lightning_prof.traces.windows import result_of
 
 WINDOW = {"wait": 1, "warmup": 1, "active": 2, "repeat": 1}
 
@@ -295,7 +296,7 @@ def test_an_action_inside_compiled_code_leaves_it_one_graph():
 
 def test_an_empty_capture_gives_an_empty_table():
     entry = CaptureEntry(tool="torch", loop="train")
-    assert len(list(capture_text.one(entry, Digest({}).result(), 1))) == 2
+    assert len(list(capture_text.one(entry, result_of(None, {}), 1))) == 2
 
 
 def test_lightning_cli_builds_it_from_yaml(monkeypatch):
@@ -369,3 +370,20 @@ def test_a_trace_that_torch_cannot_end_leaves_room_for_the_next(monkeypatch, rec
     assert any("replay stack" in str(each.message) for each in recwarn)
     fit(profiler := SimpleProfiler(captures=[Capture("torch", start=1, steps=1)]))
     assert windows(profiler.run) == [("train", 1, 1)]
+
+
+def test_a_window_is_read_on_another_thread_and_as_any_trace_is(monkeypatch):
+    threads = []
+
+    def noting(*arguments):
+        threads.append(threading.current_thread())
+        return result_of(*arguments)
+
+    monkeypatch.setattr("lightning_prof.traces.windows.result_of", noting)
+    fit(profiler := SimpleProfiler(captures=[Capture("torch", start=1, steps=3)]))
+    assert [thread.name for thread in threads] == ["lightning_prof traces"]
+    (trace,) = load_trace(capture_file(profiler.run)).to_dict()["traces"]
+    assert [each["step"] for each in trace["steps"]] == [1, 2, 3]
+    operators = profiler.run.lead.result(profiler.run.lead.captures[0]).operators
+    assert [each.self_cpu_s for each in operators] == sorted((each.self_cpu_s for each in operators), reverse=True)
+    assert {each.name for each in operators} == {each["name"] for each in trace["operators"]}

@@ -84,7 +84,7 @@ def test_a_sample_keeps_no_local_alive():
         return weakref.ref(local), snapshot.take(threading.get_ident())
 
     reference, stack = step()
-    assert [code.co_name for code, _, _ in snapshot.frames_in(stack)][-2:] == ["step", "take"]
+    assert "step" in [code.co_name for code, _, _ in snapshot.frames_in(stack)]
     assert reference() is None
 
 

@@ -1,4 +1,4 @@
-"""On a real GPU: `pytest -m gpu`. It needs no network, and a few minutes at most."""
+"""On a real GPU: `make test-gpu`. It needs no network, and a few minutes at most."""
 
 import json
 import time
@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 from toys import Toy, capture_file, fit, python, script, trainer, weights
 
-from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, record
+from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, load, load_trace, record
 
 pytestmark = pytest.mark.gpu
 
@@ -148,3 +148,98 @@ def test_a_failed_allocation_on_the_device():
         fit(profiler := SimpleProfiler(), Greedy(), accelerator="cuda")
     finding = profiler.run.to_dict()["findings"][0]
     assert (finding["kind"], finding["step"], "of the device" in finding["evidence"]) == ("out_of_memory", 2, True)
+
+
+def test_a_real_trace_is_read_with_its_steps_modules_and_arithmetic():
+    run = run_on_gpu(Heavy(), Ticks(12), captures=[Capture("torch", start=4, steps=4)])
+    (trace,) = load_trace(capture_file(run)).to_dict()["traces"]
+    events = json.loads(capture_file(run).read_text())["traceEvents"]
+    kernels_us = [event["dur"] for event in events if event.get("cat") == "kernel"]
+    assert (trace["kernels"], trace["kernel_s"]) == (len(kernels_us), pytest.approx(sum(kernels_us) / 1e6))
+    assert (trace["bound"], trace["by_class"][0]["name"], len(trace["steps"])) == ("compute", "matmul", 4)
+    assert {each["name"] for each in trace["by_module"] if each["backward_s"]} >= {"net.1", "net.2", "net.3"}
+    assert all(each["flops_per_s"] < (each["peak_flops_per_s"] or 1e16) for each in trace["arithmetic"])
+
+
+def test_a_wait_in_a_real_trace_has_its_operator_and_its_line():
+    class Waiting(Heavy):
+        def on_train_batch_end(self, outputs, *_):
+            outputs["loss"].item()
+            time.sleep(0.05)
+
+    run = run_on_gpu(Waiting(), Ticks(8), captures=[Capture("torch", start=2, steps=4, options={"with_stack": True})])
+    (trace,) = load_trace(capture_file(run)).to_dict()["traces"]
+    wait = next(each for each in trace["idle"] if each["cause"] == "sync")
+    assert (wait["what"], wait["function"]) == ("aten::item", "on_train_batch_end")
+
+
+def test_the_steps_around_a_trace_are_compared():
+    run = run_on_gpu(Heavy(256), Ticks(2000), captures=[Capture("torch", start=50, steps=3)])
+    assert "the lasting cost of tracing" in run.to_dict()["checked"]
+
+
+def test_compiling_and_recording_graphs_are_not_the_devices_time():
+    model = Heavy(1024)
+    model.net.compile(mode="reduce-overhead")
+    run = run_on_gpu(model, Ticks(40, wait_s=0.01), Drain())
+    assert max(run.table("cuda")["work_us"].to_pylist()) < 200_000
+    assert {event.step for event in run.lead.state.compiles.events} == {0}
+
+
+def test_workers_that_are_forked_during_and_after_a_stage_can_collect_garbage():
+    body = """
+        import gc
+
+        for profiler in (SimpleProfiler(), None):
+            batches = loader(6, num_workers=2, worker_init_fn=lambda _: gc.collect())
+            trainer(profiler, accelerator="cuda", max_epochs=3).fit(Toy(), batches)
+    """
+    assert "lightning_prof:" not in python(script(body)).stderr
+
+
+def test_a_leak_on_the_device_names_its_attribute():
+    class Leaky(Heavy):
+        def on_train_batch_end(self, *_):
+            self.kept = [*getattr(self, "kept", []), torch.ones(1 << 20, device="cuda")]
+
+    finding = run_on_gpu(Leaky(256), Ticks(200, wait_s=0.015)).to_dict()["findings"][0]
+    assert (finding["kind"], finding["culprit"]) == ("memory_leak", "Leaky.kept")
+
+
+def test_a_scalers_skipped_steps_are_normal_and_gradients_are_unscaled():
+    def gradients(precision):
+        profiler = SimpleProfiler(captures=[Capture("tensors", start=0, steps=8, options={"kinds": ["gradient"]})])
+        fit(profiler, Toy(), 8, accelerator="cuda", precision=precision)
+        assert "not_finite" not in [each["kind"] for each in profiler.run.to_dict()["findings"]]
+        return profiler.run.table("tensors")["norm"].to_pylist()[-1]
+
+    assert 0.1 < gradients("16-mixed") / gradients("32-true") < 10
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_nccl_on_the_gpus_that_there_are(strategy):
+    body = f"""
+        devices = min(2, torch.cuda.device_count())
+        fit(PyTorchProfiler(), Toy(), 12, accelerator="cuda", strategy="{strategy}", devices=devices)
+    """
+    assert "lightning_prof:" not in python(script(body)).stderr
+    assert load(".").complete
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(("late_s", "expected"), [(0, []), (0.05, [("straggler", 1)])])
+def test_on_two_gpus_only_a_late_rank_is_a_finding(late_s, expected):
+    body = f"""
+        class Large(Toy):
+            def training_step(self, batch, index):
+                return self.net(torch.ones(16384, 2048, device=self.device)).mean()
+
+            def on_train_batch_start(self, *_):
+                time.sleep({late_s} * self.global_rank)
+
+        net = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4)))
+        fit(SimpleProfiler(), Large(net), 200, accelerator="cuda", strategy="ddp", devices=2)
+    """
+    python(script(body))
+    found = [(each["kind"], each["rank"]) for each in load(".").to_dict()["findings"]]
+    assert [each for each in found if each[0] in ("straggler", "communication", "stall")] == expected

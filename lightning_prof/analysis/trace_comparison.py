@@ -1,0 +1,152 @@
+"""Is the work in one trace faster or slower than in another?"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
+
+from lightning_prof.analysis import trace_verdict
+from lightning_prof.analysis.intervals import t_95
+from lightning_prof.store.trace_figures import TraceFigures, Work
+
+_LEAST_CHANGE = 0.02  # without an interval
+_MOST_ROWS = 15
+_FAR_PAST = 1.5  # times the limit, as for runs
+
+
+class Change(Struct, frozen=True):
+    name: str
+    a_s: float
+    b_s: float
+
+
+class TraceComparison(Struct, frozen=True):
+    """Times are for one step if both traces mark their steps, and else for the whole trace."""
+
+    a_runs: list[str]
+    b_runs: list[str]
+    unit: str  # "step" or "trace"
+    verdict: str
+    regression: bool
+    a_s: float
+    b_s: float
+    change: float
+    low: float | None  # of a 95% interval, which needs two steps a side
+    high: float | None
+    bounds: list[str | None]
+    parts: list[Change]
+    classes: list[Change]
+    kernels: list[Change]
+    operators: list[Change]
+    warnings: list[str]
+
+
+class _Side:
+    """The mean over its traces, such as the ranks of a folder."""
+
+    def __init__(self, traces: Sequence[TraceFigures], by_step: bool) -> None:
+        self._traces = traces
+        self._by_step = by_step
+        steps = [_step_times_s(each) for each in traces] if by_step else []
+        # Ranks wait for each other, so their steps are no further samples.
+        self.steps_s = [statistics.fmean(together) for together in zip(*steps, strict=False)]
+        self.mean_s = statistics.fmean(self.steps_s or [each.span_s for each in traces])
+
+    def each(self, amounts: Callable[[TraceFigures], Iterator[tuple[str, float]]]) -> dict[str, float]:
+        """As shares of each trace's whole time, since it may hold a part of a step before its first."""
+        found: dict[str, float] = {}
+        for trace in self._traces:
+            for name, seconds in amounts(trace):
+                found[name] = found.get(name, 0) + seconds / (trace.span_s or 1) * self.mean_s / len(self._traces)
+        return found
+
+
+def _step_times_s(trace: TraceFigures) -> list[float]:
+    """On the device, where the first lacks what came before its first kernel."""
+    on_device = [step.device.span_s for step in trace.steps if step.device is not None and step.kernels]
+    return on_device[1:] or on_device or [step.host_s for step in trace.steps]
+
+
+def _parts(trace: TraceFigures) -> Iterator[tuple[str, float]]:
+    if trace.time is None:
+        yield from _of(trace.host_by_phase)
+        return
+    yield "compute", trace.time.compute_s
+    yield "exposed communication", trace.time.exposed_communication_s
+    yield "exposed copies", trace.time.exposed_copy_s
+    yield from ((f"idle: {each.cause}", each.idle_s) for each in trace.idle)
+
+
+def _of(rows: Sequence[Work]) -> Iterator[tuple[str, float]]:
+    return ((each.name, each.total_s) for each in rows)
+
+
+def _operators(trace: TraceFigures) -> Iterator[tuple[str, float]]:
+    return ((each.name, each.self_host_s if trace.time is None else each.self_device_s) for each in trace.operators)
+
+
+def _changes(a: _Side, b: _Side, amounts: Callable[[TraceFigures], Iterator[tuple[str, float]]]) -> list[Change]:
+    in_a = a.each(amounts)
+    in_b = b.each(amounts)
+    rows = [Change(name, in_a.get(name, 0), in_b.get(name, 0)) for name in in_a | in_b]
+    return sorted((row for row in rows if row.a_s or row.b_s), key=lambda row: -abs(row.b_s - row.a_s))[:_MOST_ROWS]
+
+
+def _error_s(a: _Side, b: _Side) -> float | None:
+    counts = [len(side.steps_s) for side in (a, b)]
+    if min(counts) < 2:
+        return None
+    return t_95(min(counts) - 1) * math.sqrt(
+        sum(statistics.variance(side.steps_s) / len(side.steps_s) for side in (a, b))
+    )
+
+
+def compare(
+    paths: Sequence[list[str]], sides: Sequence[Sequence[TraceFigures]], fail_above: float | None
+) -> TraceComparison:
+    by_step = all(each.steps for side in sides for each in side)
+    a, b = (_Side(side, by_step) for side in sides)
+    if not a.mean_s:
+        raise ValueError(f"{paths[0][0]} takes no time, so nothing can be compared with it.")
+    change = b.mean_s / a.mean_s - 1
+    error_s = _error_s(a, b)
+    error = None if error_s is None else error_s / a.mean_s
+    verdict = "slower" if change > 0 else "faster"
+    is_past_limit = fail_above is not None and (
+        change - (error or 0) > fail_above or 1 + change > _FAR_PAST * (1 + fail_above)
+    )
+    return TraceComparison(
+        a_runs=paths[0],
+        b_runs=paths[1],
+        unit="step" if by_step else "trace",
+        verdict=verdict if abs(change) > (_LEAST_CHANGE if error is None else error) else "no clear difference",
+        regression=is_past_limit,
+        a_s=a.mean_s,
+        b_s=b.mean_s,
+        change=change,
+        low=None if error is None else change - error,
+        high=None if error is None else change + error,
+        bounds=[trace_verdict.bound(side[0]) for side in sides],
+        parts=_changes(a, b, _parts),
+        classes=_changes(a, b, lambda trace: _of(trace.by_class)),
+        kernels=_changes(a, b, lambda trace: _of(trace.by_kernel)),
+        operators=_changes(a, b, _operators),
+        warnings=list(_warnings(sides[0][0], sides[1][0], by_step, error is not None)),
+    )
+
+
+def _warnings(a: TraceFigures, b: TraceFigures, by_step: bool, has_interval: bool) -> Iterator[str]:
+    if not by_step:
+        yield "Not both traces mark their steps, so their whole times are compared. They must hold the same work."
+    elif not has_interval:
+        yield "There are too few steps to tell how much they vary."
+    if (a.time is None) != (b.time is None):
+        yield "Only one of the traces has device events."
+    elif a.device != b.device:
+        yield f"The devices differ: {a.device or 'unknown'} and {b.device or 'unknown'}."
+    if a.has_stacks != b.has_stacks:
+        yield "Only one of the traces has Python's stacks, and recording those slows the host."
+    yield from (f"{side}: {note}" for side, trace in (("A", a), ("B", b)) for note in trace.notes)

@@ -1,0 +1,58 @@
+"""The files of a torch capture: one for each stretch that nothing cut into, and then one for the window."""
+
+from __future__ import annotations
+
+import functools
+import gzip
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning_prof.capture.tools.tool import Options
+from lightning_prof.store.folder import Folder
+from lightning_prof.store.results import TraceResult
+from lightning_prof.traces import windows
+
+TRACE = "window.pt.trace.json"
+STACKS = "window.stack"
+
+
+def is_kept(options: Options) -> bool:
+    """With a handler, the trace is the handler's to save."""
+    return "on_trace_ready" not in options and bool(options.get("export_to_chrome", True))
+
+
+def save(profile: Any, file: Path, options: Options) -> None:
+    profile.export_chrome_trace(str(file))
+    if "on_trace_ready" in options:  # torch saves a trace only once
+        profile.export_chrome_trace = functools.partial(_save_again, file.read_bytes())
+
+
+def _save_again(trace: bytes, path: str | os.PathLike[str], *_: Any, **__: Any) -> None:
+    Path(path).write_bytes(gzip.compress(trace) if os.fspath(path).endswith(".gz") else trace)
+
+
+def read(whole: Path | None, options: Options, table: str | None) -> TraceResult:
+    """It makes no call into torch, so any thread can do it."""
+    result = windows.result_of(None if whole is None else Folder.at(str(whole)), options)
+    result.table = table
+    if whole is not None and not is_kept(options):
+        whole.unlink()
+    return result
+
+
+def joined(pieces: list[Path]) -> Path:
+    target = pieces[0].with_name(TRACE)
+    if len(pieces) == 1:
+        return pieces[0].rename(target)
+    whole, *rest = (json.loads(piece.read_text(encoding="utf-8", errors="replace"), strict=False) for piece in pieces)
+    for number, trace in enumerate(rest, 1):
+        for event in trace["traceEvents"]:
+            if event.get("ph") in ("s", "f"):  # each piece numbers its flow arrows from 1
+                event["id"] += number << 32
+        whole["traceEvents"] += trace["traceEvents"]
+    target.write_text(json.dumps(whole), encoding="utf-8")
+    for piece in pieces:
+        piece.unlink()
+    return target

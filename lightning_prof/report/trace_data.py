@@ -1,0 +1,213 @@
+"""The figures and findings of traces: their JSON report, which the other reports start from too."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from lightning_prof.analysis import trace_verdict
+from lightning_prof.analysis.job import Finding
+from lightning_prof.analysis.rules import traces as rules
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.analysis.units import plural
+from lightning_prof.report.findings import FindingRow
+from lightning_prof.store.json_files import to_plain
+from lightning_prof.store.trace_figures import AcrossRanks, DeviceTime, TraceFigures, Transfer, Work
+
+# The bytes that pass each rank's link, for each byte of the message, with so many ranks.
+_SENT_OF_MESSAGE = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+
+
+class TraceFile(NamedTuple):
+    path: str | None
+    figures: TraceFigures
+
+
+class TraceReport(NamedTuple):
+    files: Sequence[TraceFile]
+    shown: TraceFile  # whose details are given: the one that the first finding is about
+    across: AcrossRanks | None
+    findings: list[FindingRow]
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "traces": list(map(row_of, self.files)),
+            "findings": list(map(to_plain, self.findings)),
+            "across_ranks": None if self.across is None else to_plain(self.across),
+            "notes": self.notes,
+        }
+
+
+def report_of(
+    files: Sequence[TraceFile], across: AcrossRanks | None, notes: Sequence[str], limits: Thresholds
+) -> TraceReport:
+    found = _findings(files, across, limits)
+    about = [
+        file
+        for each in found
+        for file in files
+        if file.path == each.capture or (each.capture is None and each.rank == file.figures.rank)
+    ]
+    shown = (about or files)[0]
+    notes = [*notes, *notes_of(shown.figures)]
+    notes += [
+        f"{each.path}: {note}"
+        for each in files
+        if each is not shown
+        for note in each.figures.notes
+        if note not in notes
+    ]
+    if across is not None and across.unmatched:
+        notes.append(f"Collectives that could not be matched between the ranks: {across.unmatched:,}.")
+    return TraceReport(files, shown, across, list(map(FindingRow.of, found)), notes)
+
+
+def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, limits: Thresholds) -> list[Finding]:
+    """Of several traces, each kind is given for the one in which it saves most."""
+    span_s = max(each.figures.span_s for each in files)
+    waiting = None if across is None else rules.waiting(across, span_s, limits)
+    best: dict[tuple[str, str], Finding] = {}
+    for file in files:
+        for finding in rules.findings(file.figures, limits):
+            if across is not None and across.collectives and finding.kind == "communication":
+                finding = dataclasses.replace(finding, advice=finding.advice.removesuffix(rules.MAY_BE_WAITING))
+            key = (finding.kind, finding.effect)
+            if key not in best or (finding.saving_s or 0) > (best[key].saving_s or 0):
+                best[key] = dataclasses.replace(
+                    finding, rank=file.figures.rank if len(files) > 1 else None, capture=file.path
+                )
+    found = list(best.values())
+    if waiting is not None:
+        found = [waiting, *(each for each in found if each.kind != "communication")]
+    return sorted(found, key=lambda each: -(each.saving_s or 0))
+
+
+def notes_of(figures: TraceFigures) -> list[str]:
+    if not figures.without_launch:
+        return figures.notes
+    note = (
+        f"{plural(figures.without_launch, 'device event')} had no launch in the file. Each counts in all times, and "
+        "belongs to no operator, module or phase."
+    )
+    return [*figures.notes, note]
+
+
+def modules_of(figures: TraceFigures) -> list[Work]:
+    return figures.by_module or figures.host_by_module
+
+
+def blocks_of(figures: TraceFigures) -> list[Work]:
+    """Each module with all inside it."""
+    modules = modules_of(figures)
+    paths = [(each, each.name.split(".")) for each in modules]
+    blocks = _summed([(".".join(path[:depth]), each) for each, path in paths for depth in range(1, len(path) + 1)])
+    types = {each.name: each.type for each in modules}
+    return [replace(each, type=types.get(each.name, "")) for each in blocks]
+
+
+def types_of(figures: TraceFigures) -> list[Work]:
+    return _summed([(each.type, each) for each in modules_of(figures)])
+
+
+def _summed(rows: list[tuple[str, Work]]) -> list[Work]:
+    sums: dict[str, Work] = {}
+    for name, row in rows:
+        before = sums.get(name) or Work(name, 0, 0)
+        sums[name] = Work(
+            name,
+            before.count + row.count,
+            before.total_s + row.total_s,
+            tensor_cores_s=before.tensor_cores_s + row.tensor_cores_s,
+            backward_s=before.backward_s + row.backward_s,
+        )
+    return sorted(sums.values(), key=lambda each: -each.total_s)
+
+
+def bandwidths(collective: Transfer) -> tuple[float | None, float | None]:
+    """Bytes a second: of the message, and on each rank's link, as nccl-tests count them."""
+    if collective.bytes is None or not collective.total_s:
+        return None, None
+    of_message = collective.bytes * collective.count / collective.total_s
+    if collective.ranks is None:
+        return of_message, None
+    factor = _SENT_OF_MESSAGE.get(collective.name)
+    return of_message, of_message * (1 if factor is None else factor * (collective.ranks - 1) / collective.ranks)
+
+
+def overlap_share(collective: Transfer) -> float | None:
+    if collective.exposed_s is None or not collective.total_s:
+        return None
+    return 1 - collective.exposed_s / collective.total_s
+
+
+def _times(time: DeviceTime | None) -> dict[str, float | None]:
+    return dict.fromkeys(DeviceTime.__struct_fields__) if time is None else asdict(time)
+
+
+def tables_of(figures: TraceFigures) -> dict[str, list[dict[str, Any]]]:
+    """docs/traces.md explains each. Programs read them, so no key is renamed or dropped."""
+    work = {
+        "by_kernel": figures.by_kernel,
+        "by_class": figures.by_class,
+        "by_phase": figures.by_phase or figures.host_by_phase,
+        "by_module": modules_of(figures),
+        "by_block": blocks_of(figures),
+        "by_type": types_of(figures),
+        "copies": figures.copies,
+    }
+    return {
+        "steps": [
+            {
+                "step": each.step,
+                "host_s": each.host_s,
+                "kernels": each.kernels,
+                "kernel_s": each.kernel_s,
+                **_times(each.device),
+            }
+            for each in figures.steps
+        ],
+        "idle": [
+            {
+                **{key: value for key, value in asdict(each).items() if key != "line"},
+                **{key: getattr(each.line, key, None) for key in ("file", "line", "function")},
+            }
+            for each in figures.idle
+        ],
+        **{name: list(map(to_plain, rows)) for name, rows in work.items()},
+        "operators": list(map(to_plain, figures.operators)),
+        "arithmetic": [{**to_plain(each), "flops_per_s": each.flops / each.device_s} for each in figures.arithmetic],
+        "collectives": [
+            {
+                **to_plain(each),
+                **dict(zip(("bytes_per_s", "link_bytes_per_s"), bandwidths(each), strict=True)),
+                "overlap_share": overlap_share(each),
+            }
+            for each in figures.collectives
+        ],
+    }
+
+
+def row_of(file: TraceFile) -> dict[str, Any]:
+    figures = file.figures
+    on_cores_s = sum(each.tensor_cores_s for each in figures.by_class)
+    has_device = figures.time is not None
+    return {
+        "path": file.path,
+        "rank": figures.rank,
+        "device": figures.device,
+        **_times(figures.time),
+        "kernels": figures.kernels,
+        "kernel_s": figures.kernel_s if has_device else None,
+        "bound": trace_verdict.bound(figures),
+        "verdict": trace_verdict.verdict(figures),
+        "host_s": figures.host_s,
+        "tensor_core_share": on_cores_s / figures.kernel_s if figures.kernel_s else None,
+        "replayed_s": figures.replayed_s if has_device else None,
+        "without_launch": figures.without_launch,
+        **tables_of(figures),
+        "notes": notes_of(figures),
+    }

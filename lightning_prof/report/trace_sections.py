@@ -1,0 +1,199 @@
+"""The tables of a trace's report, as the text and the page both show them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lightning_prof.analysis import trace_verdict
+from lightning_prof.analysis.lines import short_place
+from lightning_prof.analysis.trace_comparison import Change, TraceComparison
+from lightning_prof.analysis.units import duration, number, size
+from lightning_prof.report import trace_data
+from lightning_prof.report.trace_data import TraceFile
+from lightning_prof.store.trace_figures import AcrossRanks, Cause, DeviceTime, Idle, TraceFigures, Work
+
+_CAUSES: dict[Cause, str] = {
+    "loading": "loading",
+    "launching": "launching small kernels",
+    "host work": "other work on the host",
+    "sync": "a synchronisation",
+    "allocator": "the allocator",
+    "queued": "between kernels that were queued",
+    "unknown": "before kernels without a launch",
+}
+_TIMES = ["span", "compute", "comm.", "copies", "idle"]
+
+
+class Section(NamedTuple):
+    headings: list[str]  # the first is its title
+    rows: list[list[str]]
+
+
+def parts_of(time: DeviceTime) -> dict[str, float]:
+    return {
+        "compute": time.compute_s,
+        "exposed communication": time.exposed_communication_s,
+        "exposed copies": time.exposed_copy_s,
+        "idle": time.idle_s,
+    }
+
+
+def _share(part: float | None, whole: float | None) -> str:
+    return "-" if part is None or not whole else f"{part / whole:.0%}"
+
+
+def _times(time: DeviceTime | None) -> list[str]:
+    if time is None:
+        return ["-"] * len(_TIMES)
+    return [duration(time.span_s), *(_share(seconds, time.span_s) for seconds in parts_of(time).values())]
+
+
+def of_files(files: Sequence[TraceFile], across: AcrossRanks | None) -> Iterator[Section]:
+    rows = [
+        [_label(each, files), *_times(each.figures.time), trace_verdict.bound(each.figures) or "-"] for each in files
+    ]
+    yield Section(["Traces", *_TIMES, "bound"], rows)
+    if across is not None and across.collectives:
+        rows = [
+            [
+                f"rank {each.rank}",
+                duration(each.waiting_s),
+                duration(each.transfer_s),
+                number(each.last),
+                duration(each.caused_s),
+            ]
+            for each in across.ranks
+        ]
+        yield Section(
+            [f"Ranks in {across.collectives:,} collectives", "waiting", "transfer", "came last", "others waited"], rows
+        )
+
+
+def _label(file: TraceFile, files: Sequence[TraceFile]) -> str:
+    ranks = [each.figures.rank for each in files]
+    is_one_for_each = None not in ranks and len(set(ranks)) == len(ranks)
+    return f"rank {file.figures.rank}" if is_one_for_each else str(file.path).rpartition("/")[2]
+
+
+def of_device(figures: TraceFigures) -> Iterator[Section]:
+    """Those that a capture's own tables lack."""
+    if figures.time is not None:
+        rows = [
+            [_idle_label(each), number(each.gaps), duration(each.idle_s), _share(each.idle_s, figures.time.span_s)]
+            for each in figures.idle
+            if each.idle_s >= figures.time.span_s / 200
+        ]
+        yield Section(["Why it was idle", "gaps", "time", "share"], rows)
+    if figures.time is None:
+        yield Section(["Steps", "host"], [[str(each.step), duration(each.host_s)] for each in figures.steps])
+    else:
+        rows = [
+            [str(each.step), duration(each.host_s), number(each.kernels), *_times(each.device)]
+            for each in figures.steps
+        ]
+        yield Section(["Steps", "host", "kernels", *_TIMES], rows)
+    for title, work in (("Kernels by class", figures.by_class), ("Kernels", figures.by_kernel)):
+        rows = [[*_work(each, figures.kernel_s), _share(each.tensor_cores_s or None, each.total_s)] for each in work]
+        yield Section([title, "count", "time", "share", "Tensor Cores"], rows)
+    rows = [
+        [
+            f"{each.operator} ({each.dtype})",
+            duration(each.device_s),
+            number(each.flops / each.device_s / 1e12),
+            _share(each.flops / each.device_s, each.peak_flops_per_s),
+        ]
+        for each in figures.arithmetic
+    ]
+    yield Section(["Arithmetic", "time", "TFLOP/s", "of the peak"], rows)
+
+
+def of_trace(figures: TraceFigures) -> Iterator[Section]:
+    yield from of_device(figures)
+    has_device = figures.time is not None
+    whose = "Kernels" if has_device else "Host time"
+    whole_s = figures.kernel_s if has_device else sum(each.total_s for each in figures.host_by_phase)
+    phases = figures.by_phase or figures.host_by_phase
+    yield Section([f"{whose} by phase", "count", "time", "share"], [_work(each, whole_s) for each in phases])
+    yield _operators(figures)
+    groupings = {
+        "type of module": trace_data.types_of(figures),
+        "block": _branching(trace_data.blocks_of(figures)),
+        "module": trace_data.modules_of(figures),
+    }
+    for title, work in groupings.items():
+        rows = [[*_work(each, whole_s), duration(each.backward_s or None)] for each in work]
+        yield Section([f"{whose} by {title}", "count", "time", "share", "in backward"], rows)
+    rows = [
+        [
+            each.name,
+            number(each.count),
+            "-" if each.bytes is None else size(each.bytes),
+            duration(each.total_s),
+            *("-" if rate is None else f"{size(rate)}/s" for rate in trace_data.bandwidths(each)),
+            _share(trace_data.overlap_share(each), 1),
+        ]
+        for each in figures.collectives
+    ]
+    yield Section(["Collectives", "count", "size", "time", "bandwidth", "on a link", "hidden"], rows)
+
+
+def _branching(blocks: list[Work]) -> list[Work]:
+    """Those with modules inside them."""
+    parents = {each.name.rpartition(".")[0] for each in blocks}
+    return [each for each in blocks if each.name in parents]
+
+
+def _idle_label(idle: Idle) -> str:
+    label = _CAUSES[idle.cause] + (f": {idle.what}" if idle.what else "")
+    return label if idle.line is None else f"{label}, {short_place(idle.line.file, idle.line.line)}"
+
+
+def _work(work: Work, whole_s: float) -> list[str]:
+    return [work.name, number(work.count), duration(work.total_s), _share(work.total_s, whole_s)]
+
+
+def _operators(figures: TraceFigures) -> Section:
+    if figures.time is None:
+        rows = [
+            [each.name, number(each.count), duration(each.self_host_s), duration(each.host_s)]
+            for each in figures.operators
+        ]
+        return Section(["Operators", "calls", "own time", "with inner"], rows)
+    rows = [
+        [
+            each.name,
+            number(each.count),
+            duration(each.self_device_s),
+            _share(each.self_device_s, figures.kernel_s),
+            duration(each.self_host_s),
+        ]
+        for each in figures.operators
+        if each.self_device_s
+    ]
+    return Section(["Operators", "calls", "on the device", "share", "on the host"], rows)
+
+
+def headline(comparison: TraceComparison) -> str:
+    figures = f"A {comparison.unit} takes {duration(comparison.b_s)} in B and {duration(comparison.a_s)} in A"
+    interval = "" if comparison.low is None else f"; 95%: {comparison.low:+.1%} to {comparison.high:+.1%}"
+    opening = "No clear difference" if comparison.verdict == "no clear difference" else f"B is {comparison.verdict}"
+    text = f"{opening}. {figures} ({comparison.change:+.1%}{interval})."
+    if all(comparison.bounds):
+        text += f" A is bound by {comparison.bounds[0]}, and B by {comparison.bounds[1]}."
+    return text + (" That is past the limit." if comparison.regression else "")
+
+
+def of_comparison(comparison: TraceComparison) -> Iterator[Section]:
+    tables = {
+        "Parts": comparison.parts,
+        "Kernels by class": comparison.classes,
+        "Kernels": comparison.kernels,
+        "Operators": comparison.operators,
+    }
+    return (Section([title, "A", "B", "change"], list(map(_change, rows))) for title, rows in tables.items() if rows)
+
+
+def _change(row: Change) -> list[str]:
+    sign = "-" if row.b_s < row.a_s else "+"
+    return [row.name, duration(row.a_s), duration(row.b_s), f"{sign}{duration(abs(row.b_s - row.a_s))}"]

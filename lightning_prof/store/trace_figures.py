@@ -1,0 +1,127 @@
+"""What is measured in a torch trace. A capture's result holds it, so the rules for changing `state` hold here too."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from lightning_prof.store.state import Call
+
+# Why the device had nothing to do. "queued": its next kernel had been launched. "unknown": no launch is in the file.
+Cause = Literal["loading", "launching", "host work", "sync", "allocator", "queued", "unknown"]
+PRODUCTS = ("matmul", "convolution", "attention")  # the classes of kernels that Tensor Cores are for
+
+
+class DeviceTime(Struct, frozen=True):
+    """The first is the sum of the next four."""
+
+    span_s: float
+    compute_s: float
+    exposed_communication_s: float
+    exposed_copy_s: float
+    idle_s: float
+    communication_s: float
+
+
+class TraceStep(Struct, frozen=True):
+    step: int
+    host_s: float
+    kernels: int = 0  # that it launched, on any thread
+    kernel_s: float = 0
+    device: DeviceTime | None = None  # from the end of the work before it to the end of its own
+
+
+class Idle(Struct, frozen=True):
+    cause: Cause
+    idle_s: float
+    gaps: int
+    what: str = ""  # the operator, the call or the phase that the host was in
+    line: Call | None = None
+
+
+class Work(Struct, frozen=True):
+    """Kernels that have something in common, such as their name or their module."""
+
+    name: str
+    count: int
+    total_s: float
+    type: str = ""  # a kernel's class, or a module's
+    tensor_cores_s: float = 0
+    backward_s: float = 0
+
+
+class TracedOperator(Struct, frozen=True):
+    name: str
+    count: int
+    self_host_s: float
+    host_s: float
+    self_device_s: float
+    device_s: float
+
+
+class Arithmetic(Struct, frozen=True):
+    """Of the operators whose FLOPs follow from their shapes."""
+
+    operator: str
+    dtype: str
+    flops: float
+    device_s: float
+    peak_flops_per_s: float | None
+
+
+class Transfer(Struct, frozen=True):
+    """Collectives of one kind and size."""
+
+    name: str
+    count: int
+    total_s: float
+    exposed_s: float | None = None  # without a device, not known
+    bytes: int | None = None  # of one
+    ranks: int | None = None
+
+
+class RankWait(Struct, frozen=True):
+    rank: int
+    waiting_s: float
+    transfer_s: float
+    last: int  # collectives to which it came last
+    caused_s: float  # for which an average other rank waited at those
+
+
+class AcrossRanks(Struct, frozen=True):
+    collectives: int  # that could be matched
+    unmatched: int  # over all ranks
+    ranks: list[RankWait]
+
+
+class TraceFigures(Struct, frozen=True, kw_only=True):
+    rank: int | None = None
+    world_size: int | None = None
+    device: str | None = None
+    has_tensor_cores: bool | None = None
+    has_stacks: bool = False
+    host_s: float = 0  # from the first event on the host to the last
+    time: DeviceTime | None = None  # None without device events
+    kernels: int = 0
+    kernel_s: float = 0
+    median_kernel_s: float | None = None
+    replayed_s: float = 0  # of `kernel_s`, from graphs
+    without_launch: int = 0  # kernels and copies
+    steps: list[TraceStep] = field(default_factory=list)
+    idle: list[Idle] = field(default_factory=list)
+    by_kernel: list[Work] = field(default_factory=list)
+    by_class: list[Work] = field(default_factory=list)
+    by_phase: list[Work] = field(default_factory=list)
+    by_module: list[Work] = field(default_factory=list)  # each without the modules inside it
+    copies: list[Work] = field(default_factory=list)
+    host_by_phase: list[Work] = field(default_factory=list)
+    host_by_module: list[Work] = field(default_factory=list)
+    operators: list[TracedOperator] = field(default_factory=list)
+    arithmetic: list[Arithmetic] = field(default_factory=list)
+    collectives: list[Transfer] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def span_s(self) -> float:
+        return self.host_s if self.time is None else self.time.span_s

@@ -1,0 +1,133 @@
+"""The FLOPs of an operator from its shapes, and the most that a device can do. A multiply-add counts as two."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Shapes = list[list[int]]
+_ATTENTION_BACKWARD = 2.5  # times forward: four products, and the scores once more
+
+
+def _product(shapes: Shapes, values: list[Any]) -> float:
+    return 2 * math.prod(shapes[0]) * shapes[1][-1]
+
+
+def _product_and_sum(shapes: Shapes, values: list[Any]) -> float:
+    return _product(shapes[1:], values)
+
+
+def _convolution(shapes: Shapes, values: list[Any]) -> float:
+    """It needs the stride, which a trace has from torch 2.1 on."""
+    rows, weight = shapes[:2]
+    if values[6] == "True":  # transposed
+        return 2 * rows[0] * math.prod(rows[2:]) * math.prod(weight)
+    stride, padding, dilation = ((json.loads(each) * len(rows))[: len(rows) - 2] for each in values[3:6])
+    sides = zip(rows[2:], weight[2:], stride, padding, dilation, strict=True)
+    positions = math.prod((side + 2 * pad - gap * (size - 1) - 1) // step + 1 for side, size, step, pad, gap in sides)
+    return float(2 * rows[0] * positions * math.prod(weight))
+
+
+def _convolution_backward(shapes: Shapes, values: list[Any]) -> float:
+    gradient, rows, weight = shapes[:3]
+    positions = (rows if values[7] == "True" else gradient)[2:]
+    wanted = re.findall("True|False", values[10])[:2].count("True")  # of the input's and the weight's gradient
+    return wanted * 2 * rows[0] * math.prod(positions) * math.prod(weight)
+
+
+def _attention(shapes: Shapes, values: list[Any], causal_at: int) -> float:
+    queries, keys, contents = shapes[:3]
+    is_causal = values[causal_at : causal_at + 1] == ["True"]
+    return 2 * math.prod(queries[:-1]) * keys[-2] * (queries[-1] + contents[-1]) / (2 if is_causal else 1)
+
+
+def _attention_forward(causal_at: int) -> Callable[[Shapes, list[Any]], float]:
+    return lambda shapes, values: _attention(shapes, values, causal_at)
+
+
+def _attention_backward(causal_at: int) -> Callable[[Shapes, list[Any]], float]:
+    return lambda shapes, values: _ATTENTION_BACKWARD * _attention(shapes[1:], values, causal_at)
+
+
+# None of these calls another of them.
+COUNTED: dict[str, Callable[[Shapes, list[Any]], float]] = {
+    **dict.fromkeys(("aten::mm", "aten::bmm", "aten::_scaled_mm"), _product),
+    **dict.fromkeys(("aten::addmm", "aten::baddbmm", "aten::_addmm_activation"), _product_and_sum),
+    "aten::convolution": _convolution,
+    "aten::convolution_backward": _convolution_backward,
+    "aten::_scaled_dot_product_flash_attention": _attention_forward(4),
+    "aten::_scaled_dot_product_flash_attention_for_cpu": _attention_forward(4),
+    "aten::_scaled_dot_product_efficient_attention": _attention_forward(6),
+    "aten::_scaled_dot_product_cudnn_attention": _attention_forward(6),
+    "aten::_scaled_dot_product_flash_attention_backward": _attention_backward(11),
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward(7),
+    "aten::_scaled_dot_product_efficient_attention_backward": _attention_backward(11),
+    "aten::_scaled_dot_product_cudnn_attention_backward": _attention_backward(14),
+}
+
+
+def flops(name: str, shapes: list[Any], values: list[Any]) -> float:
+    """0 if it cannot be told."""
+    with contextlib.suppress(LookupError, TypeError, ValueError, ArithmeticError):
+        return max(0.0, float(COUNTED[name](shapes, values)))
+    return 0.0
+
+
+class Peak(NamedTuple):
+    """TFLOP/s without sparsity, from the makers' data sheets."""
+
+    float32: float
+    tf32: float | None
+    half: float
+
+    def of(self, dtype: str, on_tensor_cores: bool) -> float | None:
+        if dtype in ("c10::Half", "c10::BFloat16"):
+            return self.half * 1e12
+        if dtype == "float":
+            return (self.tf32 or self.float32 if on_tensor_cores else self.float32) * 1e12
+        return None
+
+
+_PEAKS = {
+    r"V100.*PCIE": Peak(14, None, 112),
+    r"V100": Peak(15.7, None, 125),
+    r"\bT4\b": Peak(8.1, None, 65),
+    r"A[18]00\b": Peak(19.5, 156, 312),
+    r"\bA10\b": Peak(31.2, 62.5, 125),
+    r"\bA40\b": Peak(37.4, 74.8, 149.7),
+    r"\bL4\b": Peak(30.3, 60, 121),
+    r"L40S": Peak(91.6, 183, 362),
+    r"H100 PCIe": Peak(51, 378, 756),
+    r"H[12]00 NVL": Peak(60, 417, 835),
+    r"H[12]00\b": Peak(67, 495, 989),
+    r"MI210": Peak(45.3, None, 181),
+    r"MI300X": Peak(163.4, 653.7, 1307.4),
+}
+
+
+def peak_of(device: str) -> Peak | None:
+    return next((peak for pattern, peak in _PEAKS.items() if re.search(pattern, device, re.IGNORECASE)), None)
+
+
+_ITEM_BYTES = {
+    **dict.fromkeys(("double", "long", "long int", "complexfloat"), 8),
+    **dict.fromkeys(("float", "int"), 4),
+    **dict.fromkeys(("half", "bfloat16", "short", "short int"), 2),
+}
+
+
+def item_bytes(dtype: str) -> int:
+    return _ITEM_BYTES.get(dtype.strip('"').removeprefix("c10::").lower(), 1)
+
+
+def elements(shapes: Any) -> int:
+    """Of all the tensors in an operator's shapes, or in a list among them."""
+    if not isinstance(shapes, list) or not shapes:
+        return 0
+    if all(type(side) is int for side in shapes):
+        return min(math.prod(shapes), 1 << 50)
+    return sum(map(elements, shapes))

@@ -1,0 +1,234 @@
+"""A trace file's events, a batch at a time, so that the file is never in memory as a whole.
+
+The text is cut between two events, and each piece is decoded straight into the few fields that we use. torch writes
+JSON by hand, and not always validly. So a piece that is refused is halved until a lenient reader can take it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from lightning_prof.store.format import RunError
+
+PIECE_BYTES = 1 << 20
+MOST_BYTES = 16 << 30  # unpacked
+LONGEST_EVENT_BYTES = 64 << 20  # and the longest header
+_LENIENT_BYTES = 4096
+_GZIP = b"\x1f\x8b"
+_OPENS = re.compile(rb'"traceEvents"\s*:\s*\[|\A(?:\xef\xbb\xbf)?\s*\[')
+# Inside a string the quote would be escaped, so this is found only between objects.
+_BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|bp)"\s*:)')
+_BETWEEN_IN_TEXT = re.compile(_BETWEEN.pattern.decode())
+_SEPARATORS = re.compile(r"[\s,]*")
+_BARE_WORD = re.compile(r'(?<=":)\s*(?:-?inf|-?nan|N/A)(?=\s*[,}])')
+_STRAY_BACKSLASH = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
+_NOTHING = Raw(b"null")
+
+
+class NoTrace(RunError):
+    """A file holds something else."""
+
+
+class Arguments(Struct, frozen=True, gc=False):
+    """Lists stay undecoded, since few events' are needed."""
+
+    external: int = field(name="External id", default=0)
+    correlation: int = 0
+    sequence: int = field(name="Sequence number", default=-1)
+    forward_thread: int = field(name="Fwd thread id", default=0)
+    shapes: Raw = field(name="Input Dims", default=_NOTHING)
+    types: Raw = field(name="Input type", default=_NOTHING)
+    values: Raw = field(name="Concrete Inputs", default=_NOTHING)
+    stack: Raw = field(name="Call stack", default=_NOTHING)
+    external_of_2021: int = field(name="external id", default=0)
+    allocated_bytes: int = field(name="Bytes", default=0)
+    device_type: int = field(name="Device Type", default=0)
+    collective: str = field(name="Collective name", default="")
+    elements_in: int = field(name="In msg nelems", default=0)
+    elements_out: int = field(name="Out msg nelems", default=0)
+    dtype: Raw = _NOTHING
+    group_size: int = field(name="Group size", default=0)
+    group: Raw = field(name="Process Group Name", default=_NOTHING)
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: float = 0
+    dur: float = 0
+    args: Arguments = Arguments()
+
+
+class DeviceProperties(Struct, frozen=True):
+    id: int = 0
+    name: str = ""
+    major: int = field(name="computeMajor", default=0)
+    minor: int = field(name="computeMinor", default=0)
+
+
+class _Distributed(Struct, frozen=True):
+    rank: int | None = None
+    world_size: int | None = None
+
+
+class Header(Struct, frozen=True):
+    """All that we take from it. The rest can hold the recording machine's environment, and is never shown."""
+
+    devices: list[DeviceProperties] = field(name="deviceProperties", default_factory=list)
+    distributed: _Distributed = field(name="distributedInfo", default_factory=_Distributed)
+
+
+_of_piece = msgspec.json.Decoder(list[Event], strict=False).decode
+_of_event = msgspec.json.Decoder(Event, strict=False).decode
+_leniently = json.JSONDecoder(strict=False).raw_decode
+
+
+class Decoder:
+    """`header` and `notes` are whole once all batches have been taken."""
+
+    def __init__(self, file: IO[bytes], path: str, on_piece: Callable[[], object]) -> None:
+        self.header = Header()
+        self.notes: list[str] = []
+        self._path = path
+        self._on_piece = on_piece
+        is_packed = file.read(len(_GZIP)) == _GZIP
+        file.seek(0)
+        self._read: Callable[[int], bytes] = gzip.GzipFile(fileobj=file).read1 if is_packed else file.read
+        self._read_bytes = 0
+        self._is_damaged = False
+        self._skipped = 0
+        self._after_events: bytearray | None = None  # once their list has ended
+
+    def batches(self) -> Iterator[list[Event]]:
+        before_events, text = self._find_events()
+        while self._after_events is None and (more := self._more()):
+            text += more
+            if (cut := _last_cut(text)) is not None:
+                yield from self._decode(text[: cut.start() + 1])
+                text = text[cut.end() :]
+                if self._after_events is not None:
+                    self._after_events += b"," + text
+            elif len(text) > LONGEST_EVENT_BYTES:
+                raise RunError(f"{self._path} has {LONGEST_EVENT_BYTES >> 20} MB without the end of an event.")
+        if self._after_events is None:
+            yield from self._decode(text)
+        self._finish(before_events)
+
+    def _more(self) -> bytes:
+        pieces: list[bytes] = []
+        wanted = PIECE_BYTES
+        try:
+            while wanted > 0 and not self._is_damaged and (piece := self._read(wanted)):
+                pieces.append(piece)
+                wanted -= len(piece)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self._is_damaged = True
+        self._read_bytes += PIECE_BYTES - wanted
+        if self._read_bytes > MOST_BYTES:
+            raise RunError(f"{self._path} unpacks to over {MOST_BYTES >> 30} GB, which is the limit.")
+        self._on_piece()
+        return b"".join(pieces)
+
+    def _find_events(self) -> tuple[bytes, bytes]:
+        text = b""
+        while len(text) < LONGEST_EVENT_BYTES and (more := self._more()):
+            searched = max(0, len(text) - 100)
+            text += more
+            if match := _OPENS.search(text, searched):
+                return text[: match.start()], text[match.end() :]
+        if b"\x00" in text[:4]:
+            raise NoTrace(f"{self._path} is no trace: it is binary, or UTF-16 where a trace is UTF-8.")
+        if self._is_damaged:
+            raise RunError(f"{self._path} is damaged or cut off before its first event.")
+        raise NoTrace(
+            f"{self._path} is no trace of torch.profiler: it {'has no list traceEvents' if text else 'is empty'}."
+        )
+
+    def _decode(self, text: bytes) -> Iterator[list[Event]]:
+        if self._after_events is not None:
+            self._after_events += b"," + text
+            return
+        with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
+            yield _of_piece(b"[%s]" % text)
+            return
+        cut = _BETWEEN.search(text, len(text) // 2) or _BETWEEN.search(text)
+        if cut is None or len(text) <= _LENIENT_BYTES:
+            yield list(self._decode_leniently(text))
+        else:
+            yield from self._decode(text[: cut.start() + 1])
+            yield from self._decode(text[cut.end() :])
+
+    def _decode_leniently(self, data: bytes) -> Iterator[Event]:
+        text = _mended(data)
+        at = 0
+        while (at := _SEPARATORS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            if text[at] == "]":
+                self._after_events = bytearray(text[at + 1 :].encode())
+                return
+            try:
+                plain, at = _leniently(text, at)
+            except (ValueError, RecursionError):
+                self._skipped += 1
+                following = _BETWEEN_IN_TEXT.search(text, at)
+                at = len(text) if following is None else following.end()
+                continue
+            yield from self._as_event(plain)
+
+    def _as_event(self, plain: Any) -> Iterator[Event]:
+        """With its arguments if they are what we expect, and else without."""
+        for attempt in (plain, {**plain, "args": {}}) if isinstance(plain, dict) else ():
+            with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
+                yield _of_event(msgspec.json.encode(attempt))
+                return
+        self._skipped += 1
+
+    def _finish(self, before_events: bytes) -> None:
+        after_events = self._after_events
+        if after_events is None:
+            self._skipped = max(0, self._skipped - 1)  # the one that was cut
+            self.notes.append("The file is cut off. The figures are of the events that it still holds.")
+        else:
+            while len(after_events) < LONGEST_EVENT_BYTES and (more := self._more()):
+                after_events += more
+            if self._is_damaged:
+                self.notes.append("The file's checksum is wrong or missing, so some figures may be too.")
+        if self._skipped:
+            self.notes.append(f"Events that could not be read are left out: {self._skipped:,}.")
+        self.header = _header(_mended(before_events + bytes(after_events or b"")))
+
+
+def _last_cut(text: bytes) -> re.Match[bytes] | None:
+    """One near the end."""
+    back = 1024
+    while (cut := _BETWEEN.search(text, max(0, len(text) - back))) is None and back < min(len(text), 4 * PIECE_BYTES):
+        back *= 8
+    return cut
+
+
+def _mended(data: bytes) -> str:
+    """torch writes `inf` for a bandwidth, and a name's backslashes and bytes as they are."""
+    text = _BARE_WORD.sub("null", data.decode(errors="replace"))
+    return _STRAY_BACKSLASH.sub(lambda match: match[0] if match[1] else "/", text)
+
+
+def _header(text: str) -> Header:
+    """Each part by itself, since what users add to a header is often no valid JSON."""
+    header = Header()
+    for part in msgspec.structs.fields(Header):
+        if match := re.search(rf'"{part.encode_name}"\s*:\s*', text):
+            with contextlib.suppress(ValueError, RecursionError, msgspec.ValidationError):
+                value = msgspec.convert(_leniently(text, match.end())[0], part.type, strict=False)
+                header = msgspec.structs.replace(header, **{part.name: value})
+    return header

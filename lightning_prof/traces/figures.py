@@ -1,0 +1,213 @@
+"""From a trace file to all its figures."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from lightning_prof.actions import PHASES
+from lightning_prof.store.folder import Folder
+from lightning_prof.store.format import RunError
+from lightning_prof.store.table import Array
+from lightning_prof.store.trace_figures import TraceFigures, TraceStep, Work
+from lightning_prof.traces import arithmetic, collectives, events, idle, kernels
+from lightning_prof.traces.collectives import Occurrence
+from lightning_prof.traces.decoding import Decoder, DeviceProperties
+from lightning_prof.traces.device import Device
+from lightning_prof.traces.events import Events
+from lightning_prof.traces.host import Host
+from lightning_prof.traces.modules import Modules, modules_of
+from lightning_prof.traces.names import Kind
+from lightning_prof.traces.operators import Operators
+
+MOST_ROWS = 2000  # of each table
+NO_LAUNCH = "(no launch in the file)"
+_BACKWARD = PHASES.index("backward")
+
+
+class Measured(NamedTuple):
+    path: str
+    figures: TraceFigures
+    collectives: list[Occurrence]  # one by one, to be held against other ranks'
+
+
+def read_events(file: Folder, on_progress: Callable[[int], object] | None = None, in_full: bool = False) -> Events:
+    """`on_progress` is told how many bytes of the file have been read."""
+    try:
+        with file.fs.open(file.path, "rb") as opened:
+            decoder = Decoder(opened, str(file), lambda: on_progress and on_progress(opened.tell()))
+            return events.read(decoder, str(file), in_full)
+    except OSError as error:
+        raise RunError(f"Cannot read {file}: {error}") from error
+
+
+def measure(path: str, operators: Operators, modules: Modules) -> Measured:
+    device = operators.device
+    host = device.host
+    found = host.events
+    occurrences = collectives.on_device(device) or collectives.on_host(host)
+    table = operators.summed(*operators.by_name())[1:]
+    table.sort(key=lambda each: (-each.self_device_s, -each.self_host_s))
+    rank_in_name = re.search(r"rank\W?(\d{1,6})", path.rpartition("/")[2])
+    rank = found.header.distributed.rank
+    is_in_backward = host.phase == _BACKWARD
+    host_work = _Amounts(operators.self_ns, None, is_in_backward)
+    figures = TraceFigures(
+        rank=int(rank_in_name[1]) if rank is None and rank_in_name else rank,
+        world_size=found.header.distributed.world_size,
+        has_stacks=host.frames.none > 0,
+        host_s=_host_s(host),
+        steps=list(_steps(device))[:MOST_ROWS],
+        operators=table[:MOST_ROWS],
+        collectives=collectives.summed(occurrences)[:MOST_ROWS],
+        notes=[
+            *found.notes,
+            *(["It marks no steps, so each ends with the optimiser's."] if _has_guessed(host) else []),
+        ],
+    )
+    if len(device.rows):
+        return Measured(path, _with_device(figures, operators, modules), occurrences)
+    by_phase = host_work.summed(host.phase, PHASES)
+    by_module = host_work.summed(modules.of_node, *zip(*modules.names, strict=True))
+    return Measured(path, replace(figures, host_by_phase=by_phase, host_by_module=by_module), occurrences)
+
+
+def measure_file(file: Folder, on_progress: Callable[[int], object] | None = None) -> Measured:
+    host = Host(read_events(file, on_progress))
+    modules = modules_of(host)
+    return measure(str(file), Operators(Device(host)), modules)
+
+
+def _has_guessed(host: Host) -> bool:
+    return host.steps.are_guessed and bool(host.steps.numbers)
+
+
+def _host_s(host: Host) -> float:
+    tree = host.tree
+    return int(tree.end_ns[:-1].max() - tree.start_ns[:-1].min()) / 1e9 if tree.none else 0.0
+
+
+class _Amounts(NamedTuple):
+    time_ns: Array
+    on_tensor_cores: Array | None
+    in_backward: Array
+
+    def summed(self, groups: Array, titles: Sequence[str], types: Sequence[str] = ()) -> list[Work]:
+        """A row for each title that has any time, the largest first. The empty title is left out."""
+        count = len(titles)
+        total_s = np.bincount(groups, self.time_ns, count) / 1e9
+        counts = np.bincount(groups, minlength=count)
+        cores_s, backward_s = (self._where(each, groups, count) for each in (self.on_tensor_cores, self.in_backward))
+        return [
+            Work(
+                titles[at], int(counts[at]), float(total_s[at]), types[at] if types else "", cores_s[at], backward_s[at]
+            )
+            for at in np.argsort(-total_s, kind="stable")[: MOST_ROWS + 1].tolist()
+            if titles[at] and total_s[at]
+        ][:MOST_ROWS]
+
+    def _where(self, chosen: Array | None, groups: Array, count: int) -> list[float]:
+        sums_ns = np.zeros(count) if chosen is None else np.bincount(groups[chosen], self.time_ns[chosen], count)
+        found: list[float] = (sums_ns / 1e9).tolist()
+        return found
+
+
+def _with_device(figures: TraceFigures, operators: Operators, modules: Modules) -> TraceFigures:
+    device = operators.device
+    host = device.host
+    found = host.events
+    is_kernel = device.kind != Kind.COPY
+    properties, notes = _properties(device)
+    on_cores = found.by_label(kernels.uses_tensor_cores, kinds=(Kind.KERNEL,))[device.label]
+    phases = np.where(device.has_launch, host.phase[device.origin], len(PHASES))
+    phases[device.kind == Kind.COLLECTIVE] = PHASES.index("communication")
+    in_backward = phases == _BACKWARD
+    work = _Amounts(device.duration_ns[is_kernel], on_cores[is_kernel], in_backward[is_kernel])
+    titles, by_name = _numbered(found, _kernel_and_class, Kind.KERNEL, Kind.COLLECTIVE)
+    copies, by_copy = _numbered(found, lambda kind, name: (name,), Kind.COPY)
+    labels = device.label[is_kernel]
+    of_modules = np.where(device.kind == Kind.COLLECTIVE, 0, modules.of_node[device.origin])
+    peak = arithmetic.peak_of(properties.name)
+    (time,) = device.times(device.busy.start_ns[:1], device.busy.end_ns[-1:])
+    return replace(
+        figures,
+        device=properties.name or None,
+        has_tensor_cores=peak is not None or properties.major >= 7 or (None if not properties.major else False),
+        time=time,
+        kernels=int(is_kernel.sum()),
+        kernel_s=int(work.time_ns.sum()) / 1e9,
+        median_kernel_s=float(np.median(work.time_ns)) / 1e9 if len(labels) else None,
+        replayed_s=int(device.duration_ns[device.is_replayed & is_kernel].sum()) / 1e9,
+        without_launch=int((~device.has_launch).sum()),
+        idle=idle.causes(device),
+        by_kernel=work.summed(by_name[labels], *zip(*titles, strict=True)),
+        by_class=work.summed(_classes(device)[is_kernel], kernels.CLASSES),
+        by_phase=work.summed(phases[is_kernel], [*PHASES, NO_LAUNCH]),
+        by_module=work.summed(of_modules[is_kernel], *zip(*modules.names, strict=True)),
+        copies=_Amounts(device.duration_ns, None, in_backward).summed(
+            by_copy[device.label], [name for name, *_ in copies]
+        ),
+        arithmetic=operators.arithmetic(on_cores, peak),
+        notes=[*figures.notes, *notes],
+    )
+
+
+def _classes(device: Device) -> Array:
+    """Indices into `kernels.CLASSES`. Libraries compute many convolutions with their kernels for matrices."""
+    host = device.host
+    number = kernels.CLASSES.index
+    found = host.events.by_label(lambda name: number(kernels.class_of(name)), np.int32, (Kind.KERNEL,))[device.label]
+    is_of_convolution = host.named(lambda name: "convolution" in name)[device.operator]
+    found[is_of_convolution & (found == number("matmul"))] = number("convolution")
+    found[device.kind == Kind.COLLECTIVE] = number("collective")
+    return found
+
+
+def _kernel_and_class(kind: Kind, name: str) -> tuple[str, ...]:
+    return kernels.short_name(name), "collective" if kind is Kind.COLLECTIVE else kernels.class_of(name)
+
+
+def _numbered(
+    found: Events, title_of: Callable[[Kind, str], tuple[str, ...]], *kinds: Kind
+) -> tuple[list[tuple[str, ...]], Array]:
+    """The distinct titles, and each label's. The first is empty, for labels of other kinds."""
+    numbers: dict[tuple[str, ...], int] = {("", ""): 0}
+    of_label = [numbers.setdefault(title_of(*each), len(numbers)) if each.kind in kinds else 0 for each in found.labels]
+    return list(numbers), np.array(of_label, np.int32)
+
+
+def _properties(device: Device) -> tuple[DeviceProperties, list[str]]:
+    """A kernel's process is its device's number. ROCm counts the CPUs first."""
+    found = device.host.events
+    used = {found.threads[thread][0] for thread in np.flatnonzero(np.bincount(found.thread[device.rows])).tolist()}
+    known = [each for each in found.header.devices if each.id in used] or found.header.devices
+    notes = [f"It has {len(used)} devices, which count as one: it is idle only when all are."] if len(used) > 1 else []
+    return next(iter(known), DeviceProperties()), notes
+
+
+def _steps(device: Device) -> Iterator[TraceStep]:
+    """The device may run far behind the host. So its time for a step ends with the last work that the step launched."""
+    steps = device.host.steps
+    count = len(steps.numbers)
+    host_s = ((steps.end_ns - steps.start_ns) / 1e9).tolist()
+    of_step = device.steps()
+    inside = np.flatnonzero(of_step >= 0)
+    if not len(inside):
+        yield from map(TraceStep, steps.numbers, host_s)
+        return
+    first_ns = device.start_ns[inside].min()
+    earlier_ns = device.end_ns[device.start_ns < first_ns]
+    begin_ns = max(
+        min(steps.start_ns[0], first_ns), device.start_ns.min(), earlier_ns.max(initial=device.start_ns.min())
+    )
+    end_ns = np.full(count, begin_ns)
+    np.maximum.at(end_ns, of_step[inside], device.end_ns[inside])
+    edges_ns = np.maximum.accumulate(np.concatenate([[begin_ns], end_ns]))
+    its_kernels = inside[device.kind[inside] != Kind.COPY]
+    counts = np.bincount(of_step[its_kernels], minlength=count).tolist()
+    kernel_s = (np.bincount(of_step[its_kernels], device.duration_ns[its_kernels], count) / 1e9).tolist()
+    yield from map(TraceStep, steps.numbers, host_s, counts, kernel_s, device.times(edges_ns[:-1], edges_ns[1:]))

@@ -1,0 +1,131 @@
+"""The host's side of a trace: its operators as a tree, each with its phase, its module and its step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_prof.actions import PHASES
+from lightning_prof.store.state import Call
+from lightning_prof.store.table import Array
+from lightning_prof.traces import names
+from lightning_prof.traces.events import Events
+from lightning_prof.traces.names import Kind
+from lightning_prof.traces.nesting import Tree
+
+_OPERATORS = (Kind.OPERATOR,)
+
+
+class Steps(NamedTuple):
+    numbers: list[int]
+    start_ns: Array
+    end_ns: Array
+    are_guessed: bool = False  # from the optimiser's, in a trace that marks none
+
+
+class Host:
+    """Arrays have an entry for each node of `tree`."""
+
+    def __init__(self, events: Events) -> None:
+        self.events = events
+        self.tree = tree = Tree(events, events.rows_of(Kind.OPERATOR, Kind.RUNTIME, Kind.ALLOCATION))
+        self.frames = Tree(events, events.rows_of(Kind.FRAME))
+        self.kind = tree.column(events.kind)
+        self.is_backward_node = self._backward_nodes()
+        self.steps = self._steps()
+        self.main_thread: int | None = None  # that calls backward, if autograd has threads of its own
+        self.outer = self._with_backward_inside()
+
+    def named(self, test: Callable[[str], object]) -> Array:
+        """Which nodes are operators or ranges whose name passes the test."""
+        return self.tree.marks(self.events.by_label(lambda name: bool(test(name)), kinds=_OPERATORS))
+
+    def _backward_nodes(self) -> Array:
+        """Before 2022 the engine had no range of its own, and a node's event differed only by an argument."""
+        found = self.named(lambda name: name.startswith(names.BACKWARD_NODE))
+        if not found.any():
+            link = self.tree.column(self.events.link)
+            found = (self.kind == Kind.OPERATOR) & (link > 0) & (link % 2 == 1)
+            found |= self.named(lambda name: name.startswith("torch::autograd::"))
+        return found
+
+    def _steps(self) -> Steps:
+        tree = self.tree
+        nodes = np.flatnonzero(
+            self.named(lambda name: name.startswith(names.STEP) and name[len(names.STEP) :].isdecimal())
+        )
+        nodes = nodes[np.argsort(tree.start_ns[nodes], kind="stable")]
+        if len(nodes):
+            numbers = [int(tree.name(node).removeprefix(names.STEP)[:18]) for node in nodes.tolist()]
+            return Steps(numbers, tree.start_ns[nodes], tree.end_ns[nodes])
+        updates = np.flatnonzero(self.named(lambda name: name.startswith(names.UPDATE)))
+        updates = updates[tree.label[updates] == tree.label[updates[-1:]]]  # of one optimiser
+        end_ns = np.sort(tree.end_ns[updates])
+        return Steps(list(range(len(end_ns))), np.concatenate([[tree.start_ns.min()], end_ns])[:-1], end_ns, True)
+
+    def _with_backward_inside(self) -> Array:
+        """The parents, with what autograd's own threads run put inside the call that waits for them."""
+        tree = self.tree
+        outer = tree.parent.copy()
+        is_root = tree.parent == tree.none
+        of_autograd = np.flatnonzero(self.is_backward_node & is_root)
+        forward = np.flatnonzero(
+            is_root & (self.kind == Kind.OPERATOR) & ~np.isin(tree.thread, tree.thread[of_autograd])
+        )
+        if len(of_autograd) and len(forward):
+            main = np.bincount(tree.thread[forward], tree.end_ns[forward] - tree.start_ns[forward]).argmax()
+            self.main_thread = int(main)
+            outer[of_autograd] = tree.at(np.full(len(of_autograd), main), tree.start_ns[of_autograd])
+        return outer
+
+    @functools.cached_property
+    def backward_node(self) -> Array:
+        """The one that each runs in."""
+        return self.tree.nearest(self.is_backward_node)
+
+    @functools.cached_property
+    def phase(self) -> Array:
+        """Indices into PHASES. What nothing marks is forward."""
+        numbers = {phase: index + 1 for index, phase in enumerate(PHASES)}
+        own = self.tree.marks(
+            self.events.by_label(lambda name: numbers.get(names.phase_of(name) or "", 0), np.int8, _OPERATORS)
+        )
+        own[self.is_backward_node] = numbers["backward"]
+        inherited = own[self.tree.nearest(own > 0, self.outer)]
+        unmarked = "forward" if (self.kind == Kind.OPERATOR).any() else "other"
+        return np.where(inherited > 0, inherited, numbers[unmarked]).astype(np.int8) - 1
+
+    @functools.cached_property
+    def outermost_operator(self) -> Array:
+        """The one that the user's code or autograd has called, such as `aten::item`."""
+        is_operator = self.named(names.is_operator) & ~self.is_backward_node
+        around = self.tree.nearest(is_operator | self.is_backward_node)[self.tree.parent]
+        is_outermost = is_operator & ~is_operator[around]
+        found = self.tree.nearest(is_outermost | self.is_backward_node)
+        return np.where(is_outermost[found], found, self.tree.none)
+
+    def step_at(self, times_ns: Array) -> Array:
+        """Indices into `steps`, or -1."""
+        begun = np.searchsorted(self.steps.start_ns, times_ns, "right") - 1
+        return np.where(times_ns < np.append(self.steps.end_ns, 0)[begun], begun, -1)
+
+    def line_of(self, node: int, thread: int, time_ns: int) -> Call | None:
+        """The user's innermost frame there, if the trace has stacks."""
+        while node != self.tree.none:
+            if (line := self.events.details[int(self.events.detail[self.tree.rows[node]])].line) is not None:
+                return line
+            node = self.tree.parent[node]
+        frame = self.own_frames_at(np.array([thread]), np.array([time_ns]))[0]
+        return names.own_call(self.frames.name(frame))
+
+    def own_frames_at(self, threads: Array, times_ns: Array) -> Array:
+        found: Array = self._own_frame[self.frames.at(threads, times_ns)]
+        return found
+
+    @functools.cached_property
+    def _own_frame(self) -> Array:
+        is_own = self.events.by_label(lambda name: not name.startswith(names.MODULE_FRAME), kinds=(Kind.FRAME,))
+        return self.frames.nearest(self.frames.marks(is_own))

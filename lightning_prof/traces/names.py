@@ -1,0 +1,101 @@
+"""How traces spell things, in each year's torch and for both CUDA and ROCm."""
+
+from __future__ import annotations
+
+import enum
+import re
+import sys
+
+from lightning_prof.action_names import parse
+from lightning_prof.store.state import Call
+
+# Ours, and those of Lightning's own profiler.
+ACTION = "[pl][profile]"
+MODULE = "[pl][module]"
+STEP = "ProfilerStep#"
+BACKWARD_NODE = "autograd::engine::evaluate_function: "
+MODULE_FRAME = "nn.Module: "
+UPDATE = "Optimizer.step#"
+MEMORY = "[memory]"
+NO_LINK = -2  # see `Events.link`
+
+
+class Kind(enum.IntEnum):
+    IGNORED = 0
+    OPERATOR = 1  # or a range
+    RUNTIME = 2  # a call of CUDA's or HIP's
+    ALLOCATION = 3
+    FRAME = 4  # of Python: the user's own, or a module's call
+    HOST_COLLECTIVE = 5  # it runs beside the thread that started it
+    KERNEL = 6
+    COLLECTIVE = 7
+    COPY = 8
+
+
+_OF_CATEGORY = {
+    **dict.fromkeys(("cpu_op", "operator", "user_annotation", ""), Kind.OPERATOR),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime"), Kind.RUNTIME),
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.COPY),
+    "kernel": Kind.KERNEL,
+    "python_function": Kind.FRAME,
+}
+_FRAME = re.compile(r"(.+)\((\d+)\): (.*)", re.DOTALL)
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    *("torch", "torchvision", "torchmetrics", "triton", "numpy", "tqdm", "typing_extensions", "accelerate"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_prof"),
+}
+_GENERATED = re.compile(r"^<|/lib/python[\d.]*/(?!.*-packages/)|torchinductor|/lightning_prof/")
+COLLECTIVE_RANGE = re.compile(r"(nccl|xccl|gloo|mpi|ucc):\w")
+STARTS_A_COLLECTIVE = re.compile(r"c10d::|record_param_comms|(nccl|xccl):\w")
+SYNCHRONISES = re.compile(r"Synchronize|^(cuda|hip)Memcpy(2D|DtoH|HtoD|WithStream)?$")
+ALLOCATES = re.compile(
+    r"(cuda|hip)(Host)?(Malloc|Free|Alloc)(Host|Managed)?$|cuMem(Alloc|Free|Create|Map|Unmap|Release)"
+)
+REPLAYS = re.compile(r"GraphLaunch")
+_LOADS = re.compile(
+    r"enumerate\(Data(Loader|Pipe)\)|^\W*(data.?load|load.?(data|batch)|(next|get|wait.for).batch)", re.I
+)
+# The operators whose call stack is kept, where a trace has one for each operator: those that may wait for the device.
+MAY_WAIT = re.compile(
+    r"aten::_?(item|local_scalar|is_nonzero|nonzero|to|copy_|index|masked_|unique|equal|repeat_interl)"
+)
+
+
+def kind_of(category: str, name: str) -> Kind:
+    kind = _OF_CATEGORY.get(category.lower(), Kind.IGNORED)
+    if kind is Kind.KERNEL and ("nccl" in name.lower() or "rccl" in name.lower()):
+        return Kind.COLLECTIVE
+    if kind is Kind.FRAME and not name.startswith(MODULE_FRAME) and own_call(name) is None:
+        return Kind.IGNORED
+    if kind is Kind.OPERATOR and COLLECTIVE_RANGE.match(name) and not STARTS_A_COLLECTIVE.match(name):
+        return Kind.HOST_COLLECTIVE
+    return kind
+
+
+def own_call(frame: str) -> Call | None:
+    """A frame as torch spells it, unless it is a framework's. torch cuts the start off an installed file's path."""
+    match = _FRAME.fullmatch(frame)
+    if match is None:
+        return None
+    file = match[1].replace("\\", "/")
+    package = file.rpartition("-packages/")[2].partition("/")[0].removesuffix(".py")
+    if package in _LIBRARIES or _GENERATED.search(file):
+        return None
+    return Call("", match[3], file, int(match[2][:9]))
+
+
+def is_operator(name: str) -> bool:
+    """And not a range around operators."""
+    return ("::" in name and not name.startswith((BACKWARD_NODE, "torch::autograd"))) or "Compiled" in name
+
+
+def phase_of(name: str) -> str | None:
+    """Of all that runs inside it, if its name tells."""
+    if name.startswith(ACTION):
+        return parse(name.removeprefix(ACTION)).phase
+    if name.startswith((BACKWARD_NODE, "torch::autograd::")):
+        return "backward"
+    if name.startswith("Optimizer."):
+        return "optimizer"
+    return "data" if _LOADS.search(name) else None

@@ -1,0 +1,38 @@
+"""Sets of stretches of time."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lightning_prof.store.table import Array
+
+
+class Stretches:
+    """The union of those that it is given, as stretches that do not touch, in order."""
+
+    def __init__(self, start_ns: Array, end_ns: Array) -> None:
+        order = np.argsort(start_ns, kind="stable")
+        start_ns = start_ns[order]
+        reach_ns = np.maximum.accumulate(end_ns[order])
+        begins = np.ones(len(order), bool)
+        begins[1:] = start_ns[1:] > reach_ns[:-1]
+        self.openers = order[begins]  # which of the given ones opens each
+        self.start_ns = start_ns[begins]
+        self.end_ns = reach_ns[np.roll(begins, -1)]
+        self._before_ns = np.concatenate([[0], np.cumsum(self.end_ns - self.start_ns)])
+
+    def __or__(self, other: Stretches) -> Stretches:
+        return Stretches(np.concatenate([self.start_ns, other.start_ns]), np.concatenate([self.end_ns, other.end_ns]))
+
+    def within(self, start_ns: Array, end_ns: Array) -> Array:
+        """How much of each of these other stretches it covers."""
+        covered_ns: Array = self._until(end_ns) - self._until(start_ns)
+        return covered_ns
+
+    def _until(self, times_ns: Array) -> Array:
+        if not len(self.start_ns):
+            return np.zeros(len(times_ns), np.int64)
+        begun = np.searchsorted(self.start_ns, times_ns, "right")
+        beyond_ns = np.where(begun > 0, np.maximum(self.end_ns[begun - 1] - times_ns, 0), 0)
+        covered_ns: Array = self._before_ns[begun] - beyond_ns
+        return covered_ns

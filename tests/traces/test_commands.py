@@ -1,0 +1,60 @@
+"""`report` and `compare` on traces, and their pages."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from made_traces import training
+from toys import python
+
+from lightning_prof.cli.main import main
+
+HOSTILE = "<img src=x onerror=alert(1)>[bold]\x1b[2J"
+
+
+def test_the_report_needs_no_torch():
+    code = "import sys; from lightning_prof.cli.main import main; main(sys.argv[1:]); print('torch' in sys.modules)"
+    text = python("-c", code, "report", training(kernel=HOSTILE).save("a.json.gz")).stdout
+    assert text.startswith("Trace report: NVIDIA A100")
+    assert text.endswith("False\n")
+    assert "\x1b" not in text
+
+
+def test_compare_names_what_changed(capsys):
+    paths = [training().save("a.json"), training(loading_us=20_000).save("b.json")]
+    assert main(["compare", *paths, "--json", "--fail-above", "10%"]) == 1
+    comparison = json.loads(capsys.readouterr().out)
+    assert (comparison["verdict"], comparison["bounds"]) == ("slower", ["compute", "input"])
+    assert comparison["parts"][0]["name"] == "idle: loading"
+    assert main(["compare", paths[0], paths[0], "--fail-above", "10%"]) == 0
+    assert "no clear difference" in capsys.readouterr().out.lower()
+
+
+def test_bad_input_is_an_error_with_its_cause(capsys):
+    Path("config.json").write_text("{}")
+    assert main(["report", "config.json"]) == 2
+    assert "no trace" in capsys.readouterr().err
+    assert main(["report", training().save(), "--timeline", "t.json"]) == 2
+    assert "are for runs" in capsys.readouterr().err
+
+
+@pytest.mark.browser
+def test_the_pages_show_names_as_text_and_fit_a_phone():
+    from playwright.sync_api import sync_playwright
+
+    for rank in (0, 1):
+        training(kernel=HOSTILE, rank=rank, after_step=lambda made: made.all_reduce(9000)).save(f"ranks/{rank}.json")
+    assert main(["report", "ranks", "--html", "report.html"]) == 0
+    assert main(["compare", "ranks", training().save(), "--html", "compare.html"]) == 0
+    errors = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        page.on("pageerror", lambda error: errors.append(error))
+        for name in ("report.html", "compare.html"):
+            page.goto(Path(name).resolve().as_uri())
+            assert "<img src=x" in page.locator("body").text_content()
+            assert page.locator("img").count() == 0
+            assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert errors == []
