@@ -19,7 +19,7 @@ XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH
 
 SLOW ?= cli stage/test_ranks.py test_examples.py test_wheel.py
 
-.PHONY: demo test lint test-xla test-oldest test-gpu bench bench-scale bench-verdicts bench-tuning bench-xla xla-environment
+.PHONY: demo test lint test-xla test-oldest test-gpu gpu-wheels bench bench-reading bench-scale bench-verdicts bench-tuning bench-xla xla-environment
 
 .venv/demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -41,9 +41,16 @@ lint: .venv/dev
 test: lint
 	$(BIN)/pytest -n 2 $(PYTEST)
 
-test-gpu: .venv/dev
-	$(BIN)/pytest -m gpu --require gpu
-	$(BIN)/python benchmarks/gpu.py
+# It uses the machine's own Python, torch and Lightning, installs nothing, and needs no network.
+test-gpu:
+	$(PYTHON) .ci/gpu.py
+
+# For a GPU machine that lacks our other dependencies. Run it where there is a network, and copy the checkout over.
+GPU_PYTHON ?= 3.12
+GPU_LACKS ?= cloudpickle msgspec psutil pyinstrument nvidia-ml-py
+gpu-wheels:
+	$(PYTHON) -m pip download -q -d wheels --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		$(patsubst %,--platform manylinux%_x86_64,_2_28 _2_17 2014 2010) $(GPU_LACKS)
 
 xla-environment:
 	$(call environment,xla,$(call python,3.12),torch==2.9.0 torch_xla==2.9.0 xprof)
@@ -64,6 +71,11 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/action.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/step.py --traceml-python $(CACHE)/traceml/bin/python
+
+bench-reading: .venv/dev
+	test -x $(CACHE)/hta/bin/python || $(PYTHON) -m venv $(CACHE)/hta
+	$(CACHE)/hta/bin/pip install -q HolisticTraceAnalysis 'pandas<3'
+	$(BIN)/python benchmarks/reading.py --hta-python $(CACHE)/hta/bin/python
 
 bench-scale: .venv/dev
 	$(BIN)/python benchmarks/soak.py ours:SimpleProfiler --steps 1000000

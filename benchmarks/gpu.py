@@ -1,4 +1,4 @@
-"""Wall time for each step of ResNet-50 on a GPU, against no profiler."""
+"""Wall time for each step on a GPU, against no profiler; and what a trace leaves behind. About two minutes."""
 
 import tempfile
 import time
@@ -6,14 +6,21 @@ import time
 import jobs
 import pytorch_lightning as pl
 import torch
+from torch import nn
 
-WARM_UP, STEPS, ROUNDS = 20, 150, 5
+from lightning_prof import Capture, SimpleProfiler
+
+WARM_UP, STEPS, ROUNDS = 20, 150, 3
+# The first keeps the device busy. The second is bound by its launches, so it shows every cost on the host.
+SHAPES = {"large kernels": (1024, 64), "small kernels": (64, 2)}
 
 
-def step_s(name):
-    model, marks = jobs.resnet(depth=50, size=224, batch_size=64), []
-    images = model.row.expand(64, -1, -1, -1).contiguous().cuda()
-    model.train_dataloader = lambda: torch.utils.data.DataLoader([images] * 1000, batch_size=None)
+def step_s(profiler, width, batch_size):
+    layer = nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True)
+    net = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+    model, marks = jobs.Job(net, torch.ones(1), 1, lambda net, batch: net(batch).square().mean()), []
+    tokens = torch.randn(batch_size, 128, width, device="cuda")
+    model.train_dataloader = lambda: torch.utils.data.DataLoader([tokens] * 1000, batch_size=None)
 
     def each_step(index):
         if index in (WARM_UP, WARM_UP + STEPS):
@@ -26,15 +33,21 @@ def step_s(name):
             **jobs.QUIET,
             "accelerator": "cuda",
             "devices": 1,
-            "precision": "bf16-mixed",
+            "precision": "16-mixed",
             "default_root_dir": folder,
         }
-        pl.Trainer(max_steps=WARM_UP + STEPS + 1, profiler=jobs.profiler(name), **options).fit(model)
+        pl.Trainer(max_steps=WARM_UP + STEPS + 1, profiler=profiler, **options).fit(model)
     return (marks[1] - marks[0]) / STEPS
 
 
 if __name__ == "__main__":
     jobs.quiet()
-    for name in ("none", "ours:SimpleProfiler", "lightning:SimpleProfiler"):
-        ratios = [step_s(name) / step_s("none") for _ in range(ROUNDS)]
-        print(f"{torch.cuda.get_device_name()}  {name:28}{jobs.spread(ratios)}")
+    print(torch.cuda.get_device_name())
+    for label, shape in SHAPES.items():
+        for name in ("ours:SimpleProfiler", "lightning:SimpleProfiler"):
+            ratios = [step_s(jobs.profiler(name), *shape) / step_s(None, *shape) for _ in range(ROUNDS)]
+            print(f"{label:16}{name:28}{jobs.spread(ratios)}")
+    small = SHAPES["small kernels"]
+    before_s = [step_s(None, *small) for _ in range(ROUNDS)]
+    step_s(SimpleProfiler(captures=[Capture("torch", start=2, steps=3)]), *small)
+    print(f"{'small kernels':16}{'after a trace':28}{jobs.spread([step_s(None, *small) / each for each in before_s])}")
