@@ -14,6 +14,7 @@ from lightning_prof.store.trace_figures import TraceFigures, Work
 
 _LEAST_CHANGE = 0.02  # without an interval
 _MOST_ROWS = 15
+_IDLE = "idle: "
 _FAR_PAST = 1.5  # times the limit, as for runs
 
 
@@ -56,12 +57,23 @@ class _Side:
         self.mean_s = statistics.fmean(self.steps_s or [each.span_s for each in traces])
 
     def each(self, amounts: Callable[[TraceFigures], Iterator[tuple[str, float]]]) -> dict[str, float]:
-        """As shares of each trace's whole time, since it may hold a part of a step before its first."""
         found: dict[str, float] = {}
         for trace in self._traces:
+            of_work, of_idle = self._shares_of_a_step(trace)
             for name, seconds in amounts(trace):
-                found[name] = found.get(name, 0) + seconds / (trace.span_s or 1) * self.mean_s / len(self._traces)
+                share = of_idle if name.startswith(_IDLE) else of_work
+                found[name] = found.get(name, 0) + seconds * share / len(self._traces)
         return found
+
+    def _shares_of_a_step(self, trace: TraceFigures) -> tuple[float, float]:
+        """Of a trace's work, and of its idle time. It may hold a part of a step, or lack the gap before its first."""
+        kernels_s = [step.kernel_s for step in trace.steps if step.kernel_s]
+        if not self._by_step or trace.time is None or not kernels_s:
+            share = self.mean_s / (trace.span_s or 1)
+            return share, share
+        of_work = statistics.fmean(kernels_s) / trace.kernel_s
+        idle_s = self.mean_s - of_work * (trace.time.span_s - trace.time.idle_s)
+        return of_work, max(0.0, idle_s) / (trace.time.idle_s or 1)
 
 
 def _step_times_s(trace: TraceFigures) -> list[float]:
@@ -77,7 +89,7 @@ def _parts(trace: TraceFigures) -> Iterator[tuple[str, float]]:
     yield "compute", trace.time.compute_s
     yield "exposed communication", trace.time.exposed_communication_s
     yield "exposed copies", trace.time.exposed_copy_s
-    yield from ((f"idle: {each.cause}", each.idle_s) for each in trace.idle)
+    yield from ((_IDLE + each.cause, each.idle_s) for each in trace.idle)
 
 
 def _of(rows: Sequence[Work]) -> Iterator[tuple[str, float]]:

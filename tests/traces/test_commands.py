@@ -27,6 +27,9 @@ def test_compare_names_what_changed(capsys):
     comparison = json.loads(capsys.readouterr().out)
     assert (comparison["verdict"], comparison["bounds"]) == ("slower", ["compute", "input"])
     assert comparison["parts"][0]["name"] == "idle: loading"
+    assert [each["b_s"] for each in comparison["classes"]] == pytest.approx(
+        [each["a_s"] for each in comparison["classes"]]
+    )
     assert main(["compare", paths[0], paths[0], "--fail-above", "10%"]) == 0
     assert "no clear difference" in capsys.readouterr().out.lower()
 
