@@ -1,4 +1,4 @@
-"""Full spans, kept for a bounded choice of steps: the first, the latest, the slowest and the captured."""
+"""Full spans, kept for a bounded choice of steps: the first, the latest, the slowest, some usual and the captured."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from lightning_prof.store.table import Array, Table
 FIRST = 3
 LATEST = 3
 SLOWEST = 8
+USUAL = 12
 CAPTURED_STEPS = 30
 SPANS_PER_STEP = 300
 BETWEEN_STEPS = 100
@@ -30,6 +31,7 @@ class SpanKeeper:
         self._captured: list[DetailedStep] = []
         self._latest: dict[int, list[DetailedStep]] = {}  # by loop
         self._slowest: dict[int, list[DetailedStep]] = {}
+        self._usual: dict[int, list[DetailedStep]] = {}  # spread over the later run, each the median of its fold
         self._of_open_step = np.zeros((0, 3), np.int64)
 
     def copy(self) -> SpanKeeper:
@@ -37,6 +39,7 @@ class SpanKeeper:
         twin._first = list(self._first)
         twin._latest = dict(self._latest)
         twin._slowest = dict(self._slowest)
+        twin._usual = dict(self._usual)
         return twin
 
     def add(self, steps: Table, edges: Array, nodes: Array, starts_ns: Array, durations_ns: Array) -> None:
@@ -70,6 +73,10 @@ class SpanKeeper:
             slower = rows[steps["wall_ns"][rows] > floor_ns]
             slower = slower[np.argsort(-steps["wall_ns"][slower])[:SLOWEST]]
             self._slowest[loop] = heapq.nlargest(SLOWEST, [*slowest, *map(in_detail, slower)], attrgetter("wall_ns"))
+            usual = self._usual.get(loop, [])
+            if not usual or steps["step"][rows[-1]] - usual[-1].step > usual[-1].step // USUAL:
+                median = rows[np.argsort(steps["wall_ns"][rows])[len(rows) // 2]]
+                self._usual[loop] = [*usual, in_detail(median)][-USUAL:]
             captured = rows[steps["flags"][rows] & CAPTURED > 0][-CAPTURED_STEPS:]
             self._captured = [*self._captured, *map(in_detail, captured)][-CAPTURED_STEPS:]
         self._of_open_step = spans_of_row(len(steps))
@@ -80,6 +87,6 @@ class SpanKeeper:
             self.between_steps = heapq.nlargest(BETWEEN_STEPS, candidates, attrgetter("duration_ns"))
 
     def detailed_steps(self) -> list[DetailedStep]:
-        groups = [self._first, self._captured, *self._latest.values(), *self._slowest.values()]
+        groups = [self._first, self._captured, *self._latest.values(), *self._slowest.values(), *self._usual.values()]
         by_start = {step.start_ns: step for group in groups for step in group}
         return [by_start[start_ns] for start_ns in sorted(by_start)]

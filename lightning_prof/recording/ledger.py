@@ -21,6 +21,7 @@ _LONGEST_SEQUENCE = 512
 _RECENT = 64  # steps, or long intervals
 _LONG_INTERVAL_NS = 1_000_000
 _SLIGHT = 500  # in a step's row, an action with less than this part of it counts as the step's own time
+_NEVER_SLIGHT_NS = 100_000  # so that a stalled step keeps its other actions
 _MAX_US = np.iinfo(np.uint32).max
 
 
@@ -186,7 +187,7 @@ class Ledger:
         begins_ns = edge_ns[: 2 * finished : 2]
         # Two thirds of a step's actions are empty hooks, and their jitter would fill the disk.
         walls_ns = edge_ns[1::2] - begins_ns
-        matrix *= matrix >= walls_ns[:, None] // _SLIGHT
+        matrix *= matrix >= np.minimum(walls_ns[:, None] // _SLIGHT, _NEVER_SLIGHT_NS)
         matrix[np.arange(finished), column[owners[edges[1::2]]]] += walls_ns - matrix.sum(axis=1)
         present = matrix > 0
         steps = Table.of(

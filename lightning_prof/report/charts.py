@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from typing import Any
 
 import numpy as np
 
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis import captures, tensors
+from lightning_prof.analysis import captures, device_time, tensors
 from lightning_prof.analysis.account import Tree, phase_of_node
-from lightning_prof.analysis.device_time import with_kernels
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.report.call_tree import CallNode
 from lightning_prof.store.parts import Part, RunData
@@ -25,6 +25,7 @@ _MOST_SYSTEM_POINTS = 1000
 _HEAT_COLUMNS = 60
 _SMALLEST_FRAME = 0.002
 _STALL_FACTOR = 5
+_NAMED_PARTS = 4
 _MOST_LAYERS = 400
 _LAYER_VIEWS: dict[str, tuple[TensorKind, str]] = {
     "Norm of the gradient": ("gradient", "norm"),
@@ -66,12 +67,13 @@ def step_times(run: RunData, median_s: float) -> Chart | None:
         epochs = dict(zip(found.tolist(), rows["step"][firsts].tolist(), strict=True)) | epochs
         slow = (wall_s > _STALL_FACTOR * median_s) & (rows["step"] > 0)
         stalls = sorted([*stalls, *zip(wall_s[slow].tolist(), rows["step"][slow].tolist(), strict=True)])[-_MOST_MARKS:]
-    sums_s = with_kernels(part, sums.reshape(points, len(PHASES)) / 1e6, counts)
+    sums_s = device_time.with_kernels(part, sums.reshape(points, len(PHASES)) / 1e6, counts)
     counts[counts == 0] = np.nan
     means_ms = sums_s.T / counts * 1e3
     return {
         "loop": loop,
         "group": group,
+        "count": part.count(loop),
         "phases": {phase: _numbers(ms) for phase, ms in zip(PHASES, means_ms, strict=True) if np.nansum(ms)},
         "slowest": _numbers(slowest_s * 1e3) if group > 1 else None,
         "median_ms": median_s * 1e3,
@@ -102,11 +104,19 @@ def opened_steps(run: RunData, median_s: float) -> Chart | None:
             for node, start_ns, ns in np.reshape(step.spans, (-1, 3)).tolist()
             if ns >= step.wall_ns * _SMALLEST_FRAME
         ]
-        return {"step": step.step, "ms": step.wall_ns / 1e6, "spans": spans}
+        self_ms: dict[str, float] = collections.defaultdict(float)
+        for node, _, ns in np.reshape(step.spans, (-1, 3)).tolist():
+            self_ms[tree.own_name(node)] += ns / 1e6
+            if depths[node]:
+                self_ms[tree.own_name(part.nodes[node].parent)] -= ns / 1e6
+        largest = [
+            (name, round(ms, 3)) for name, ms in collections.Counter(self_ms).most_common(_NAMED_PARTS) if ms > 0
+        ]
+        return {"step": step.step, "ms": step.wall_ns / 1e6, "spans": spans, "largest": largest}
 
     typical = min(steps, key=lambda step: abs(step.wall_ns - median_s * 1e9))
     slow = sorted((step for step in steps if step is not typical), key=lambda step: (step.step == 0, -step.wall_ns))
-    return {"typical": opened(typical), "slow": [opened(step) for step in slow[:8]]}
+    return {"typical": opened(typical), "slow": [opened(step) for step in slow[:8]], "median_ms": median_s * 1e3}
 
 
 def rank_heat(run: RunData) -> Chart | None:
@@ -120,13 +130,15 @@ def rank_heat(run: RunData) -> Chart | None:
     for part in run.parts:
         steps = Steps(part, run.main_loop)
         own_s = steps.wall_s - steps.time_in([i for i, node in enumerate(part.nodes) if node.phase == "communication"])
+        if device_time.timed(part) is not None:
+            own_s = device_time.own_s(steps, Tree(part).select(lambda node: node.phase != "communication"))
         column = np.minimum(steps.index // group, columns - 1)
         weights = steps.weights * (steps.index >= steps.warm_up)
         counts = np.bincount(column, weights, columns)
         rows.append(_numbers(np.bincount(column, own_s * weights, columns) * 1e3 / np.where(counts, counts, np.nan)))
         if part is not run.lead:
             part.forget_samples()
-    return {"ranks": [part.rank for part in run.parts], "group": group, "ms": rows}
+    return {"ranks": [part.rank for part in run.parts], "group": group, "count": count, "ms": rows}
 
 
 def layers(run: RunData) -> list[Chart]:

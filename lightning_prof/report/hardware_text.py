@@ -10,11 +10,11 @@ from lightning_prof.report.data import Report
 from lightning_prof.report.layout import clean, paragraph, table
 
 _MOST_RANKS = 8
-_RANK_PHASES = ("data", "forward", "backward", "optimizer", "communication")
+RANK_PHASES = ("data", "forward", "backward", "optimizer", "communication")
 
 
-def render(report: Report) -> list[str]:
-    sections = [list(section(report)) for section in (_ranks, _cuda, _xla)]
+def render(report: Report, with_ranks: bool = True) -> list[str]:
+    sections = [list(section(report)) for section in ([_ranks] if with_ranks else []) + [_cuda, _xla]]
     return [line for lines in sections if lines for line in ("", *lines)][1:]
 
 
@@ -26,11 +26,11 @@ def _ranks(report: Report) -> Iterator[str]:
     rows = [
         [
             f"  {rank.rank} on {rank.host}" + ("" if rank.complete else f" ({rank.status})"),
-            *map(brief_duration, (rank.wall_s, rank.own_work_s, *(rank.phases[key] for key in _RANK_PHASES))),
+            *map(brief_duration, (rank.wall_s, rank.own_work_s, *(rank.phases[key] for key in RANK_PHASES))),
         ]
         for rank in shown
     ]
-    yield from table(["Ranks", "wall", "own work", *_RANK_PHASES], rows)
+    yield from table(["Ranks", "wall", "own work", *RANK_PHASES], rows)
     which = "" if len(shown) == len(ranks) else f" Of {len(ranks):,}: the four slowest, the median and the fastest."
     yield from paragraph(f"The slowest is rank {ranks[0].rank}, by its own work.{which}")
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
 from lightning_prof.action_names import parse
 from lightning_prof.analysis import captures, lines, trace_verdict, units
-from lightning_prof.analysis.account import IN_STAGE, ActionRow
+from lightning_prof.analysis.account import IN_STAGE, ActionRow, Tree
 from lightning_prof.analysis.batch_making import LoadingRow
 from lightning_prof.analysis.comparison import Comparison, flat_settings
 from lightning_prof.analysis.item_parts import ItemPart
@@ -29,14 +31,16 @@ from lightning_prof.report import (
     trace_sections,
     trace_text,
 )
-from lightning_prof.report.data import all_notes, report_of
+from lightning_prof.report.data import RankRow, Report, all_notes, report_of
 from lightning_prof.report.trace_data import TraceReport
 from lightning_prof.store.json_files import to_plain
-from lightning_prof.store.parts import RunData
+from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.results import StacksResult
 
 _MOST_FLAMES = 2
-_MOST_ROWS = 300
+_MOST_ROWS = 2000
+_MOST_STEPS = 300
+_MOST_OTHER_RANKS = 3
 
 
 @functools.cache
@@ -49,48 +53,110 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=units.duration, number=units.number, size=units.size)
-    environment.globals.update(short_place=lines.short_place, effect=findings_text.effect)
+    environment.globals.update(short_place=lines.short_place, effect=findings_text.effect, most_rows=_MOST_ROWS)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = resources.files("lightning_prof.report") / "assets"
     environment.globals["asset"] = lambda name: Markup((assets / name).read_text(encoding="utf-8"))
     return environment
 
 
-def _page(template: str, **context: Any) -> str:
-    return _templates().get_template(template).render(context).encode(errors="replace").decode()
+def _rendered(template: str, **context: Any) -> str:
+    return _templates().get_template(template).render(context)
+
+
+def _page(template: str, title: str, about: Sequence[str | None], **context: Any) -> str:
+    """`about` tells its tab from those of other pages."""
+    names = [str(each).rstrip("/").rpartition("/")[2] for each in about if each]
+    page = _rendered(template, title=title, tab_title=" · ".join([*names, title]), **context)
+    return page.encode(errors="replace").decode()
+
+
+class _Rank(NamedTuple):
+    label: str
+    sections: Markup
+    drawn: dict[str, Any]
 
 
 def render(run: RunData, limits: Thresholds) -> str:
     report = report_of(run, limits)
-    median_s = report.steps[run.main_loop].median_s or 0.0
+    slowest = max(report.ranks, key=attrgetter("own_work_s"))
+    ranks = [_of_rank(run, report, slowest.rank)]
+    for part in _also_shown(run, report):
+        alone = RunData(run.manifest, [part], run.folder, only_rank=True)
+        ranks.append(_of_rank(alone, report_of(alone, limits), slowest.rank))
     drawn = {
-        "steps": charts.step_times(run, median_s),
-        "opened": charts.opened_steps(run, median_s),
+        "ranks": [each.drawn for each in ranks],
         "heat": charts.rank_heat(run),
         "layers": charts.layers(run),
-        "gauges": charts.gauges(run.lead),
-        "flames": _flames(run),
+        "flames": _captured_flames(run),
     }
-    actions = sorted(report.actions, key=_weight_s, reverse=True)[:_MOST_ROWS]
+    rank_rows = [
+        {**to_plain(row), **row.phases, "name": f"rank {row.rank}", "type": _rank_facts(row)} for row in report.ranks
+    ]
     return _page(
         "run.html",
-        title=text.title(run),
+        text.title(run),
+        [run.lead.settings.model, report.path],
         facts=text.facts(run, report),
         data=report,
         nothing_found=text.nothing_found(run, report, limits),
-        phases=[(phase, s) for phase, s in sorted(report.phases.items(), key=lambda item: -item[1]) if s],
-        actions=[{**to_plain(row), "short": parse(row.name).short} for row in actions],
-        batch=text.batch_text(report, run.main_loop),
-        memory=text.memory_text(report),
-        lines=[_line(row) for row in report.lines[:_MOST_ROWS]],
-        loading=[_part_of_loading(row) for row in report.loading],
-        modules=[to_plain(row) for row in report.modules[:_MOST_ROWS]],
+        ranks=ranks,
+        rank_rows=sorted(rank_rows, key=itemgetter("own_work_s"), reverse=True) if len(rank_rows) > 1 else [],
+        rank_columns=[("own work", "own_work_s", "time"), ("wall", "wall_s", "time")]
+        + [(phase, phase, "time") for phase in hardware_text.RANK_PHASES],
+        slowest_rank=f"The slowest is rank {slowest.rank}, by its own work.",
+        modules=[to_plain(row) for row in report.modules],
         **_operators(run),
-        hardware="\n".join(hardware_text.render(report)),
         settings=flat_settings(run),
         notes=all_notes(run, report),
         drawn=drawn,
     )
+
+
+def _rank_facts(row: RankRow) -> str:
+    return row.host if row.complete else f"{row.host}, {row.status}"
+
+
+def _also_shown(run: RunData, report: Report) -> list[Part]:
+    """The ranks that findings name, and then the slowest."""
+    by_work = sorted(report.ranks, key=attrgetter("own_work_s"), reverse=True)
+    parts = {part.rank: part for part in run.parts[1:] if not part.totals_only}
+    ranks = [*(each.rank for each in report.findings), *(each.rank for each in by_work)]
+    wanted = dict.fromkeys(rank for rank in ranks if rank in parts)
+    return [part for rank, part in parts.items() if rank in list(wanted)[:_MOST_OTHER_RANKS]]
+
+
+def _of_rank(run: RunData, report: Report, slowest_rank: int) -> _Rank:
+    """Of the run's lead."""
+    part = run.lead
+    median_s = report.steps[run.main_loop].median_s or 0.0
+    drawn = {
+        "steps": charts.step_times(run, median_s),
+        "opened": charts.opened_steps(run, median_s),
+        "gauges": charts.gauges(part),
+        "flames": _sampled_flames(part),
+    }
+    tree = Tree(part)
+    sections = _rendered(
+        "rank.html",
+        data=report,
+        phases=[(phase, s) for phase, s in sorted(report.phases.items(), key=lambda item: -item[1]) if s],
+        actions=[_action(tree, row) for row in sorted(report.actions, key=_weight_s, reverse=True)],
+        batch=text.batch_text(report, run.main_loop),
+        memory=text.memory_text(report),
+        lines=[_line(row) for row in report.lines],
+        loading=[_part_of_loading(row) for row in report.loading],
+        hardware="\n".join(hardware_text.render(report, with_ranks=False)),
+        drawn=drawn,
+    )
+    return _Rank(f"rank {part.rank}" + (", the slowest" if part.rank == slowest_rank else ""), Markup(sections), drawn)
+
+
+def _action(tree: Tree, row: ActionRow) -> dict[str, Any]:
+    """By the name that findings use, with the framework's beside it."""
+    action = parse(row.name)
+    own_name = tree.own_name_of(row.name) if action.is_core else action.short
+    return {**to_plain(row), "short": own_name, "type": "" if own_name.endswith(action.short) else action.short}
 
 
 def _line(row: LineRow) -> dict[str, Any]:
@@ -107,14 +173,19 @@ def _weight_s(row: ActionRow) -> float:
     return row.self_s if row.where == IN_STAGE else row.total_s
 
 
-def _flames(run: RunData) -> list[charts.Chart]:
+def _sampled_flames(part: Part) -> list[charts.Chart]:
+    sampled = {"The training thread": lines.of_training(part), "The loader's workers": lines.of_workers(part)}
+    return [
+        {"title": f"{title}, sampled over the whole run", "root": root, "estimated": False}
+        for title, stacks in sampled.items()
+        if (root := charts.flame(call_tree.of_samples(stacks)))
+    ]
+
+
+def _captured_flames(run: RunData) -> list[charts.Chart]:
     part = captures.first_with_captures(run)
     entries = [entry for entry in part.captures if entry.tool in ("python", "sample")][-_MOST_FLAMES:]
     flames = []
-    sampled = {"The training thread": lines.of_training(run.lead), "The loader's workers": lines.of_workers(run.lead)}
-    for title, stacks in sampled.items():
-        if root := charts.flame(call_tree.of_samples(stacks)):
-            flames.append({"title": f"{title}, sampled over the whole run", "root": root, "estimated": False})
     for entry, result in captures.with_results(part, entries):
         if isinstance(result, StacksResult) and (root := charts.flame(call_tree.call_tree(result))):
             title = capture_text.heading(entry, run.world_size)
@@ -130,7 +201,7 @@ def _operators(run: RunData) -> dict[str, Any]:
     entry, result = ([each for each in traces if each[0].loop == run.main_loop] or traces)[-1]
     ranked = sorted(result.operators, key=lambda row: -row.self_cpu_s - row.self_device_s)
     return {
-        "operators": [to_plain(row) for row in ranked[:_MOST_ROWS]],
+        "operators": [to_plain(row) for row in ranked],
         "on_device": result.has_device,
         "device_verdict": "" if result.figures is None else trace_verdict.verdict(result.figures),
         "device_sections": [] if result.figures is None else list(trace_sections.of_device(result.figures)),
@@ -141,7 +212,8 @@ def _operators(run: RunData) -> dict[str, Any]:
 def render_comparison(comparison: Comparison) -> str:
     return _page(
         "comparison.html",
-        title="Comparison of two runs",
+        "Comparison of two runs",
+        [comparison.a_runs[0], comparison.b_runs[0]],
         comparison=comparison,
         headline=comparison_text.headline(comparison),
         tables=comparison_text.sections(comparison),
@@ -150,10 +222,11 @@ def render_comparison(comparison: Comparison) -> str:
 
 def render_traces(report: TraceReport) -> str:
     figures = report.shown.figures
-    times = {"all": figures.time, **{f"step {each.step}": each.device for each in figures.steps[:_MOST_ROWS]}}
+    times = {"all": figures.time, **{f"step {each.step}": each.device for each in figures.steps[:_MOST_STEPS]}}
     return _page(
         "trace.html",
-        title=f"Trace report: {str(report.shown.path).rpartition('/')[2]}",
+        "Trace report",
+        [report.shown.path],
         facts=trace_text.facts(report),
         report=report,
         span_s=figures.span_s,
@@ -170,7 +243,8 @@ def render_traces(report: TraceReport) -> str:
 def render_trace_comparison(comparison: TraceComparison) -> str:
     return _page(
         "comparison.html",
-        title="Comparison of two traces",
+        "Comparison of two traces",
+        [comparison.a_runs[0], comparison.b_runs[0]],
         comparison=comparison,
         headline=trace_sections.headline(comparison),
         tables=list(trace_sections.of_comparison(comparison)),

@@ -1,5 +1,5 @@
 "use strict";
-// Names come from the run, so they only ever reach the page through textContent and title.
+// Names come from the run, so they only ever reach the page as text.
 const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (id) => document.getElementById(id);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -20,98 +20,29 @@ function chart(parent, options, series, yAxis = {}, xAxis = {}) {
   const axes = [{ ...axis(), size: 30, ...xAxis }, { ...axis(), size: 62, ...yAxis }];
   const plot = new uPlot({ width: parent.clientWidth, axes, ...options }, series, parent);
   new ResizeObserver(() => {
-    if (plot.width !== parent.clientWidth) plot.setSize({ width: parent.clientWidth, height: options.height });
+    if (parent.clientWidth && plot.width !== parent.clientWidth) plot.setSize({ width: parent.clientWidth, height: options.height });
   }).observe(parent);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => plot.redraw(false));
   return plot;
 }
 
-function drawMarks(plot, steps) {
-  const { ctx, bbox } = plot, px = devicePixelRatio;
-  const at = (step) => plot.valToPos(step, "x", true);
-  ctx.save();
-  ctx.beginPath();
-  ctx.rect(bbox.left, 0, bbox.width, bbox.top + bbox.height);
-  ctx.clip();
-  ctx.font = `${11 * px}px system-ui`;
-  ctx.textAlign = "left";
-  ctx.textBaseline = "top";
-  ctx.fillStyle = ctx.strokeStyle = colour("muted");
-  ctx.lineWidth = px;
-  ctx.setLineDash([4 * px, 4 * px]);
-  let last = -Infinity;
-  for (const [epoch, step] of steps.epochs) {
-    if (at(step) - last < 70 * px) continue;
-    last = at(step);
-    ctx.stroke(new Path2D(`M${last} ${bbox.top}v${bbox.height}`));
-    ctx.fillText(`epoch ${epoch}`, last + 4 * px, bbox.top + 2 * px);
-  }
-  for (const [start, count, tool] of steps.captures) {
-    ctx.globalAlpha = 0.2;
-    ctx.fillRect(at(start), bbox.top, Math.max(at(start + count) - at(start), 2 * px), bbox.height);
-    ctx.globalAlpha = 1;
-    ctx.fillText(tool, at(start) + 2 * px, bbox.top + 16 * px);
-  }
-  ctx.fillStyle = colour("alarm");
-  for (const step of steps.stalls) ctx.fill(new Path2D(`M${at(step + 0.5)} ${bbox.top}l${-6 * px} ${-10 * px}h${12 * px}z`));
-  ctx.restore();
-}
-
-function stepChart(steps) {
-  const closed = (values) => [...values, values.at(-1)]; // a last point, so that the last step has a width
-  const phases = Object.entries(steps.phases).map(([name, values]) => [name, closed(values)]);
-  const x = phases[0][1].map((_, i) => i * steps.group), end = x.at(-1);
-  let total = x.map(() => 0);
-  const stacked = phases.map(([, values]) => (total = total.map((sum, i) => (values[i] == null ? null : sum + values[i]))));
-  const common = { paths: uPlot.paths.stepped({ align: 1 }), points: { show: false } };
-  // Drawn from the top of the stack down, each over the one before.
-  const series = phases.map(([name, values]) => ({
-    ...common, label: name, width: 0, stroke: () => colour(name), fill: () => colour(name),
-    value: (_, __, ___, i) => (i == null ? "" : ms(values[i])),
-  })).reverse();
-  const slowest = steps.slowest && { ...common, label: "slowest", stroke: () => colour("muted"), value: (_, v) => (v == null ? "" : ms(v)) };
-  const usual = total.filter((v) => v != null).sort((a, b) => a - b);
-  const ceiling = Math.max(2 * steps.median_ms, 1.2 * usual[Math.floor(usual.length * 0.97)]);
-  const plot = chart($("step-chart"), {
-    height: 300,
-    padding: [14, 12, 0, 0],
-    cursor: { y: false, points: { show: false } },
-    scales: { x: { time: false }, y: { range: (_, __, max) => [0, 1.08 * ($("spikes").checked ? max : Math.min(max, ceiling))] } },
-    series: [{ label: "step", value: (_, v) => v ?? "" }, ...(slowest ? [slowest] : []), ...series],
-    hooks: {
-      draw: [(plot) => drawMarks(plot, steps)],
-      setScale: [({ scales }) => ($("range").value = `steps ${Math.round(scales.x.min)} to ${Math.round(scales.x.max) - 1}`)],
-    },
-  }, [x, ...(slowest ? [closed(steps.slowest)] : []), ...stacked.reverse()], { values: (_, ticks) => ticks.map(ms) }, { incrs: WHOLE_TICKS });
-
-  const moves = { in: [0.5, 0], out: [2, 0], left: [1, -0.3], right: [1, 0.3], all: [Infinity, 0] };
-  function move(name) {
-    const { min, max } = plot.scales.x, [zoom, shift] = moves[name];
-    const width = Math.min(end, Math.max((max - min) * zoom, 4 * steps.group));
-    const from = Math.max(0, Math.min(end - width, (min + max - width) / 2 + shift * width));
-    plot.setScale("x", { min: from, max: from + width });
-  }
-  for (const button of document.querySelectorAll("[data-move]")) button.onclick = () => move(button.dataset.move);
-  $("step-chart").onkeydown = (event) => {
-    const name = { "+": "in", "=": "in", "-": "out", ArrowLeft: "left", ArrowRight: "right", 0: "all" }[event.key];
-    if (name && !event.ctrlKey && !event.metaKey && !event.altKey) move(name);
-  };
-  $("spikes").onchange = () => plot.setScale("x", { min: plot.scales.x.min, max: plot.scales.x.max });
-}
-
-function place(element, depth, from, share, background, title) {
+// A bar's label shows if there is room. Pointing at it, tapping it or tabbing to it spells it out below.
+function bar(parent, depth, from, share, background, label) {
+  const hasRoom = share * parent.clientWidth > 60, element = add(parent, "button", hasRoom ? label : "");
   Object.assign(element.style, { top: `${depth * ROW_PX}px`, left: `${100 * from}%`, width: `${100 * share}%`, background });
-  element.title = title;
+  Object.assign(element, { ariaLabel: label, tabIndex: share > 0.02 ? 0 : -1 });
+  element.onpointerenter = element.onfocus = () => (parent.nextElementSibling.value = label);
+  return element;
 }
 
-function openedSteps({ slow, typical }) {
+function openedSteps({ slow, typical, median_ms }) {
   function draw(parent, step, scale) {
     parent.replaceChildren();
     parent.style.height = `${(1 + Math.max(0, ...step.spans.map((span) => span[0]))) * ROW_PX}px`;
     for (const [depth, start, length, name, phase] of step.spans) {
-      const label = `${name}, ${ms(length)}`;
-      place(add(parent, "div", length / scale > 0.04 ? label : ""), depth, start / scale, length / scale, `var(--${phase})`, label);
+      bar(parent, depth, start / scale, length / scale, `var(--${phase})`, `${name}, ${ms(length)}`);
     }
+    parent.nextElementSibling.value = step.largest.map(([name, length]) => `${name} ${ms(length)}`).join(", ");
   }
   function show() {
     const step = slow[$("slow-choice").selectedIndex], both = Math.max(step.ms, typical.ms), same = $("same-scale").checked;
@@ -119,13 +50,13 @@ function openedSteps({ slow, typical }) {
     draw($("typical-step"), typical, same ? both : typical.ms);
   }
   for (const step of slow) add($("slow-choice"), "option", `${step.step}: ${ms(step.ms)}`);
-  $("typical-title").textContent = `Typical step ${typical.step}: ${ms(typical.ms)}`;
+  $("typical-title").textContent = `Typical step ${typical.step}: ${ms(typical.ms)}. The median is ${ms(median_ms)}.`;
   $("same-scale").checked = slow[0].ms < 6 * typical.ms;
   $("slow-choice").onchange = $("same-scale").onchange = show;
   show();
 }
 
-function heatMap({ ranks, group, ms: rows }) {
+function heatMap({ ranks, group, count, ms: rows }) {
   const canvas = $("heat"), context = canvas.getContext("2d");
   const known = rows.flat().filter((v) => v != null).sort((a, b) => a - b);
   const low = known[0], high = Math.max(known[Math.floor(known.length * 0.9995)], 1.5 * low);
@@ -138,8 +69,9 @@ function heatMap({ ranks, group, ms: rows }) {
   }));
   const labels = Math.min(ranks.length, 16);
   for (let i = 0; i < labels; i++) add($("heat-labels"), "span", `rank ${ranks[Math.floor(((i + 0.5) * ranks.length) / labels)]}`);
+  for (const share of [0, 0.25, 0.5, 0.75, 1]) add($("heat-axis"), "span", share ? Math.min(count - 1, Math.round(share * group * canvas.width)) : "step 0");
   $("heat-value").value = `From ${ms(low)} to ${ms(known.at(-1))}.`;
-  canvas.onpointermove = ({ offsetX, offsetY }) => {
+  canvas.onpointermove = canvas.onpointerdown = ({ offsetX, offsetY }) => {
     const x = Math.floor((offsetX / canvas.clientWidth) * canvas.width), y = Math.floor((offsetY / canvas.clientHeight) * canvas.height);
     if (rows[y]) $("heat-value").value = `Rank ${ranks[y]}, from step ${x * group}: ${ms(rows[y][x])}`;
   };
@@ -180,9 +112,7 @@ function flameGraph(parent, root, path = [root], focus = false) {
   function draw(trail, from, share) {
     const [name, seconds] = trail.at(-1), label = `${name}, ${ms(seconds * 1000)}`;
     const hue = 15 + ([...name].reduce((sum, char) => sum + char.codePointAt(0), 0) % 35);
-    const button = add(parent, "button", share > 0.03 ? label : "");
-    place(button, trail.length - 1, from, share, `hsl(${hue} 90% 72%)`, label);
-    button.tabIndex = share > 0.03 ? 0 : -1;
+    const button = bar(parent, trail.length - 1, from, share, `hsl(${hue} 90% 72%)`, label);
     button.onclick = () => flameGraph(parent, root, trail, true);
     deepest = Math.max(deepest, trail.length);
     return button;
@@ -201,27 +131,31 @@ function flameGraph(parent, root, path = [root], focus = false) {
   if (focus) chosen.focus();
 }
 
-function sortable(table) {
-  const headings = [...table.tHead.rows[0].cells], body = table.tBodies[0];
-  headings.forEach((heading, column) => (heading.firstChild.onclick = () => {
-    const first = column ? "descending" : "ascending", second = column ? "ascending" : "descending";
-    const order = heading.ariaSort === first ? second : first;
-    const compare = ({ cells: a }, { cells: b }) =>
-      column ? a[column].dataset.value - b[column].dataset.value : a[0].textContent.localeCompare(b[0].textContent);
-    for (const other of headings) other.removeAttribute("aria-sort");
-    heading.ariaSort = order;
-    body.append(...[...body.rows].sort((a, b) => (order === "ascending" ? compare(a, b) : compare(b, a))));
-  }));
+function drawRank({ steps, opened, gauges, flames }) {
+  if (steps && Object.keys(steps.phases).length) stepChart(steps);
+  if (opened) openedSteps(opened);
+  gauges.map((each) => [each, add($("gauges"), "div")]).forEach(([each, parent]) => gauge(each, parent));
+  $("of-rank").querySelectorAll(".flame").forEach((parent, i) => flameGraph(parent, flames[i].root));
 }
 
-if (data.steps && Object.keys(data.steps.phases).length) stepChart(data.steps);
-if (data.opened) openedSteps(data.opened);
+// The sections of the other ranks wait in templates, and are drawn when they are first chosen.
+function rankChoice() {
+  const shown = [$("of-rank")], templates = document.querySelectorAll("template");
+  $("rank-choice").onchange = ({ target: { selectedIndex: index } }) => {
+    const isNew = !shown[index];
+    $("of-rank").replaceWith((shown[index] ??= templates[index - 1].content.firstElementChild));
+    if (!isNew) return;
+    drawRank(data.ranks[index]);
+    equipTables(shown[index]);
+  };
+}
+
+drawRank(data.ranks[0]);
+if ($("rank-choice")) rankChoice();
 if (data.heat) heatMap(data.heat);
 if (data.layers.length) {
   for (const view of data.layers) add($("layer-choice"), "option", view.title);
   $("layer-choice").onchange = () => layerGrid(data.layers[$("layer-choice").selectedIndex]);
   layerGrid(data.layers[0]);
 }
-data.gauges.map((each) => [each, add($("gauges"), "div")]).forEach(([each, parent]) => gauge(each, parent));
-document.querySelectorAll(".flame").forEach((parent, i) => flameGraph(parent, data.flames[i].root));
-document.querySelectorAll(".sortable").forEach(sortable);
+document.querySelectorAll("#captured .flame").forEach((parent, i) => flameGraph(parent, data.flames[i].root));
