@@ -47,7 +47,7 @@ test-gpu:
 
 # For a GPU machine that lacks our other dependencies. Run it where there is a network, and copy the checkout over.
 GPU_PYTHON ?= 3.12
-GPU_LACKS ?= cloudpickle msgspec psutil pyinstrument nvidia-ml-py
+GPU_LACKS ?= cloudpickle msgspec psutil pyarrow pyinstrument nvidia-ml-py pytest pluggy iniconfig pygments
 gpu-wheels:
 	$(PYTHON) -m pip download -q -d wheels --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
 		$(patsubst %,--platform manylinux%_x86_64,_2_28 _2_17 2014 2010) $(GPU_LACKS)

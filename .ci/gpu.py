@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 NEEDED = "torch pytorch_lightning pytest cloudpickle fsspec jinja2 msgspec numpy psutil pyarrow pyinstrument yaml"
+OFTEN_TOO_OLD = ("msgspec", "pyinstrument")
 MODULE_OF_WHEEL = {"nvidia_ml_py": "pynvml", "pyyaml": "yaml"}
 
 
@@ -20,7 +21,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as unpacked:
         for wheel in sorted(ROOT.glob("wheels/*.whl")):
             name = wheel.name.partition("-")[0].lower()
-            if importlib.util.find_spec(MODULE_OF_WHEEL.get(name, name)) is None:
+            if name in OFTEN_TOO_OLD or importlib.util.find_spec(MODULE_OF_WHEEL.get(name, name)) is None:
                 with zipfile.ZipFile(wheel) as archive:
                     archive.extractall(unpacked)
         sys.path.append(unpacked)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.analysis.trace_windows import chosen_window
 from lightning_prof.analysis.units import plural
 from lightning_prof.report import tables, trace_data, trace_text
 from lightning_prof.report.notebook import in_a_frame
@@ -77,7 +78,8 @@ def open_trace(
         if measured := _measure_all(files, problems, on_progress):
             notes = [f"Left out: {problem}" for problem in problems]
             found = [TraceFile(each.path, each.figures) for each in measured]
-            return Trace(str(Folder.at(path)), found, across_ranks(measured), notes, thresholds or Thresholds())
+            across = across_ranks([measured[index] for index in chosen_window([each.figures for each in found])])
+            return Trace(str(Folder.at(path)), found, across, notes, thresholds or Thresholds())
     damaged = [each for each in problems if not isinstance(each, NoTrace)]
     if damaged or finding.is_file(path):
         raise (damaged or problems)[0]

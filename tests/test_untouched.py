@@ -275,7 +275,8 @@ def test_the_compiler_sees_the_same_frames_and_graphs(model, devices):
         for profiler in (SimpleProfiler(), PyTorchProfiler(), SimpleProfiler(captures=windows)):
             graphs, frames, trained = compiled(profiler)
             assert (graphs, trained) == (expected[0], expected[2]), (graphs, expected[0])
-            assert frames <= expected[1], (frames, expected[1])
+            # The optimiser's wrapper, which has no graph, is compiled again when a window's hook on it goes.
+            assert frames <= expected[1] + bool(profiler.captures), (frames, expected[1])
     """
     assert "lightning_prof:" not in python(script(body, preamble)).stderr
 

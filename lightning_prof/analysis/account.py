@@ -60,7 +60,7 @@ def own_work_s(part: Part) -> float:
     own = [node for node in part.nodes if node.phase not in ("communication", "setup") or node.name in on_device]
     own_ns: float = sum(node.self_ns for node in own)
     if device is not None:
-        own_ns -= device_time.share_in(device, on_device) * sum(loop.wall_ns for loop in part.state.loops.values())
+        own_ns -= 1e9 * device_time.in_collectives_s(device) * sum(loop.count for loop in part.state.loops.values())
     return max(0.0, own_ns / 1e9)
 
 

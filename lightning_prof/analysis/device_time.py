@@ -27,6 +27,11 @@ def share_in(device: Cuda, actions: frozenset[str]) -> float:
     return sum(each.device_ns for name, each in device.actions.items() if name in actions) / max(total_ns, 1)
 
 
+def in_collectives_s(device: Cuda) -> float:
+    """In a step."""
+    return sum(device.actions[name].device_ns for name in collectives(device)) / device.timed_steps / 1e9
+
+
 def collectives(device: Cuda) -> frozenset[str]:
     return frozenset(name for name, each in device.actions.items() if each.phase == "communication")
 
@@ -39,7 +44,7 @@ def waiting_actions(device: Cuda) -> frozenset[str]:
 def own_s(steps: Steps, on_host: list[int]) -> Array:
     """The device's time outside collectives, in each of the steps' rows.
 
-    Of very short steps only some are timed. The others count as usual, unless the host took longer in `on_host`.
+    Of very short steps only some are timed. The others count as usual, plus the host's excess in `on_host`.
     """
     rows, _ = steps.part.sample("cuda")
     rows = rows.where(rows["loop"] == LOOPS.index(steps.loop))
@@ -47,7 +52,8 @@ def own_s(steps: Steps, on_host: list[int]) -> Array:
     device = steps.part.state.cuda
     waiting = frozenset() if device is None else waiting_actions(device)
     on_host_s = steps.time_in([index for index in on_host if steps.part.nodes[index].name not in waiting])
-    seconds: Array = np.maximum(on_host_s, np.median(timed_s) if len(rows) else 0)
+    usual_s = np.median(timed_s) if len(rows) else 0
+    seconds: Array = usual_s + (on_host_s - np.median(on_host_s)).clip(0)
     _, mine, found = np.intersect1d(steps.index, rows["step"], assume_unique=True, return_indices=True)
     seconds[mine] = timed_s[found]
     return seconds

@@ -28,6 +28,7 @@ def diagnose(run: RunData, limits: Thresholds) -> Diagnosis:
     if job.wall_s <= 0:
         return diagnosis
     found = [finding for check in CHECKS for finding in _run_check(check, job, diagnosis)]
+    found = [finding for finding in found if not _is_only_waiting(finding, found)]
     for finding in sorted(found, key=lambda finding: _precedence(finding, found)):
         same = [place for place, other in enumerate(diagnosis.findings) if _same_cause(finding, other)]
         if not same:
@@ -36,6 +37,13 @@ def diagnose(run: RunData, limits: Thresholds) -> Diagnosis:
             diagnosis.findings[same[0]] = _with_side_effect(diagnosis.findings[same[0]], finding, job)
     diagnosis.findings.sort(key=_urgency)
     return diagnosis
+
+
+def _is_only_waiting(finding: Finding, found: list[Finding]) -> bool:
+    """For a late rank, also where a finding about the cause of its lateness takes the straggler's place."""
+    return finding.kind == "communication" and any(
+        _same_cause(finding, each) for each in found if each.kind == "straggler"
+    )
 
 
 def _with_side_effect(cause: Finding, collections: Finding, job: Job) -> Finding:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from lightning_prof.analysis import trace_verdict
 from lightning_prof.analysis.intervals import t_95
+from lightning_prof.analysis.trace_windows import main_windows
 from lightning_prof.store.trace_figures import TraceFigures, Work
 
 _LEAST_CHANGE = 0.02  # without an interval
@@ -46,15 +47,15 @@ class TraceComparison(Struct, frozen=True):
 
 
 class _Side:
-    """The mean over its traces, such as the ranks of a folder."""
+    """The mean over its windows, and over the ranks of each."""
 
-    def __init__(self, traces: Sequence[TraceFigures], by_step: bool) -> None:
-        self._traces = traces
+    def __init__(self, windows: Sequence[Sequence[TraceFigures]], by_step: bool) -> None:
+        self._traces = [trace for window in windows for trace in window]
         self._by_step = by_step
-        steps = [_step_times_s(each) for each in traces] if by_step else []
-        # Ranks wait for each other, so their steps are no further samples.
-        self.steps_s = [statistics.fmean(together) for together in zip(*steps, strict=False)]
-        self.mean_s = statistics.fmean(self.steps_s or [each.span_s for each in traces])
+        self.steps_s: list[float] = []
+        for window in windows if by_step else ():  # ranks wait for each other, so their steps are no further samples
+            self.steps_s += map(statistics.fmean, zip(*map(_step_times_s, window), strict=False))
+        self.mean_s = statistics.fmean(self.steps_s or [each.span_s for each in self._traces])
 
     def each(self, amounts: Callable[[TraceFigures], Iterator[tuple[str, float]]]) -> dict[str, float]:
         found: dict[str, float] = {}
@@ -119,8 +120,10 @@ def _error_s(a: _Side, b: _Side) -> float | None:
 def compare(
     paths: Sequence[list[str]], sides: Sequence[Sequence[TraceFigures]], fail_above: float | None
 ) -> TraceComparison:
-    by_step = all(each.steps for side in sides for each in side)
-    a, b = (_Side(side, by_step) for side in sides)
+    windows = [[[side[index] for index in window] for window in main_windows(side)] for side in sides]
+    latest = [side[-1][0] for side in windows]
+    by_step = all(each.steps for side in windows for window in side for each in window)
+    a, b = (_Side(side, by_step) for side in windows)
     if not a.mean_s:
         raise ValueError(f"{paths[0][0]} takes no time, so nothing can be compared with it.")
     change = b.mean_s / a.mean_s - 1
@@ -141,12 +144,12 @@ def compare(
         change=change,
         low=None if error is None else change - error,
         high=None if error is None else change + error,
-        bounds=[trace_verdict.bound(side[0]) for side in sides],
+        bounds=list(map(trace_verdict.bound, latest)),
         parts=_changes(a, b, _parts),
         classes=_changes(a, b, lambda trace: _of(trace.by_class)),
         kernels=_changes(a, b, lambda trace: _of(trace.by_kernel)),
         operators=_changes(a, b, _operators),
-        warnings=list(_warnings(sides[0][0], sides[1][0], by_step, error is not None)),
+        warnings=list(_warnings(latest[0], latest[1], by_step, error is not None)),
     )
 
 

@@ -24,7 +24,7 @@ _ALL_LOSSES = 0.4
 _MOSTLY_ON_CORES = 0.8
 _HOLDS_BACK: dict[Bound, str] = {
     "input": "the device waits for batches",
-    "launch": "the host does not launch work fast enough",
+    "launch": "the device waits for its next kernel to start",
     "sync": "the host keeps waiting for the device, whose queue then runs empty",
     "communication": "communication is not hidden behind compute",
     "copy": "copies are not hidden behind compute",
@@ -43,6 +43,8 @@ def losses_s(figures: TraceFigures) -> dict[Bound, float]:
             found[its_bound] += idle_s(figures, cause)
         largest = max(found, key=found.__getitem__) if any(found.values()) else "launch"
         found[largest] += idle_s(figures, "unknown")
+        if (queued_s := idle_s(figures, "queued")) > _ONE_LOSS * figures.time.span_s:
+            found["launch"] += queued_s
         found["communication"] = figures.time.exposed_communication_s
         found["copy"] = figures.time.exposed_copy_s
     return found
@@ -91,7 +93,11 @@ def in_float32_s(figures: TraceFigures) -> float:
     known_s = sum(each.device_s for each in figures.arithmetic)
     if not known_s or known_s < total_s / 2:
         return plain_s + sum(each.tensor_cores_s for each in figures.by_kernel if "tf32" in each.name.lower())
-    return total_s * sum(each.device_s for each in figures.arithmetic if each.dtype in ("float", "double")) / known_s
+    return total_s * sum(each.device_s for each in figures.arithmetic if each.dtype == "float") / known_s
+
+
+def in_float64_s(figures: TraceFigures) -> float:
+    return sum(each.device_s for each in figures.arithmetic if each.dtype == "double")
 
 
 def _precision(figures: TraceFigures) -> str:
@@ -100,6 +106,8 @@ def _precision(figures: TraceFigures) -> str:
         return "Little of it is products of matrices, so Tensor Cores cannot help. torch.compile can fuse the rest."
     if figures.has_tensor_cores is False:
         return "This device has no Tensor Cores, so lower precision would save little."
+    if in_float64_s(figures) > total_s / 2:
+        return "Products of matrices run in float64, and float32 would be faster."
     if in_float32_s(figures) > (1 - _MOSTLY_ON_CORES) * total_s:
         return "Lower precision would help, since products of matrices run in float32."
     text = f"Mixed precision has no more to give: {1 - plain_s / total_s:.0%} of the products' time is on Tensor Cores."

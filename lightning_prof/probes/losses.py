@@ -106,7 +106,7 @@ class LossProbe(Probe):
     def _can_be_routine(self) -> bool:
         record = self._record
         is_finite = record is not None and (record.latest is None or record.latest.has_ended)
-        is_on_the_host = self.stage.settings.device == "cpu" and self._late is None and not torch.cuda.is_initialized()
+        is_on_the_host = self.stage.settings.device == "cpu" and self._late is None
         return is_finite and is_on_the_host and self.session.loop.name != "tune"
 
     @dynamo.uncompiled

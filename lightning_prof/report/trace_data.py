@@ -12,6 +12,7 @@ from lightning_prof.analysis import trace_verdict
 from lightning_prof.analysis.job import Finding
 from lightning_prof.analysis.rules import traces as rules
 from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.analysis.trace_windows import chosen_window
 from lightning_prof.analysis.units import plural
 from lightning_prof.report.findings import FindingRow
 from lightning_prof.store.json_files import to_plain
@@ -45,14 +46,18 @@ class TraceReport(NamedTuple):
 def report_of(
     files: Sequence[TraceFile], across: AcrossRanks | None, notes: Sequence[str], limits: Thresholds
 ) -> TraceReport:
-    found = _findings(files, across, limits)
+    window = [files[index] for index in chosen_window([each.figures for each in files])]
+    judged = window if any(each.figures.rank is not None for each in window) else files
+    if len(judged) < len(files):
+        notes = [*notes, f"The folder has several windows. The findings are of the latest, that of {window[0].path}."]
+    found = _findings(judged, across, limits)
     about = [
         file
         for each in found
-        for file in files
+        for file in judged
         if file.path == each.capture or (each.capture is None and each.rank == file.figures.rank)
     ]
-    shown = (about or files)[0]
+    shown = (about or window)[0]
     notes = [*notes, *notes_of(shown.figures)]
     notes += [
         f"{each.path}: {note}"
@@ -68,8 +73,7 @@ def report_of(
 
 def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, limits: Thresholds) -> list[Finding]:
     """Of several traces, each kind is given for the one in which it saves most."""
-    span_s = max(each.figures.span_s for each in files)
-    waiting = None if across is None else rules.waiting(across, span_s, limits)
+    waiting = None if across is None else rules.waiting(across, [each.figures for each in files], limits)
     best: dict[tuple[str, str], Finding] = {}
     for file in files:
         for finding in rules.findings(file.figures, limits):

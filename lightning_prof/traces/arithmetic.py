@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Shapes = list[list[int]]
+_MOST_FLOPS = 1e18  # of one operator; beyond that the shapes are broken
 _ATTENTION_BACKWARD = 2.5  # times forward: four products, and the scores once more
 
 
@@ -73,7 +74,8 @@ COUNTED: dict[str, Callable[[Shapes, list[Any]], float]] = {
 def flops(name: str, shapes: list[Any], values: list[Any]) -> float:
     """0 if it cannot be told."""
     with contextlib.suppress(LookupError, TypeError, ValueError, ArithmeticError):
-        return max(0.0, float(COUNTED[name](shapes, values)))
+        found = float(COUNTED[name](shapes, values))
+        return found if 0 < found < _MOST_FLOPS else 0.0
     return 0.0
 
 

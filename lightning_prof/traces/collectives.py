@@ -15,6 +15,7 @@ from lightning_prof.traces.events import Detail
 from lightning_prof.traces.host import Host
 from lightning_prof.traces.names import Kind
 
+_MOST_BYTES = 1 << 44  # beyond that the size is broken
 _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "barrier", "send_recv", "reduce")
 
 
@@ -84,7 +85,13 @@ def _describe(spellings: list[str], details: list[Detail]) -> Occurrence:
     name = next((kind for each in letters for kind in _KINDS if kind.replace("_", "") in each), told.collective)
     sizes = [told.elements * arithmetic.item_bytes(told.dtype.decode(errors="replace")), *map(_bytes_by_shape, details)]
     return Occurrence(
-        name or "collective", next(filter(None, sizes), None), told.group_size or None, told.group, None, 0, None
+        name or "collective",
+        next((each for each in sizes if 0 < each < _MOST_BYTES), None),
+        told.group_size or None,
+        told.group,
+        None,
+        0,
+        None,
     )
 
 

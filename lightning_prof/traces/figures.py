@@ -50,7 +50,7 @@ def measure(path: str, operators: Operators, modules: Modules) -> Measured:
     host = device.host
     found = host.events
     occurrences = collectives.on_device(device) or collectives.on_host(host)
-    table = operators.summed(*operators.by_name())[1:]
+    table = [each for each in operators.summed(*operators.by_name())[1:] if each.count]
     table.sort(key=lambda each: (-each.self_device_s, -each.self_host_s))
     rank_in_name = re.search(r"rank\W?(\d{1,6})", path.rpartition("/")[2])
     rank = found.header.distributed.rank

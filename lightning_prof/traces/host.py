@@ -31,11 +31,13 @@ class Host:
 
     def __init__(self, events: Events) -> None:
         self.events = events
-        self.tree = tree = Tree(events, events.rows_of(Kind.OPERATOR, Kind.RUNTIME, Kind.ALLOCATION))
-        self.frames = Tree(events, events.rows_of(Kind.FRAME))
-        self.kind = tree.column(events.kind)
-        self.is_backward_node = self._backward_nodes()
+        self.tree = Tree(events, events.rows_of(Kind.OPERATOR, Kind.RUNTIME, Kind.ALLOCATION))
         self.steps = self._steps()
+        if self._do_steps_cut_ranges():
+            self.tree = Tree(events, self.tree.rows[~self.named(lambda name: name.startswith(names.STEP))[:-1]])
+        self.frames = Tree(events, events.rows_of(Kind.FRAME))
+        self.kind = self.tree.column(events.kind)
+        self.is_backward_node = self._backward_nodes()
         self.main_thread: int | None = None  # that calls backward, if autograd has threads of its own
         self.outer = self._with_backward_inside()
 
@@ -65,6 +67,17 @@ class Host:
         updates = updates[tree.label[updates] == tree.label[updates[-1:]]]  # of one optimiser
         end_ns = np.sort(tree.end_ns[updates])
         return Steps(list(range(len(end_ns))), np.concatenate([[tree.start_ns.min()], end_ns])[:-1], end_ns, True)
+
+    def _do_steps_cut_ranges(self) -> bool:
+        """Lightning's own profiler ends a step inside the optimiser's range. Such steps fit in no tree."""
+        tree = self.tree
+        is_step = self.named(lambda name: name.startswith(names.STEP))
+        steps = np.flatnonzero(is_step)
+        open_then = tree.at(tree.thread[steps], tree.end_ns[steps] - 1)
+        is_cut = (tree.start_ns[open_then] > tree.start_ns[steps]) & (
+            tree.end_ns[open_then] > tree.end_ns[steps] + 2000
+        )
+        return bool((is_cut & ~is_step[open_then]).any())
 
     def _with_backward_inside(self) -> Array:
         """The parents, with what autograd's own threads run put inside the call that waits for them."""

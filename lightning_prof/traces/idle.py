@@ -33,20 +33,24 @@ class _Gaps:
         self._left_ns = self._end_ns - self._start_ns  # that no cause has taken yet
         launching = np.bincount(tree.thread[device.launch[device.has_launch]], minlength=len(host.events.threads))
         launching[tree.thread[device.operator[device.operator != tree.none]]] += 1
-        self._launches = (launching > 0)[tree.thread]  # what other threads do holds nothing up
+        self._has_launches = bool(launching.any())
+        self._launches = (launching >= self._has_launches)[tree.thread]  # what other threads do holds nothing up
 
     def causes(self) -> Iterator[Idle]:
         """Each takes its part of a gap, and leaves the rest to those after it."""
         tree = self._tree
         nowhere = np.full(len(self._next), tree.none)
+        is_loading = self._host.phase == PHASES.index("data")
+        is_loading &= ~is_loading[tree.parent]
+        if not self._has_launches:
+            yield from self._take_overlap("loading", is_loading)
         yield from self._take("unknown", self._launch == tree.none, nowhere)
         # One call launches all of a graph, and takes a while to return.
         launched_ns = np.where(
             self._device.is_replayed[self._next], tree.start_ns[self._launch], tree.end_ns[self._launch]
         )
         yield from self._take("queued", launched_ns <= self._start_ns, nowhere)
-        is_loading = self._host.phase == PHASES.index("data")
-        yield from self._take_overlap("loading", is_loading & ~is_loading[tree.parent])
+        yield from self._take_overlap("loading", is_loading)
         yield from self._take_overlap("allocator", self._runtime_calls(names.ALLOCATES.match))
         is_waiting = self._waiting_calls()
         yield from self._take_overlap("sync", is_waiting)

@@ -96,6 +96,8 @@ def phase_of(name: str) -> str | None:
         return parse(name.removeprefix(ACTION)).phase
     if name.startswith((BACKWARD_NODE, "torch::autograd::")):
         return "backward"
+    if name.endswith("(dynamo_timed)"):
+        return "compile"
     if name.startswith("Optimizer."):
         return "optimizer"
     return "data" if _LOADS.search(name) else None

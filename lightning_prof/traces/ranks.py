@@ -19,12 +19,8 @@ _Key = tuple[int | None, bytes]  # a step and a group
 
 
 def across_ranks(traces: Sequence[Measured]) -> AcrossRanks | None:
-    """Of the latest window that several ranks have."""
-    windows: dict[tuple[int, ...], dict[int, Measured]] = collections.defaultdict(dict)
-    for each in traces:
-        if each.figures.rank is not None and each.collectives:
-            windows[tuple(step.step for step in each.figures.steps[:1])][each.figures.rank] = each
-    by_rank = max((windows[steps] for steps in sorted(windows, reverse=True)), key=len, default={})
+    """Of the files of one window."""
+    by_rank = {each.figures.rank: each for each in traces if each.figures.rank is not None and each.collectives}
     if len(by_rank) < 2:
         return None
     ranks = sorted(by_rank)

@@ -64,6 +64,17 @@ def test_a_stall_is_on_the_rank_that_stalled(broadcasts, scale, stalled):
     assert found(run) == [("stall", stalled[0], "Crops.__getitem__")]
 
 
+@pytest.mark.parametrize("step", [300, 301, 302])
+def test_a_stall_in_a_step_that_was_not_timed_is_still_told(step):
+    run = on_nccl(broadcasts=False, scale=0.05, steps=600, hook=lambda *at: 20 * (at == (2, step)))
+    assert [kind for kind, *_ in found(run)] == ["stall"]
+
+
+def test_a_straggler_that_moves_among_short_steps():
+    run = on_nccl(scale=0.02, steps=2000, data=lambda rank, step: 0.004 * (rank == step * 7 // 3 % 4))
+    assert found(run)[0][0] in ("straggler", "data")
+
+
 @either_sync
 def test_a_slow_network_is_communication(broadcasts):
     run = on_nccl(broadcasts=broadcasts, sending_s=0.15)

@@ -119,7 +119,8 @@ def test_weights_are_the_same(make):
 
 
 def test_a_job_on_the_cpu_gets_no_cuda_context():
-    assert python(script("fit(PyTorchProfiler()); print(torch.cuda.is_initialized())")).stdout.strip() == "False"
+    body = "fit({}); print(torch._C._cuda_hasPrimaryContext(0))"
+    assert python(script(body.format("PyTorchProfiler()"))).stdout == python(script(body.format("None"))).stdout
 
 
 def test_a_loss_that_is_not_finite_arrives_with_its_step_and_its_batch():

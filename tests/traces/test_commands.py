@@ -34,6 +34,16 @@ def test_compare_names_what_changed(capsys):
     assert "no clear difference" in capsys.readouterr().out.lower()
 
 
+def test_compare_holds_training_against_training_in_folders_that_also_have_validation(capsys):
+    for folder, train_us, validate_us in (("a", 1000, 9000), ("b", 2000, 1000)):
+        training(kernel_us=train_us).save(f"{folder}/training_step.json")
+        made = training(kernel_us=validate_us)
+        made.events = [each for each in made.events if not each["name"].startswith("autograd")]
+        made.save(f"{folder}/validation_step.json")
+    assert main(["compare", "a", "b", "--json", "--fail-above", "10%"]) == 1
+    assert json.loads(capsys.readouterr().out)["change"] == pytest.approx(1)
+
+
 def test_bad_input_is_an_error_with_its_cause(capsys):
     Path("config.json").write_text("{}")
     assert main(["report", "config.json"]) == 2

@@ -170,3 +170,65 @@ def test_without_device_events_it_is_the_hosts_view():
 )
 def test_what_a_kernels_name_tells(name, kind, on_cores):
     assert (kernels.class_of(name), kernels.uses_tensor_cores(name)) == (kind, on_cores)
+
+
+def two_ranks(folder, first_step, late_us, computes_meanwhile=False):
+    for rank in (0, 1):
+        made = Made(rank)
+        with made.step(first_step), made.backward_of(1):
+            made.launch(ADD, 1000 + late_us * rank)
+            made.now = made.free_at[7]
+            made.all_reduce(100 + late_us * (1 - rank))
+            if computes_meanwhile:
+                made.launch(ADD, 100 + late_us * (1 - rank))
+        made.save(f"{folder}/{rank}.{first_step}.json")
+
+
+def test_a_stragglers_saving_is_the_others_exposed_wait_in_the_latest_window():
+    two_ranks("late", 2, 0)
+    two_ranks("late", 12, 9000)
+    report = load_trace("late").to_dict()
+    assert (report["findings"][0]["rank"], report["findings"][0]["saving_s"]) == (1, pytest.approx(0.009))
+    assert "0.12.json" in report["notes"][0]
+    two_ranks("hidden", 2, 9000, computes_meanwhile=True)
+    assert load_trace("hidden").to_dict()["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("left_out", "kind"), [(["cuda_runtime"], "data"), (["cuda_runtime", "cpu_op", "user_annotation"], "device_idle")]
+)
+def test_long_gaps_without_launches_are_not_small_kernels(left_out, kind):
+    made = training(loading_us=30_000)
+    made.events = [each | {"args": {}} for each in made.events if each["cat"] not in left_out]
+    finding = read(made)["findings"][0]
+    assert (finding["kind"], "CUDA graph" in finding["advice"]) == (kind, False)
+
+
+def test_a_device_that_pauses_between_queued_kernels_is_not_bound_by_compute():
+    made = Made()
+    for _ in range(20):
+        made.launch(ADD, 100)
+        made.free_at[7] += 900
+    trace = read(made)
+    assert (trace["bound"], trace["findings"][0]["culprit"]) == ("launch", "queued kernels")
+
+
+def test_kernels_that_overlap_save_no_more_than_the_trace_and_float64_is_named():
+    made = Made()
+    for stream in range(3):
+        made.launch(GEMM, 100_000, stream)
+    assert read(made)["findings"][0]["saving_s"] == pytest.approx(0.05, rel=0.01)
+    made = Made()
+    made.operator("aten::mm", "dgemm", 5000, **{"Input Dims": [[8, 8], [8, 8]], "Input type": ["double"] * 2})
+    assert [each["culprit"] for each in read(made)["findings"]] == ["float64"]
+
+
+def test_steps_that_end_inside_a_range_count_no_time_twice():
+    made = Made()
+    for _ in range(3):
+        with made.range("Optimizer.step#SGD.step"), made.inside("aten::mm"):
+            made.wait(1000)
+    made.events += [made.events[1] | {"name": f"ProfilerStep#{n}", "ts": 1200 + 1004 * n, "dur": 1004} for n in (0, 1)]
+    trace = read(made)
+    assert sum(each["total_s"] for each in trace["by_phase"]) == pytest.approx(trace["host_s"])
+    assert len(trace["steps"]) == 2

@@ -84,8 +84,11 @@ def straggler(job: Job) -> Iterator[Finding]:
     if present.sum() < _LEAST_STEPS:
         return
     lateness = _Lateness(parts, lead.index[lead.steady][present], own_s[:, present])
-    for part in lateness.stalled_parts(limits.stall_s):
-        yield from stalls.stall(Job(job.run, part, limits))
+    stalled = [
+        each for part in lateness.stalled_parts(limits.stall_s) for each in stalls.stall(Job(job.run, part, limits))
+    ]
+    yield from stalled
+    yield from stalls.unexplained_wait(job, lead, stalled)
     least_share = limits.straggler_share if lateness.is_fixed else limits.moving_straggler_share
     if lateness.lost_s < least_share * np.median(lateness.typical_s) or not job.matters(lateness.lost_s * lead.count):
         return
@@ -167,7 +170,7 @@ def _own_times(job: Job, parts: list[Part], lead: Steps) -> tuple[Array, Array]:
         own, waited, _ = steps.rows.self_s(groups, 3).T
         if (device := device_time.timed(part)) is not None:
             own = device_time.own_s(steps, np.flatnonzero(groups == 0).tolist())
-            waited = steps.wall_s * device_time.share_in(device, device_time.collectives(device))
+            waited = np.full(len(own), device_time.in_collectives_s(device))
         _, columns, rows = np.intersect1d(index, steps.index, assume_unique=True, return_indices=True)
         own_s[row, columns] = np.where(steps.captured[rows], np.nan, own[rows])
         waited_s.append(steps.mean(waited))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.steps import Steps, quantile
 from lightning_prof.analysis.units import duration, listed, plural
 from lightning_prof.store.format import FIRST_OF_PASS
-from lightning_prof.store.parts import Node
+from lightning_prof.store.parts import Node, Part
 
 _LEAST_STEPS = 8
 _RARE = 0.1  # of all steps
@@ -97,6 +97,30 @@ def _waits_for_others(job: Job, steps: Steps) -> np.ndarray:
     waited_s = steps.wall_s - np.median(steps.wall_s)
     found: np.ndarray = (waited_s >= job.limits.stall_s) & (lately_s < waited_s / 2)
     return found
+
+
+def unexplained_wait(job: Job, steps: Steps, on_other_ranks: Sequence[Finding]) -> Iterator[Finding]:
+    """A step that waited for the others, when none of them shows a stall of its own."""
+    rows = np.flatnonzero(_waits_for_others(job, steps) & steps.steady)
+    usual_s = float(np.median(steps.wall_s))
+    seconds = float((steps.wall_s[rows] - usual_s).sum())
+    limits = job.limits
+    if not len(rows) or len(rows) > _FEW or on_other_ranks or not job.matters(seconds):
+        return
+    if seconds < limits.stalls_total_s or any(_is_busy_alone(part, seconds) for part in job.run.parts):
+        return
+    worst = rows[steps.wall_s[rows].argmax()]
+    evidence = (
+        f"{steps.loop.capitalize()} step {steps.index[worst]} took {duration(steps.wall_s[worst])} against the usual "
+        f"{duration(usual_s)}, waiting for the GPU. No rank's own time shows why."
+    )
+    advice = "Look at the network, and at each rank's log for that moment. Of very short steps only some are timed."
+    yield Finding("stall", "a collective", evidence, advice, seconds, exceptional=True)
+
+
+def _is_busy_alone(part: Part, seconds: float) -> bool:
+    """With what is slow by nature."""
+    return sum(node.self_ns for node in part.nodes if node.phase in ("compile", "checkpoint")) / 1e9 >= seconds / 2
 
 
 def _is_always_slow(node: Node, stall_s: float) -> bool:

@@ -17,6 +17,7 @@ from lightning_prof.store.trace_figures import AcrossRanks, Cause, Idle, TraceFi
 _SAVED_BY_HALF = 0.5
 _SAVED_BY_SENDING_LESS = 0.5  # as with bf16, or an update after every second batch
 _CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose")
+_LONG_GAP_S = 0.001
 _FIXED_STRAGGLER = 0.6  # of all waiting
 _WAITING_DECIDES = 0.5  # of the time in collectives
 MAY_BE_WAITING = " Some of it may be waiting for a slower rank, which a folder with the traces of all ranks shows."
@@ -42,6 +43,12 @@ class _Trace:
     def share(self, seconds: float) -> str:
         return f"{seconds / self.span_s:.0%} of the trace"
 
+    def of_the_span(self, kernels_s: float) -> float:
+        """Kernels on several streams or devices overlap, so their sum can be longer than the trace."""
+        figures = self.figures
+        all_s = sum(each.total_s for each in figures.by_class if each.name != "collective")
+        return kernels_s * figures.time.compute_s / all_s if figures.time is not None and all_s else 0.0
+
     def idle(self, *causes: Cause) -> tuple[float, list[Idle]]:
         places = [each for each in self.figures.idle if each.cause in causes]
         return sum(each.idle_s for each in places), places
@@ -57,7 +64,19 @@ def findings(figures: TraceFigures, limits: Thresholds) -> list[Finding]:
 
 
 def _findings(trace: _Trace) -> list[Finding]:
-    rules = (_loading, _launching, _host_work, _sync, _allocator, _copies, _communication, _precision, _layout)
+    rules = (
+        _loading,
+        _launching,
+        _queued,
+        _host_work,
+        _sync,
+        _allocator,
+        _copies,
+        _communication,
+        _precision,
+        _float64,
+        _layout,
+    )
     return sorted((each for rule in rules for each in rule(trace)), key=lambda each: -(each.saving_s or 0))
 
 
@@ -106,6 +125,10 @@ def _launching(trace: _Trace) -> Iterator[Finding]:
         seconds, places = trace.idle("unknown") if figures.without_launch >= figures.kernels else (0, [])
     if not trace.matters(seconds):
         return
+    if places[0].cause == "unknown" and seconds / sum(each.gaps for each in places) >= _LONG_GAP_S:
+        evidence = f"The device is idle for {trace.share(seconds)}, in long gaps. The file has no launches to say why."
+        yield Finding("device_idle", "the host", evidence, "Trace the CPU together with the GPU.", None)
+        return
     evidence = (
         f"The device waits for launches for {trace.share(seconds)}: it has {plural(figures.kernels, 'kernel')} of "
         f"typically {duration(figures.median_kernel_s)}, and finishes each before the host has launched the next."
@@ -122,6 +145,19 @@ def _launching(trace: _Trace) -> Iterator[Finding]:
     advice += " Tracing itself slows the host" + (", most of all with stacks," if figures.has_stacks else ",")
     advice += " so an untraced job gains less."
     yield Finding("device_idle", "small kernels", evidence, advice, seconds, effect="rounding")
+
+
+def _queued(trace: _Trace) -> Iterator[Finding]:
+    seconds, places = trace.idle("queued")
+    if trace_verdict.bound(trace.figures) != "launch" or not trace.matters(seconds / 2):
+        return
+    gap = duration(seconds / sum(each.gaps for each in places))
+    evidence = f"The device pauses for {trace.share(seconds)} between kernels that were launched in time, {gap} a gap."
+    advice = (
+        "Gaps of microseconds are its own, and fewer kernels have fewer: fuse them with torch.compile. Longer ones "
+        "mean that another process shares the GPU, or that the stream waits for an event."
+    )
+    yield Finding("device_idle", "queued kernels", evidence, advice, seconds / 2, effect="rounding")
 
 
 def _host_work(trace: _Trace) -> Iterator[Finding]:
@@ -231,7 +267,7 @@ def _communication(trace: _Trace) -> Iterator[Finding]:
 
 def _precision(trace: _Trace) -> Iterator[Finding]:
     figures = trace.figures
-    float32_s = trace_verdict.in_float32_s(figures)
+    float32_s = trace.of_the_span(trace_verdict.in_float32_s(figures))
     seconds = _SAVED_BY_HALF * float32_s
     if trace_verdict.bound(figures) != "compute" or not figures.has_tensor_cores or not trace.matters(seconds):
         return
@@ -245,8 +281,20 @@ def _precision(trace: _Trace) -> Iterator[Finding]:
     yield Finding("setting", "float32", evidence, advice, seconds, effect="numerics")
 
 
+def _float64(trace: _Trace) -> Iterator[Finding]:
+    seconds = trace.of_the_span(trace_verdict.in_float64_s(trace.figures))
+    if trace_verdict.bound(trace.figures) == "compute" and trace.matters(seconds / 2):
+        evidence = f"Products of matrices in float64 take {trace.share(seconds)}."
+        advice = (
+            "Unless you need 15 digits, convert the model and its inputs with .float(). Autocast leaves float64 alone."
+        )
+        yield Finding("setting", "float64", evidence, advice, seconds / 2, effect="numerics")
+
+
 def _layout(trace: _Trace) -> Iterator[Finding]:
-    seconds = sum(each.total_s for each in trace.figures.by_kernel if _CHANGES_LAYOUT.search(each.name))
+    seconds = trace.of_the_span(
+        sum(each.total_s for each in trace.figures.by_kernel if _CHANGES_LAYOUT.search(each.name))
+    )
     if trace_verdict.bound(trace.figures) != "compute" or not trace.matters(seconds):
         return
     evidence = f"Kernels that only reorder the channels of images for convolutions take {trace.share(seconds)}."
@@ -254,12 +302,16 @@ def _layout(trace: _Trace) -> Iterator[Finding]:
     yield Finding("setting", "channels_last", evidence, advice, seconds, effect="rounding")
 
 
-def waiting(across: AcrossRanks, span_s: float, limits: Thresholds) -> Finding | None:
+def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], limits: Thresholds) -> Finding | None:
     """If the time in collectives is mostly spent waiting for whichever rank comes last."""
+    span_s = max(each.span_s for each in traces)
+    # A wait that compute hides costs nothing.
+    exposed_s = max(span_s if each.time is None else each.time.exposed_communication_s for each in traces)
     ranks = across.ranks
     waiting_s = sum(each.waiting_s for each in ranks) / len(ranks)
     transfer_s = sum(each.transfer_s for each in ranks) / len(ranks)
-    if not waiting_s or waiting_s < max(limits.min_share * span_s, _WAITING_DECIDES * (waiting_s + transfer_s)):
+    saving_s = min(exposed_s, sum(each.caused_s for each in ranks))
+    if not saving_s or saving_s < limits.min_share * span_s or waiting_s < _WAITING_DECIDES * (waiting_s + transfer_s):
         return None
     latest = max(ranks, key=lambda each: each.caused_s)
     evidence = (
@@ -271,10 +323,12 @@ def waiting(across: AcrossRanks, span_s: float, limits: Thresholds) -> Finding |
         advice = f"Read the trace of rank {latest.rank}: look at its share of the data, its host and its device."
         if latest.last == 1:
             advice += " A single late arrival may only mean that its profiler started later, so trace more steps."
-        return Finding("straggler", f"rank {latest.rank}", evidence, advice, waiting_s, latest.rank)
+        return Finding(
+            "straggler", f"rank {latest.rank}", evidence, advice, min(saving_s, latest.caused_s), latest.rank
+        )
     late = [each.rank for each in sorted(ranks, key=lambda each: -each.caused_s) if each.last]
     evidence += f" The last to arrive changes: ranks {listed(late)}."
     advice = (
         "Even out the work of a step, for example by batching samples of like size. A faster network would not help."
     )
-    return Finding("straggler", "uneven steps", evidence, advice, waiting_s, effect="numerics")
+    return Finding("straggler", "uneven steps", evidence, advice, saving_s, effect="numerics")

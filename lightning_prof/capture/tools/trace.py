@@ -102,7 +102,8 @@ class Trace(Tool):
         by_name = {name.lower(): activity for name, activity in ProfilerActivity.__members__.items()}
         if given := self.options.get("activities"):
             return [by_name[each.lower()] if isinstance(each, str) else each for each in given]
-        if torch.cuda.is_initialized():  # else tracing it would create a context in a job that trains on the CPU
+        # Lightning initialises CUDA in any job. Tracing it would create a context in one that trains on the CPU.
+        if torch.cuda.is_initialized() and any(map(torch.cuda.memory_reserved, range(torch.cuda.device_count()))):
             return [ProfilerActivity.CPU, ProfilerActivity.CUDA]
         return [ProfilerActivity.CPU]
 

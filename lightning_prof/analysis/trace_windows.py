@@ -1,0 +1,32 @@
+"""A folder can hold several windows of one job, for training and for validation, each with a file for each rank."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from lightning_prof.store.trace_figures import TraceFigures
+
+
+def main_windows(traces: Sequence[TraceFigures]) -> list[list[int]]:
+    """The indices of each window's files, earliest first. If any window trains, only those that do."""
+    training = [index for index, each in enumerate(traces) if _trains(each)]
+    seen: collections.Counter[tuple[int | None, int]] = collections.Counter()
+    windows = collections.defaultdict(list)
+    for index in training or range(len(traces)):
+        trace = traces[index]
+        first_step = trace.steps[0].step if trace.steps else -1
+        windows[first_step, seen[trace.rank, first_step]].append(index)
+        seen[trace.rank, first_step] += 1
+    if len({each.rank for each in traces}) == len(traces):  # one file for each rank, whatever steps they caught
+        return [list(range(len(traces)))]
+    return [windows[key] for key in sorted(windows)]
+
+
+def chosen_window(traces: Sequence[TraceFigures]) -> list[int]:
+    """The latest of those that have the most ranks."""
+    return max(reversed(main_windows(traces)), key=len)
+
+
+def _trains(trace: TraceFigures) -> bool:
+    return any(each.name == "backward" for each in (*trace.by_phase, *trace.host_by_phase))
