@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lightning_prof.store.format import RunError as RunError
     from lightning_prof.trace import Trace as Trace
     from lightning_prof.trace import load_trace as load_trace
+    from lightning_prof.trainer_callback import TrainerCallback as TrainerCallback
 
 _HOMES = {
     "Profiler": "profilers.base",
@@ -32,6 +33,7 @@ _HOMES = {
     "PyTorchProfiler": "profilers.pytorch",
     "XLAProfiler": "profilers.xla",
     "ProfilerCallback": "callback",
+    "TrainerCallback": "trainer_callback",
     "Capture": "capture.spec",
     "record": "recording.ranges",
     "is_recording": "recording.ranges",

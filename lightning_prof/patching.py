@@ -104,6 +104,10 @@ class Patches:
         self._undo.append(switch_off)
         self._replace(owner, name, patched)
 
+    def also(self, undo: Callable[[], object]) -> None:
+        """For a hook that is removed with them."""
+        self._undo.append(undo)
+
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()

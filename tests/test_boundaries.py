@@ -30,6 +30,7 @@ MAY_IMPORT = {
     "tuning": [*READING, *PLUMBING, "probes", "capture"],
     "hosts": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "tuning"],
     "profilers": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "hosts"],
+    "trainer_callback": ["recording", "profilers"],
     "callback": ["faults", "capture", "stage", "hosts", "profilers"],
 }
 

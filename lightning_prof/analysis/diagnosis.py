@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from lightning_prof import action_names
 from lightning_prof.analysis.checks import CHECKS, Check
 from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.spelling import respelled
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.store.parts import RunData
 
@@ -35,7 +36,7 @@ def diagnose(run: RunData, limits: Thresholds) -> Diagnosis:
             diagnosis.findings.append(_with_capture(finding, run))
         elif finding.is_side_effect:
             diagnosis.findings[same[0]] = _with_side_effect(diagnosis.findings[same[0]], finding, job)
-    diagnosis.findings.sort(key=_urgency)
+    diagnosis.findings = [respelled(each, job.settings.host) for each in sorted(diagnosis.findings, key=_urgency)]
     return diagnosis
 
 

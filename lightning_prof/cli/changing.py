@@ -1,11 +1,11 @@
-"""Inside a script under `tune` or `run --apply`: run a Trainer's stage as a trial, or with other settings."""
+"""Inside a script under `tune` or `run --apply`: run its training as a trial, or with other settings."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch
@@ -14,8 +14,11 @@ from lightning_prof import faults
 from lightning_prof.callback import ProfilerCallback
 from lightning_prof.cli import terminal
 from lightning_prof.cli.main import BAD_INPUT
+from lightning_prof.hosts import hugging_face
 from lightning_prof.hosts.lightning import silence, slot
 from lightning_prof.hosts.lightning.controls import TrainerControls, is_a_real_fit
+from lightning_prof.hosts.loop_controls import LoopControls
+from lightning_prof.hosts.loop_trial import LoopTrial
 from lightning_prof.profilers.simple import SimpleProfiler
 from lightning_prof.tuning.options import Options
 from lightning_prof.tuning.processes import order_of_this_process
@@ -52,12 +55,44 @@ def run_with(settings: str, trainer: Any, model: torch.nn.Module, run: Callable[
         if not is_first or controls.has_trained:
             faults.warn(f"{reason} Training goes on without it.")
             return
-        if (profiler := slot.ours_in(trainer.profiler)) is not None:
-            profiler._abandon_stage()  # a report of no training would bury the message
-        terminal.say(f"lightning-prof: {reason} Take it out of the file that --apply names, or tune again.")
-        raise SystemExit(BAD_INPUT)
+        _refuse(reason, slot.ours_in(trainer.profiler))
 
     controls = TrainerControls(trainer, model, options, on_misfit)
     with controls.applied():
         controls.at_end(functools.partial(os.environ.setdefault, _APPLIED_TO, name))
         return run()
+
+
+def try_loop(profiler: Any, model: torch.nn.Module | None, trainer: Any) -> None:
+    """The trainer is that of transformers, or None."""
+    trial = LoopTrial(order_of_this_process(), profiler._plain_host, lambda: profiler.run, model)
+    if trainer is not None:
+        hugging_face.keep_from_saving(trainer)
+        trial.steps_left = trainer.state.max_steps - trainer.state.global_step
+        trial.batches_per_step = trainer.args.gradient_accumulation_steps
+    trial.begin()
+
+
+def apply_to_loop(settings: str, profiler: Any, model: torch.nn.Module | None) -> Callable[[], object] | None:
+    """Returns what undoes it."""
+    name = type(model).__name__
+    if os.environ.get(_APPLIED_TO, name) != name:
+        return None
+    is_first = _APPLIED_TO not in os.environ
+
+    def on_misfit(reason: str) -> None:
+        if is_first and not controls.has_trained:
+            _refuse(reason, profiler)
+        faults.warn(f"{reason} Training goes on without it.")
+
+    controls = LoopControls(model, msgspec.json.decode(settings, type=Options), on_misfit)
+    controls.at_end(functools.partial(os.environ.setdefault, _APPLIED_TO, name))
+    controls.apply()
+    return controls.undo
+
+
+def _refuse(reason: str, profiler: Any) -> NoReturn:
+    if profiler is not None:
+        profiler._abandon_stage()  # a report of no training would bury the message
+    terminal.say(f"lightning-prof: {reason} Take it out of the file that --apply names, or tune again.")
+    raise SystemExit(BAD_INPUT)

@@ -1,4 +1,4 @@
-"""Inside a script under `lightning-prof run` or `tune`: hook each Trainer. It imports nothing until there is one."""
+"""Inside a script under `lightning-prof run` or `tune`: hook what trains. It imports nothing before the script does."""
 
 from __future__ import annotations
 
@@ -17,52 +17,132 @@ APPLY = "LIGHTNING_PROF_APPLY"
 _TRIAL = "LIGHTNING_PROF_TRIAL"  # `tuning.processes.ORDER`, which is slow to import
 _RUNS_A_STAGE = "_run"  # private to Lightning, and here because its table of such names imports torch
 _TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
+_PATIENCE_S = 30
+_WHAT_IS_FOUND = "a Trainer of Lightning or transformers, or an optimiser of torch with a DataLoader or a backward pass"
+
+_when_found: list[Callable[[], object]] = []  # what ends the search for a loop, and its warnings
+_lookouts: list[Any] = []
 
 
 def install() -> None:
+    if _TRIAL in os.environ or SETTINGS in os.environ:
+        extensions = {
+            "torch": _look_for_a_loop,
+            "accelerate.data_loader": _watch_accelerate,
+            "transformers.trainer": _extend_transformers,
+            **dict.fromkeys(_TRAINERS, _extend_for_a_trial if _TRIAL in os.environ else _extend),
+        }
+        sys.meta_path.insert(0, _Finder(extensions))
+
+
+def _request() -> Any:
+    import json
+
+    from lightning_prof.cli.other_scripts import Request
+
+    return Request(json.loads(os.environ.get(SETTINGS, "{}")), os.environ.get(APPLY), _TRIAL in os.environ)
+
+
+def _look_for_a_loop(torch: Any) -> None:
+    import threading
+
+    from lightning_prof.cli.other_scripts import Lookout
+
+    _lookouts.append(Lookout(_request(), _found))
     if _TRIAL in os.environ:
-        sys.meta_path.insert(0, _Finder(_extend_for_a_trial))
-    elif SETTINGS in os.environ:
-        sys.meta_path.insert(0, _Finder(_extend))
-        if os.environ.get(LAUNCHED_PID) == str(os.getpid()):
-            atexit.register(_say_nothing_was_profiled)
+        from lightning_prof.tuning import processes
+
+        processes.begin_trial()
+    elif os.environ.get(LAUNCHED_PID) == str(os.getpid()):
+        timer = threading.Timer(
+            _PATIENCE_S, _say, [f"No training was found in the first {_PATIENCE_S} s. Still looking"]
+        )
+        timer.daemon = True
+        timer.start()
+        atexit.register(_say_nothing_was_profiled)
+        _when_found.extend([timer.cancel, functools.partial(atexit.unregister, _say_nothing_was_profiled)])
+
+
+def _watch_accelerate(module: Any) -> None:
+    from lightning_prof.hosts.loaders import prefetching_loaders
+
+    for lookout in _lookouts:
+        for loader_class in prefetching_loaders():
+            lookout.watch_loader(loader_class)
+
+
+def _found() -> None:
+    while _when_found:
+        _when_found.pop()()
+
+
+def _found_a_trainer() -> None:
+    _found()
+    while _lookouts:
+        _lookouts.pop().stand_back()
 
 
 def _say_nothing_was_profiled() -> None:
-    if "torch" in sys.modules and "torch.distributed.launcher" not in sys.modules:  # a launcher's children train
+    _say("No training was found, so nothing was profiled. It looks")
+
+
+def _say(text: str) -> None:
+    if "torch.distributed.launcher" not in sys.modules:  # a launcher's children train
         print(
-            "lightning-prof: This process made no Trainer, so it was not profiled. "
-            "For Fabric or a plain loop, use `with SimpleProfiler() as profiler:` and `profiler.iterate(loader)`.",
+            f"lightning-prof: {text} for {_WHAT_IS_FOUND}. "
+            "For any other loop, use `with SimpleProfiler() as profiler:` and `profiler.iterate(batches)`.",
             file=sys.stderr,
         )
 
 
 class _Finder:
-    """Lets the usual finders load a Trainer's module, and then adds to its class."""
+    """Lets the usual finders load a module, and then adds to it."""
 
-    def __init__(self, extend: Callable[[Any], None]) -> None:
-        self._extend = extend
-        self._waiting_for = set(_TRAINERS)
+    def __init__(self, extensions: dict[str, Callable[[Any], None]]) -> None:
+        self._extensions = extensions
+        self._is_finding = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._waiting_for:
+        if name not in self._extensions or self._is_finding:
             return None
-        self._waiting_for.remove(name)
-        spec = importlib.util.find_spec(name)
+        self._is_finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_extend(module: Any) -> None:
                 execute(module)
-                self._extend(module.Trainer)
+                if (extend := self._extensions.pop(name, None)) is not None:  # a spec may be asked for and never used
+                    extend(module)
 
             spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
         return spec
 
 
-def _extend(trainer_class: Any) -> None:
+def _extend_transformers(module: Any) -> None:
+    from lightning_prof.cli.other_scripts import around_train
     from lightning_prof.patching import Patches
 
+    for_good = Patches()
+    for_good.function(module.Trainer, "__init__", _found_before)
+    for_good.function(module.Trainer, "train", functools.partial(around_train, _request()))
+
+
+def _found_before(method: Callable[..., None]) -> Callable[..., None]:
+    def call(*args: Any, **kwargs: Any) -> None:
+        _found_a_trainer()
+        method(*args, **kwargs)
+
+    return call
+
+
+def _extend(module: Any) -> None:
+    from lightning_prof.patching import Patches
+
+    trainer_class = module.Trainer
     for_good = Patches()
     for_good.function(trainer_class, "__init__", _equipping_after)
     # A copy of a Trainer, as in a spawned process, comes without our profiler and without a call of __init__.
@@ -72,11 +152,10 @@ def _extend(trainer_class: Any) -> None:
         for_good.function(trainer_class, _RUNS_A_STAGE, _with_settings)
 
 
-def _extend_for_a_trial(trainer_class: Any) -> None:
+def _extend_for_a_trial(module: Any) -> None:
     from lightning_prof.patching import Patches
-    from lightning_prof.tuning import processes
 
-    processes.begin_trial()
+    trainer_class = module.Trainer
     for_good = Patches()
     for_good.function(trainer_class, "__init__", _silencing_after)
     for_good.function(trainer_class, _RUNS_A_STAGE, _as_a_trial)
@@ -105,6 +184,7 @@ def _silencing_after(method: Callable[..., None]) -> Callable[..., None]:
     def call(trainer: Any, *args: Any, **kwargs: Any) -> None:
         from lightning_prof.cli import changing
 
+        _found_a_trainer()
         method(trainer, *args, **kwargs)
         changing.silence_trainer(trainer)
 
@@ -130,7 +210,7 @@ def _equipping_before(method: Callable[..., Any]) -> Callable[..., Any]:
 def _equip(trainer: Any) -> None:
     from lightning_prof.faults import Faults
 
-    atexit.unregister(_say_nothing_was_profiled)
+    _found_a_trainer()
     with Faults().guard("Giving the Trainer a profiler"):
         import json
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +18,7 @@ _WRAPPED_AS = ("_dataloader", "_loader", "base_dataloader")  # by Fabric, torch_
 
 
 def describe_loader(given: object) -> Loader:
-    loader = _data_loader_in(given)
+    loader = data_loader_in(given)
     if loader is None:
         return Loader(type(given).__name__, "__iter__", batch_size=None, num_workers=None)
     settings = own_attributes(loader)
@@ -36,11 +37,17 @@ def describe_loader(given: object) -> Loader:
 
 
 def datasets_of(loaders: Iterable[object]) -> list[object]:
-    found = (_data_loader_in(each) for each in loaders)
+    found = (data_loader_in(each) for each in loaders)
     return [_users_dataset(own_attributes(loader)["dataset"]) for loader in found if loader is not None]
 
 
-def _data_loader_in(given: object) -> object | None:
+def prefetching_loaders() -> list[type]:
+    """Accelerate's stay a batch ahead, so their steps are not those of the DataLoader inside."""
+    module = sys.modules.get("accelerate.data_loader")
+    return [getattr(module, name) for name in ("DataLoaderShard", "DataLoaderDispatcher") if hasattr(module, name)]
+
+
+def data_loader_in(given: object) -> object | None:
     attributes = own_attributes(given)
     candidates = [*(attributes.get(name) for name in _WRAPPED_AS), given]
     if issubclass(type(given), DataLoader):  # a subclass that skips __init__ stands for a loader that it holds

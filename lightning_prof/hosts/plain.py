@@ -1,4 +1,4 @@
-"""The same account for Fabric and plain PyTorch: `with profiler:` and `profiler.iterate(loader)`."""
+"""The account of `with profiler:`. Its steps come from `profiler.iterate(loader)`, or from loops that are found."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.optim import optimizer as all_optimizers
@@ -25,28 +25,45 @@ from lightning_prof.probes.training import BatchPart, HearLoss, Look
 from lightning_prof.recording.session import Loop
 from lightning_prof.recording.span import Span
 from lightning_prof.stage.stage import Stage
+from lightning_prof.store.format import UNMEASURED
 
 T = TypeVar("T")
 _MOST_EMPTY_PASSES = 1000
 
 
-class Stopped(BaseException):
-    """Leaves the block when, after stop_after, a loop such as `while step < limit` keeps asking for batches."""
+class Stopped(SystemExit):
+    """Leaves the block, or the script, when a loop keeps asking for batches after stop_after."""
+
+
+class StepListener(Protocol):
+    def pass_began(self, loader: object, loop: str) -> None: ...
+
+    def step_ended(self, loop: str) -> None:
+        """Only of a step that had a batch."""
+
+    def pass_ended(self, loop: str) -> None: ...
 
 
 class PlainHost(Host):
     """A step runs from asking for a batch to asking for the next. Its body is forward, less what is found in it."""
 
-    _stage: Stage
+    stage: Stage
 
     def __init__(self) -> None:
         self._is_attached = False
         self._outermost = contextlib.ExitStack()  # the set-up, and from the first batch on the training loop
+        self._inner_loop = contextlib.ExitStack()
+        self._loop = "train"
         self._body = contextlib.ExitStack()
+        self._model: Callable[[], torch.nn.Module | None] | None = None
+        self._nominal_sizes: dict[str, int | None] = {}  # by loop
+        self.finders = Patches()  # of those who find loops, until the user's own code says where they are
+        self.last_words: list[Callable[[BaseException | None], object]] = []
+        self.listener: StepListener | None = None
         self._updates: list[Span] = []
         self._in_backward = False
         self._has_started = False
-        self._is_stopped = False
+        self.is_stopped = False
         self._epochs = 0
         self._empty_passes = 0
         self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
@@ -63,7 +80,7 @@ class PlainHost(Host):
         return os.getcwd()
 
     def attach(self, stage: Stage, end_stage: EndStage) -> None:
-        self._stage = stage
+        self.stage = stage
         self._session = stage.session
         self._span = stage.session.recorder.span
         self._is_attached = True
@@ -71,6 +88,7 @@ class PlainHost(Host):
         stage.on_unhook(all_optimizers.register_optimizer_step_post_hook(self._after_update).remove)
         patches = Patches()
         stage.on_unhook(patches.remove)
+        stage.on_unhook(self.finders.remove)
         # torch has no global hook for backward. Tensor.backward looks this function up at each call.
         patches.function(torch.autograd, "backward", self._around_backward)
         patches.function(torch.amp.GradScaler, "scale", self._around_scaling)
@@ -80,6 +98,13 @@ class PlainHost(Host):
 
     def is_last_report(self) -> bool:
         return not self._is_attached
+
+    def model(self) -> torch.nn.Module | None:
+        return None if self._model is None else self._model()
+
+    def use_model(self, model: torch.nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self.stage.settings.model = type(model).__name__
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return list(self._optimizers.values())
@@ -103,7 +128,7 @@ class PlainHost(Host):
         return self._has_scaler
 
     def stop_training(self) -> None:
-        self._is_stopped = True
+        self.is_stopped = True
 
     def close(self, error: BaseException | None) -> None:
         """At the end of the block."""
@@ -112,52 +137,85 @@ class PlainHost(Host):
             with self._session.faults.guard("Ending the loop"):
                 if error is not None:
                     self._session.note_error(error)
-                self._end_step()
+                for tell in self.last_words:
+                    tell(error)
+                self.end_step()
+                self._inner_loop.close()
                 self._outermost.close()
 
     def iterate(self, loader: Iterable[T], loop: str) -> Iterator[T]:
-        if not self._is_attached or self._stage.finished:
+        if not self._is_attached or self.stage.finished:
             yield from loader
             return
-        self._end_step()  # validation inside a training step's body is a loop of its own
-        if not self._has_started:
-            self._has_started = True
-            self._find_device()
-            self._outermost.close()
-            self._outermost.enter_context(self._stage.running("train"))
+        self.finders.remove()
+        self.last_words.clear()
+        self.enter_loop("train")  # validation inside a training step's body is a loop of its own
         if loop != "train":
-            with self._stage.running(loop):
-                yield from self._one_pass(loader, self._session.loops[loop], epoch=self._epochs - 1)
-        elif not self._is_stopped:
-            self._epochs += 1
-            self._is_out_of_batches = False
-            yield from self._one_pass(loader, self._session.loops[loop], epoch=self._epochs - 1)
+            with self.stage.running(loop):
+                yield from self._one_pass(loader, self._session.loops[loop])
+        elif not self.is_stopped:
+            yield from self._one_pass(loader, self._session.loops[loop])
         else:
             self._empty_passes += 1
             if self._empty_passes > _MOST_EMPTY_PASSES:
                 raise Stopped
 
-    def _one_pass(self, loader: Iterable[T], loop: Loop, epoch: int) -> Iterator[T]:
-        session = self._session
-        nominal_size = None
-        with session.faults.guard("Reading the loaders' settings"):
+    def enter_loop(self, loop: str) -> None:
+        """End the open step, and be in this loop. Any but training runs inside that one."""
+        self.end_step()
+        if not self._has_started:
+            self._has_started = True
+            self._find_device()
+            self._outermost.close()
+            self._outermost.enter_context(self.stage.running("train"))
+        if loop != self._loop:
+            self._inner_loop.close()
+            self._loop = loop
+            if loop != "train":
+                self._inner_loop.enter_context(self.stage.running(loop))
+
+    def begin_pass(self, loader: object, loop: Loop) -> None:
+        with self._session.faults.guard("Reading the loaders' settings"):
             described = describe_loader(loader)
-            nominal_size = described.batch_size
-            self._stage.describe_loaders(loop.name, [described])
+            self._nominal_sizes[loop.name] = described.batch_size
+            self.stage.describe_loaders(loop.name, [described])
             for dataset in datasets_of([loader]):
                 with contextlib.suppress(TypeError):  # a list, which has no attributes to search
                     self._datasets[loop.name] = dataset
+        if loop.name == "train":
+            self._epochs += 1
+            self._is_out_of_batches = False
         self._last_shapes = {}
-        session.epoch = epoch
-        session.begin_pass(loop)
+        self._session.epoch = self._epochs - 1
+        self._session.begin_pass(loop)
+        if self.listener is not None:
+            self.listener.pass_began(loader, loop.name)
+
+    def begin_step(self, loop: Loop) -> None:
+        self.end_step()
+        self._batch = None
+        self._session.begin_step(loop)
+
+    def take_batch(self, batch: object, loop: Loop) -> None:
+        """A step can have several."""
+        session = self._session
+        self._batch = batch
+        samples = batch_size(batch, self._nominal_sizes.get(loop.name))
+        session.samples = samples if samples == UNMEASURED else samples + max(0, session.samples or 0)
+        if self._look is not None and not show_batch(batch, self._look, session.faults):
+            self._look = None
+
+    def begin_body(self, loop: Loop) -> None:
+        self._body.enter_context(self._span(action_names.forward(loop.name)))
+
+    def _one_pass(self, loader: Iterable[T], loop: Loop) -> Iterator[T]:
+        session = self._session
+        self.begin_pass(loader, loop)
         with self._span(action_names.loader_start(loop.name)):
             batches = iter(loader)
         fetch = action_names.fetch(loop.name)
-        body = action_names.forward(loop.name)
-        while not self._stage.finished and not (self._is_stopped and loop.name == "train"):
-            self._end_step()
-            self._batch = None
-            session.begin_step(loop)
+        while not self.stage.finished and not (self.is_stopped and loop.name == "train"):
+            self.begin_step(loop)
             try:
                 with self._span(fetch):
                     try:
@@ -165,38 +223,46 @@ class PlainHost(Host):
                     except StopIteration:
                         self._is_out_of_batches |= loop.name == "train"
                         return
-                self._batch = batch
-                session.samples = batch_size(batch, nominal_size)
-                if self._look is not None and not show_batch(batch, self._look, session.faults):
-                    self._look = None
-                self._body.enter_context(self._span(body))
+                self.take_batch(batch, loop)
+                self.begin_body(loop)
                 yield batch
             except BaseException as error:  # one in the loop's body closes this generator, and so comes here too
                 session.note_error(error)
-                self._let_go_of_batch()
+                self.let_go_of_batch()
                 raise
             finally:
                 if session.step is loop:
-                    self._end_step()
-        if self._stage.finished:  # the block was left, and the loop goes on unprofiled
+                    self.end_step()
+        if self.stage.finished:  # the block was left, and the loop goes on unprofiled
             yield from batches
 
-    def _let_go_of_batch(self) -> None:
+    def leave_pass(self) -> None:
+        """The batches have run out, or the loop was left."""
+        left = self._loop
+        self.let_go_of_batch()
+        self.enter_loop("train")
+        if self.listener is not None:
+            self.listener.pass_ended(left)
+
+    def let_go_of_batch(self) -> None:
         with self._session.faults.guard("Reading the last batch"):
             self._last_shapes = {name: part._replace(values=None) for name, part in parts_of(self._batch).items()}
         self._batch = None
 
-    def _end_step(self) -> None:
+    def end_step(self) -> None:
         while self._updates:  # an update that raised never reached the second hook
             self._updates.pop().__exit__(None, None, None)
         self._unscaled.clear()
         self._body.close()
+        loop = self._session.step
         self._session.end_step()
+        if self.listener is not None and loop is not None and self._session.samples is not None:
+            self.listener.step_ended(loop.name)
 
     def _find_device(self) -> None:
         with self._session.faults.guard("Finding the device"):
             if (device := _accelerator_in_use()) is not None:
-                self._stage.use_device(device)
+                self.stage.use_device(device)
 
     def _around_backward(self, backward: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -228,10 +294,10 @@ class PlainHost(Host):
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or not self._session.on_training_thread():
             return
-        if self._stage.settings.device is None:  # no accelerator held anything before the first step
+        if self.stage.settings.device is None:  # no accelerator held anything before the first step
             with self._session.faults.guard("Finding the device"):
                 parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-                self._stage.use_device(parameters[0].device)
+                self.stage.use_device(parameters[0].device)
         self._optimizers[id(optimizer)] = optimizer
         self._updates.append(self._span(action_names.UPDATE))
         self._updates[-1].__enter__()

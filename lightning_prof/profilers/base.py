@@ -17,7 +17,9 @@ from lightning_prof.capture.spec import Capture, as_captures, positive_seconds, 
 from lightning_prof.capture.window import Window
 from lightning_prof.faults import Faults, Refusal
 from lightning_prof.hosts.alone import AloneHost
+from lightning_prof.hosts.found_loops import LoopFinder
 from lightning_prof.hosts.host import Host
+from lightning_prof.hosts.hugging_face import follow_trainers
 from lightning_prof.hosts.lightning.host import LightningHost, running_trainer
 from lightning_prof.hosts.lightning.packages import AnyProfiler
 from lightning_prof.hosts.lightning.private_names import MODULE_OF_PROFILER
@@ -343,6 +345,9 @@ class Profiler(AnyProfiler):
         host = PlainHost()
         self._begin("fit", host)
         self._plain_host = host
+        if (stage := self._running_stage) is not None:
+            with stage.faults.guard("Looking for the loop"):
+                follow_trainers(host, LoopFinder(host))
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:

@@ -112,7 +112,7 @@ def _why_no_steps(run: RunData, report: Report) -> str:
     if report.status != "finished":
         return "The job ended before its first."
     if run.lead.settings.model is None:
-        return "Steps come from a Trainer, or from profiler.iterate(loader) inside `with profiler:`."
+        return "Steps come from a Trainer, a DataLoader, an optimiser or profiler.iterate(batches)."
     return "Either the Trainer ran no batch, or a note below says why."
 
 

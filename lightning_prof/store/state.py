@@ -67,6 +67,7 @@ class Settings(Struct, omit_defaults=True):
     deterministic: bool = False
     tf32: bool = False  # for products of matrices
     cudnn_benchmark: bool = False
+    host: str | None = None  # "transformers", or "loop" for one that was found
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -77,7 +77,7 @@ def _wait(process: subprocess.Popen[bytes], order: Order, limit_s: float) -> Out
 
 def _about_exit(status: int) -> str:
     if status == 0:
-        return "the script ended without a Trainer.fit"
+        return "the script ended without training"
     if status == -signal.SIGKILL:
         return "killed, most likely for lack of memory"
     return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"the script exited with status {status}"
@@ -137,7 +137,7 @@ def order_of_this_process() -> Order:
 
 @functools.cache
 def begin_trial() -> None:
-    """In a trial's process, when it imports Lightning. A script that sets seeds of its own does so later."""
+    """In a trial's process, when it imports torch. A script that sets seeds of its own does so later."""
     import numpy as np
     import torch
 

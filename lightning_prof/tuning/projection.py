@@ -50,7 +50,8 @@ def measurement(job: Job, pace: Pace, progress: Progress, changes: list[Change],
     fit_s += batches // progress.validation.every_batches * _validation_pass_s(job, loading, progress.validation)
     proposals = []
     if (model := job.part.state.model) is not None:
-        account = Account(job, model, loading, fit_s, batches / progress.batches_per_pass, pass_start_s)
+        passes = batches / progress.batches_per_pass
+        account = Account(job, model, loading, fit_s, passes, pass_start_s, math.isfinite(progress.batches_left))
         proposals = [proposal for change in changes for proposal in change.propose(account)]
     return Measurement(
         fit_s=float(fit_s),

@@ -36,6 +36,7 @@ class Measurement(Struct, frozen=True, tag=True):
     peak_bytes: int = 0
     proposals: tuple[Proposal, ...] = ()
     lines: tuple[str, ...] = ()  # the code that does what the trial's options did
+    notes: tuple[str, ...] = ()  # on what trials of this script cannot do
 
 
 class Failure(Struct, frozen=True, tag=True):

@@ -47,6 +47,7 @@ class Result(Struct, frozen=True):
     is_length_known: bool
     runs: int
     interrupted: bool
+    notes: tuple[str, ...] = ()
 
     @property
     def is_untried(self) -> bool:
@@ -87,6 +88,7 @@ def result_of(search: Search, interrupted: bool) -> Result:
         is_length_known=baseline[0].is_length_known,
         runs=len(search.history),
         interrupted=interrupted,
+        notes=baseline[0].notes,
     )
 
 

@@ -102,4 +102,4 @@ def _method(result: Result) -> list[str]:
         f"{plural(result.runs, 'short run')}, {result.baseline_runs} of them of the script as it is. Times are "
         f"scaled to {length}, and leave out checkpoints and loggers."
     )
-    return paragraph(text, "Note: ")
+    return paragraph(" ".join([text, *result.notes]), "Note: ")

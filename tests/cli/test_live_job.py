@@ -121,7 +121,7 @@ def test_run_profiles_an_unmodified_script_and_keeps_its_arguments_and_status():
     done = python("-m", "lightning_prof", "run", "--dir", "runs", "train.py", "--dir", "-m", "a b", status=7)
     assert done.stdout == "__main__ ['--dir', '-m', 'a b']\n"
     assert "Mean duration (s)" in done.stderr  # the script's own profiler
-    assert "no Trainer" not in done.stderr
+    assert "No training" not in done.stderr
     assert "[LightningDataModule]Data.setup" in [row["name"] for row in load("runs").to_dict()["actions"]]
 
 
@@ -139,11 +139,6 @@ def test_run_keeps_signals_and_the_environments_own_sitecustomize():
         "-u", "-m", "lightning_prof", "run", "ends.py", status=-15, PYTHONPATH=f"{os.getcwd()}{os.pathsep}{ROOT}"
     )
     assert done.stdout.split() == ["customised", "customised", "False"]
-
-
-def test_run_says_when_a_script_had_no_trainer():
-    Path("plain.py").write_text("import torch")
-    assert "made no Trainer" in python("-m", "lightning_prof", "run", "plain.py").stderr
 
 
 def test_without_run_the_package_does_nothing():

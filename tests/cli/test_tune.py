@@ -190,7 +190,7 @@ def test_a_search_of_lightnings_and_a_validation_before_the_fit_run_as_they_are(
 def test_a_script_that_fails_or_fits_nothing_is_a_clear_error(capsys):
     Path("empty.py").write_text("print('no \\x1b[31mfit here')")
     assert main(["tune", "empty.py"]) == 2
-    assert "the script ended without a Trainer.fit. Its output ends:\nno \\x1b[31mfit here" in capsys.readouterr().err
+    assert "the script ended without training. Its output ends:\nno \\x1b[31mfit here" in capsys.readouterr().err
     assert files() == {"empty.py"}
 
 

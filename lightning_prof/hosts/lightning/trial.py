@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import collections.abc
 import math
-import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -16,7 +14,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from lightning_prof import faults
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.hosts.lightning import private_names as names
@@ -25,19 +22,17 @@ from lightning_prof.hosts.lightning.controls import TrainerControls
 from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, quiet_hooks
 from lightning_prof.patching import Function
 from lightning_prof.tuning import projection
+from lightning_prof.tuning.answering import COMPARED_LOSSES, end_trial, failure_of, when_done
 from lightning_prof.tuning.diversion import Diversion
 from lightning_prof.tuning.pace import Batch, Pace
-from lightning_prof.tuning.records import Failure, Order, Outcome
+from lightning_prof.tuning.records import Failure, Order
 
 _VALIDATION_BATCHES = 2
-_LOSSES = 32
-_LONGEST_REASON = 300
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 def run_fit(trainer: Any, model: torch.nn.Module, order: Order, fit: Callable[[], object]) -> NoReturn:
     """The Trainer's profiler must be one of ours."""
-    controls = TrainerControls(trainer, model, order.options, lambda reason: _end(order, Failure(reason)))
+    controls = TrainerControls(trainer, model, order.options, lambda reason: end_trial(order, Failure(reason)))
     meter = _Meter(order, controls, trainer.limit_val_batches)
     trainer.callbacks.append(meter)
     if trainer.limit_val_batches and (type(trainer.limit_val_batches) is float or trainer.limit_val_batches > 1):
@@ -72,23 +67,8 @@ def run_fit(trainer: Any, model: torch.nn.Module, order: Order, fit: Callable[[]
             fit()
     except BaseException as error:
         traceback.print_exc()
-        _end(order, Failure(_reason(error)))
-    _end(order, Failure("the fit ended before its first batch"))
-
-
-def _reason(error: BaseException) -> str:
-    text = " ".join(faults.describe(error).split())
-    is_memory = isinstance(error, MemoryError) or any(words in text for words in _OUT_OF_MEMORY)
-    return f"{'out of memory' if is_memory else 'crashed'}: {text[:_LONGEST_REASON]}"
-
-
-def _end(order: Order, outcome: Outcome | None) -> NoReturn:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if outcome is not None:
-        order.answer(outcome)
-    while True:
-        threading.Event().wait()
+        end_trial(order, failure_of(error))
+    end_trial(order, Failure("the fit ended before its first batch"))
 
 
 class _Meter(AnyCallback):
@@ -122,11 +102,11 @@ class _Meter(AnyCallback):
         self._last_s = time.perf_counter()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._validation_started_s = self._when_device_is_done()
+        self._validation_started_s = when_done(self._controls.device)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self._validations_s.append(self._when_device_is_done() - self._validation_started_s)
+            self._validations_s.append(when_done(self._controls.device) - self._validation_started_s)
             self._last_s += self._validations_s[-1]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -136,25 +116,20 @@ class _Meter(AnyCallback):
         if batch_idx <= self._batch_index:  # a loader without a length has shown it
             self._batches_per_pass = self._batch_index + 1
         self._batch_index = batch_idx
-        if len(self._losses) <= _LOSSES:
+        if len(self._losses) <= COMPARED_LOSSES:
             self._keep_loss(trainer, outputs, is_update)
-        now_s = self._when_device_is_done() if is_update and not pace.has_begun else time.perf_counter()
+        now_s = when_done(self._controls.device) if is_update and not pace.has_begun else time.perf_counter()
         pace.add(Batch(now_s - self._last_s, batch_idx == 0), is_update)
         self._last_s = now_s
         if pace.has_enough and trainer.is_global_zero:
-            pace.lengthen_last(self._when_device_is_done() - now_s)
+            pace.lengthen_last(when_done(self._controls.device) - now_s)
             self._answer(trainer, self._batches_left(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.is_global_zero:
-            _end(self._order, None)
+            end_trial(self._order, None)
         if self._pace.all:
             self._answer(trainer, 0)
-
-    def _when_device_is_done(self) -> float:
-        if (device := self._controls.device).type in ("cuda", "mps"):
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
 
     def _keep_loss(self, trainer: Any, outputs: Any, is_update: bool) -> None:
         """Lightning has divided it by the batches of an update. A model that returns none may have logged one."""
@@ -187,7 +162,7 @@ class _Meter(AnyCallback):
 
     def _answer(self, trainer: Any, batches_left: float) -> NoReturn:
         progress = projection.Progress(
-            training_s=self._when_device_is_done() - self._started_s - sum(self._validations_s),
+            training_s=when_done(self._controls.device) - self._started_s - sum(self._validations_s),
             batches_left=batches_left,
             batches_per_pass=self._batches_per_pass,
             validation=self._validation(trainer),
@@ -196,7 +171,7 @@ class _Meter(AnyCallback):
         run = trainer.profiler.run
         job = Job(run, run.lead, Thresholds())
         controls = self._controls
-        _end(self._order, projection.measurement(job, self._pace, progress, controls.changes, controls.device))
+        end_trial(self._order, projection.measurement(job, self._pace, progress, controls.changes, controls.device))
 
 
 def _length(loader: Any) -> int:

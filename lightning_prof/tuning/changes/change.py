@@ -26,6 +26,7 @@ class Account:
     fit_s: float
     passes: float
     pass_start_s: float
+    is_length_known: bool = True
 
     def share(self, seconds: float) -> float:
         """Of the steps, for a time that is summed over all of the trial's."""

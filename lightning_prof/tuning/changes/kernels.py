@@ -44,6 +44,14 @@ class ChannelsLast(Change):
             raise Misfit("the model has lazy or 3-D layers, which torch does not convert")
         self.controls.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def on_optimizers(self) -> None:
+        """A fused kernel takes it for granted that a restored state is laid out as its parameter is."""
+        for optimizer in self.controls.optimizers:
+            for parameter, state in optimizer.state.items():
+                for name, value in state.items():
+                    if isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape == parameter.shape:
+                        state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
     def lines(self) -> list[str]:
         return ["model.to(memory_format=torch.channels_last)  # before trainer.fit"]
 
@@ -115,8 +123,11 @@ class Compile(Change):
         if job.part.state.compiles.events or not any(_parts(self.controls.model, "self")):
             return
         saving_s = _COMPILING_SAVES * account.share(model_time.own_s(job)) * account.fit_s - _LEAST_COMPILING_S
+        caveat = (
+            "" if account.is_length_known else "Compiling takes time at each start, which a short fit does not repay."
+        )
         if saving_s > 0:  # halved, so that it comes after the trials that take less of the budget
-            yield Proposal(Options(compile=True), "rounding", saving_s / account.fit_s / 2)
+            yield Proposal(Options(compile=True), "rounding", saving_s / account.fit_s / 2, caveat)
 
     def on_model(self) -> None:
         if not self.options.compile:

@@ -45,7 +45,7 @@ class Workers(Change):
 
     def propose(self, account: Account) -> Iterator[Proposal]:
         loaders = self.controls.training_loaders
-        if not all(map(is_data_loader, loaders)):
+        if not loaders or not all(map(is_data_loader, loaders)):
             return
         loader = min(loaders, key=lambda each: each.num_workers)
         loading = account.loading

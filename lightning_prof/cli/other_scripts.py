@@ -1,0 +1,175 @@
+"""Inside a script that has no Lightning Trainer: begin the profile, or the trial, where its training does."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_prof.patching import Function, Patches
+from lightning_prof.recording.ranges import is_recording
+
+_LIGHTNINGS_MODULES = ("pytorch_lightning.core.module", "lightning.pytorch.core.module")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the command asks of the script."""
+
+    profiler_arguments: dict[str, Any]
+    settings: str | None  # to apply
+    is_trial: bool
+
+    def new_profiler(self) -> Any:
+        from lightning_prof.profilers.simple import SimpleProfiler  # seconds, for Lightning
+
+        if self.is_trial:
+            return SimpleProfiler(save=False, hang_after_s=None)
+        return SimpleProfiler(**self.profiler_arguments)
+
+    def begin_changes(self, profiler: Any, model: Any, trainer: Any = None) -> Callable[[], object] | None:
+        """Returns what undoes them. The profiler is None if the script has its own."""
+        if not self.is_trial and self.settings is None:
+            return None
+        from lightning_prof.cli import changing
+
+        if self.settings is not None:
+            return changing.apply_to_loop(self.settings, profiler, model)
+        changing.try_loop(profiler, model, trainer)
+        return None
+
+
+def around_train(request: Request, train: Function) -> Function:
+    """Of transformers' Trainer."""
+
+    def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        from lightning_prof.trainer_callback import TrainerCallback
+
+        handler = trainer.callback_handler
+        has_its_own = is_recording() or any(isinstance(each, TrainerCallback) for each in handler.callbacks)
+        profiler = None if has_its_own and not request.is_trial else request.new_profiler()
+        patches = Patches()
+
+        def when_prepared(on_train_begin: Function) -> Function:
+            def begin(*args: Any, **kwargs: Any) -> Any:
+                if (undo := request.begin_changes(profiler, trainer.model, trainer)) is not None:
+                    patches.also(undo)
+                return on_train_begin(*args, **kwargs)
+
+            return begin
+
+        patches.method(handler, "on_train_begin", when_prepared)
+        try:
+            with profiler or contextlib.nullcontext():
+                return train(trainer, *args, **kwargs)
+        finally:
+            patches.remove()
+
+    return call
+
+
+class Lookout:
+    """Once there is an optimiser, training begins with the next pass over a DataLoader, or the next backward pass."""
+
+    def __init__(self, request: Request, on_found: Callable[[], object]) -> None:
+        self._request = request
+        self._on_found = on_found
+        self._patches = Patches()
+        self._is_looking = True
+        self._block: Any = None
+        self._holders: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # of modules
+        self._trained: set[int] = set()  # the ids of the first optimiser's parameters
+        self._patches.function(torch.optim.Optimizer, "__init__", self._around_optimizer)
+        self._patches.also(torch.nn.modules.module.register_module_module_registration_hook(self._note_holder).remove)
+        self._begin_before(torch.autograd, "backward")
+        self.watch_loader(torch.utils.data.DataLoader)
+
+    def watch_loader(self, loader_class: type) -> None:
+        if self._is_looking:
+            self._begin_before(loader_class, "__iter__")
+
+    def stand_back(self) -> None:
+        """The script has a Trainer."""
+        self._stop_looking()
+        if self._block is not None:
+            self._block.close()
+
+    def _stop_looking(self) -> None:
+        self._is_looking = False
+        self._patches.remove()
+
+    def _note_holder(self, holder: torch.nn.Module, *_: object) -> None:
+        self._holders[id(holder)] = holder
+
+    def _around_optimizer(self, make: Function) -> Function:
+        def call(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            make(optimizer, *args, **kwargs)
+            if not self._trained:
+                self._trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+
+        return call
+
+    def _begin_before(self, owner: Any, name: str) -> None:
+        def around(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling() or not self._trained or _is_elsewhere():
+                    return original(*args, **kwargs)
+                self._stop_looking()
+                is_outermost = getattr(owner, name) is original  # else another's wrapper has run, and must not again
+                self._begin()
+                return (getattr(owner, name) if is_outermost else original)(*args, **kwargs)
+
+            return call
+
+        self._patches.function(owner, name, around)
+
+    def _begin(self) -> None:
+        from lightning_prof import dynamo
+
+        self._on_found()
+        dynamo.uncompiled(self._open_block)()
+
+    def _open_block(self) -> None:
+        from lightning_prof.faults import Faults
+
+        request = self._request
+        may_change = not self._awaits_lightnings_trainer()
+        profiler = model = None
+        with Faults().guard("Starting the profile"):
+            from lightning_prof.profilers.open_block import OpenBlock
+
+            model = self._model()
+            if may_change if request.is_trial else not is_recording():
+                profiler = request.new_profiler()
+                self._block = OpenBlock(profiler)
+                if profiler._running_stage is not None and model is not None:
+                    profiler._plain_host.use_model(model)
+        if may_change and (undo := request.begin_changes(profiler, model)) is not None:
+            self._patches.also(undo)
+
+    def _awaits_lightnings_trainer(self) -> bool:
+        """The script has a LightningModule, and no Fabric. Then settings are meant for its fit, and not for this."""
+        bases = [sys.modules[name].LightningModule for name in _LIGHTNINGS_MODULES if name in sys.modules]
+        has_fabric = any(type(each).__name__ == "_FabricModule" for each in list(self._holders.values()))
+        return any(base.__subclasses__() for base in bases) and not has_fabric
+
+    def _model(self) -> torch.nn.Module | None:
+        """The smallest module that has the most of those parameters, which leaves out wrappers such as DDP's."""
+        modules = torch.nn.Module.modules
+
+        def fit(module: torch.nn.Module) -> tuple[int, int]:
+            trained = sum(id(each) in self._trained for each in torch.nn.Module.parameters(module))
+            return trained, -sum(1 for _ in modules(module))
+
+        best = max(list(self._holders.values()), key=fit, default=None)
+        return best if best is not None and fit(best)[0] else None
+
+
+def _is_elsewhere() -> bool:
+    return threading.current_thread() is not threading.main_thread() or torch.utils.data.get_worker_info() is not None

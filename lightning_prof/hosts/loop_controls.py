@@ -1,0 +1,142 @@
+"""Apply settings to a loop that is about to begin: a plain one, Fabric's, Accelerate's or that of transformers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import optimizer as all_optimizers
+from torch.utils import _pytree
+from torch.utils.data import DataLoader
+
+from lightning_prof.hosts.loaders import data_loader_in, prefetching_loaders
+from lightning_prof.patching import Function, Patches
+from lightning_prof.tuning.changes.change import Change
+from lightning_prof.tuning.changes.ddp import DataParallel
+from lightning_prof.tuning.changes.every import KINDS
+from lightning_prof.tuning.changes.loading import MicroBatches
+from lightning_prof.tuning.controls import Misfit
+from lightning_prof.tuning.options import Options
+
+_ONLY_WITH_LIGHTNING = "only Lightning's Trainer lets that be changed from outside"
+OUT_OF_REACH = (
+    "Without Lightning's Trainer, tune cannot change the batch size, DDP's arguments, or the precision other than to "
+    "bf16, and with several ranks not the model's layout. `lightning-prof run` says whether those would help."
+)
+
+
+def can_apply(options: Options) -> bool:
+    is_set_up_already = options.given(*MicroBatches.names, *DataParallel.names)
+    has_laid_out_buckets = options.channels_last and torch.distributed.is_initialized()
+    return not is_set_up_already and not has_laid_out_buckets and options.precision in (None, "bf16-mixed")
+
+
+class LoopControls:
+    """The script has made its loaders and optimisers, so each is changed in place when it is first used."""
+
+    accumulation = 1
+    ddp = None
+    allows_fused_optimizer = True
+
+    def __init__(self, model: torch.nn.Module | None, options: Options, on_misfit: Callable[[str], None]) -> None:
+        self.model = torch.nn.Module() if model is None else model
+        self.training_loaders: list[Any] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.changes = [kind(options, self) for kind in KINDS]
+        self.has_trained = False
+        self._has_model = model is not None
+        self._on_misfit = on_misfit
+        self._wanted = [change for change in self.changes if change.given]
+        self._patches = Patches()
+        self._changed: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def apply(self) -> None:
+        for change in list(self._wanted):
+            with self._trying(change):
+                if not can_apply(Options(**change.given)):
+                    self._wanted.remove(change)
+                    raise Misfit(_ONLY_WITH_LIGHTNING)
+        self._each("at_start")
+        self._each("on_model")
+        for loader_class in (DataLoader, *prefetching_loaders()):
+            self._patches.function(loader_class, "__iter__", self._before_a_pass)
+        self._patches.also(all_optimizers.register_optimizer_step_pre_hook(self._before_update).remove)
+
+    def undo(self) -> None:
+        self._patches.remove()
+
+    def _each(self, moment: str) -> None:
+        for change in self._wanted:
+            with self._trying(change):
+                getattr(change, moment)()
+
+    @contextlib.contextmanager
+    def _trying(self, change: Change) -> Iterator[None]:
+        try:
+            yield
+        except Misfit as misfit:
+            self._on_misfit(f"{Options(**change.given)} does not fit this script, because {misfit}.")
+
+    def _before_a_pass(self, start: Function) -> Function:
+        def call(given: Any) -> Any:
+            loader = data_loader_in(given)
+            if loader is not None and loader not in self._changed and torch.utils.data.get_worker_info() is None:
+                is_training = torch.is_grad_enabled() and not self._changed
+                self._changed.add(loader)
+                for change in self._wanted:
+                    with self._trying(change):
+                        vars(loader).update(vars(change.on_loader(loader, is_training)))
+            return start(given)
+
+        return call
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+            self._each("on_optimizers")
+            self.has_trained = True
+
+    # What changes use
+
+    @property
+    def device(self) -> torch.device:
+        trained = (each for optimizer in self.optimizers for each in optimizer.param_groups[0]["params"])
+        return next((each.device for each in (*self.model.parameters(), *trained)), torch.device("cpu"))
+
+    def at_end(self, undo: Callable[[], object]) -> None:
+        self._patches.also(undo)
+
+    def set_precision(self, precision: str) -> None:
+        """As Fabric and Accelerate do it: forward runs under autocast, and what it returns is float32 again."""
+        if not self._has_model:
+            raise Misfit("no module holds the optimiser's parameters")
+        self._patches.method(self.model, "forward", functools.partial(_in_bf16, self.device.type))
+
+    def set_anomaly_mode(self, is_on: bool) -> None:
+        self.at_end(functools.partial(torch.set_anomaly_enabled, torch.is_anomaly_enabled()))
+        torch.set_anomaly_enabled(is_on)
+
+    def set_accumulation(self, batches: int) -> None:
+        raise Misfit(_ONLY_WITH_LIGHTNING)
+
+    def check_accumulation(self, batches: int) -> None:
+        raise Misfit(_ONLY_WITH_LIGHTNING)
+
+    def set_ddp(self, arguments: dict[str, Any]) -> None:
+        raise Misfit(_ONLY_WITH_LIGHTNING)
+
+
+def _in_bf16(device_type: str, forward: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, torch.bfloat16):
+            return _pytree.tree_map_only(torch.Tensor, _widened, forward(*args, **kwargs))
+
+    return call
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

@@ -1,0 +1,29 @@
+"""`with profiler:` for those who see a block's start, and may never see its end."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+
+from lightning_prof.profilers.base import Profiler
+
+
+class OpenBlock:
+    def __init__(self, profiler: Profiler) -> None:
+        self._profiler: Profiler | None = profiler.__enter__()
+        self._pid = os.getpid()
+        self._earlier_error = getattr(sys, "last_value", None)
+        # Unlike atexit's, this also runs in a child of multiprocessing, and while threads still work.
+        threading._register_atexit(self.close_after_the_script)  # type: ignore[attr-defined]
+
+    def close(self, error: BaseException | None = None) -> None:
+        profiler = self._profiler
+        self._profiler = None
+        if profiler is not None and os.getpid() == self._pid:
+            profiler.__exit__(None, error, None)
+
+    def close_after_the_script(self) -> None:
+        """Or after a notebook's cell. Python keeps the error that ended either."""
+        error = getattr(sys, "last_value", None)
+        self.close(None if error is self._earlier_error else error)

@@ -1,0 +1,167 @@
+"""`lightning-prof run` on scripts without Lightning's Trainer, and Hugging Face's Trainer by each way in."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from toys import python
+
+from lightning_prof import load
+from lightning_prof.cli import launch
+from lightning_prof.tuning.options import Options
+from lightning_prof.tuning.processes import run_trial
+
+DATA = """
+import time, torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return {"rows": torch.full((8,), index / 200), "labels": torch.ones(1)}
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 1)
+
+    def forward(self, rows, labels):
+        return {"loss": (self.layer(rows) - labels).square().mean()}
+
+torch.manual_seed(0)
+net = model = Net()
+"""
+LOOP = """
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader = DataLoader(Slow(), 4, shuffle=True)
+backward = torch.Tensor.backward
+{}
+for batch in loader:
+    backward(model(**batch)["loss"])
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+FABRIC = """
+from lightning_fabric import Fabric
+fabric = Fabric(accelerator="cpu")
+model, optimizer = fabric.setup(model, optimizer)
+loader, backward = fabric.setup_dataloaders(loader), fabric.backward
+"""
+ACCELERATE = """
+from accelerate import Accelerator
+accelerator = Accelerator(cpu=True)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+backward = accelerator.backward
+"""
+TRAINER = """
+from transformers import Trainer, TrainingArguments
+
+class Saving(Trainer):
+    def save_model(self, *args, **kwargs):
+        time.sleep(0.2)
+        super().save_model(*args, **kwargs)
+
+arguments = TrainingArguments(
+    "out", use_cpu=True, report_to=[], num_train_epochs=1, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+    save_steps=5, eval_strategy="steps", eval_steps=25, disable_tqdm=True, logging_strategy="no",
+)
+trainer = Saving(model, arguments, train_dataset=Slow(), eval_dataset=torch.utils.data.Subset(Slow(), range(16)))
+"""
+WEIGHTS = "\nprint('weights', net.layer.weight.tolist())"
+
+
+def weights_of(code, under_run):
+    Path("train.py").write_text(DATA + code + WEIGHTS)
+    done = python(*(["-m", "lightning_prof", "run"] if under_run else []), "train.py", HF_HUB_OFFLINE="1")
+    assert not re.search("lightning.prof:", done.stderr)
+    assert done.stderr.count("Profiler Report") == (under_run or "lightning_prof" in code)
+    return done.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("set_up", ["", FABRIC, ACCELERATE], ids=["plain", "Fabric", "Accelerate"])
+def test_a_loop_gets_its_account_and_its_verdict(set_up):
+    pytest.importorskip("accelerate")
+    assert weights_of(LOOP.format(set_up), True) == weights_of(LOOP.format(set_up), False)
+    report = load(".").to_dict()
+    assert (report["status"], report["steps"]["train"]["count"], report["settings"]["model"]) == ("finished", 50, "Net")
+    assert (report["findings"][0]["kind"], report["findings"][0]["culprit"]) == ("data", "Slow.__getitem__")
+    assert min(report["phases"][phase] for phase in ("forward", "backward", "optimizer")) > 0
+
+
+def test_a_loop_that_fails_is_a_failed_run():
+    Path("train.py").write_text(DATA + LOOP.format("") + "    1 / 0")
+    python("-m", "lightning_prof", "run", "train.py", status=1)
+    assert "failed in train step 0, at train.py" in " ".join(load(".").summary().split())
+
+
+def test_hugging_faces_trainer_by_each_way_in():
+    pytest.importorskip("accelerate")
+    expected = weights_of(f"{TRAINER}trainer.train()", False)
+    for code in (
+        "trainer.train()",
+        "import lightning_prof\ntrainer.add_callback(lightning_prof.TrainerCallback())\ntrainer.train()",
+        "import lightning_prof\nwith lightning_prof.SimpleProfiler():\n    trainer.train()",
+    ):
+        assert weights_of(TRAINER + code, "lightning_prof" not in code) == expected
+        report = load(".").to_dict()
+        steps = report["steps"]
+        assert (steps["train"]["count"], steps["train"]["samples"], steps["validate"]["count"]) == (50, 200, 4)
+        advice = {each["kind"]: each["advice"] for each in report["findings"]}
+        assert re.search(r"save_steps=\d+ \(it is 5\)", advice["checkpoint"])
+        assert "dataloader_num_workers=" in advice["data"]
+        assert report["phases"]["forward"] > 0
+
+
+def test_a_script_without_training_is_told_early_and_at_its_end():
+    code = "from lightning_prof.cli import injection; injection._PATIENCE_S = 0.1; import time, torch; time.sleep(1)"
+    Path("other.py").write_text(code)
+    early, late = python("-m", "lightning_prof", "run", "other.py").stderr.splitlines()
+    assert ("Still looking" in early, "nothing was profiled" in late) == (True, True)
+
+
+def trial_of(code, **options):
+    """One trial of a script that writes a file in each step, and another after training."""
+    spoiling = "\nnet.register_forward_hook(lambda *_: Path('log.txt').write_text('trial') and None)\n"
+    Path("train.py").write_text(f"from pathlib import Path{DATA}{spoiling}{code}\nimport os; os.system('touch after')")
+    Path("log.txt").write_text("mine")
+    outcome = run_trial(["train.py"], launch.hooked_environment(), 30, Options(**options), limit_s=120)
+    assert (Path("log.txt").read_text(), sorted(map(str, Path().rglob("*.*")))) == ("mine", ["log.txt", "train.py"])
+    assert not Path("after").exists()
+    return outcome
+
+
+def test_a_trial_of_a_loop_ends_with_its_first_pass():
+    usual = trial_of(LOOP.format("loader = DataLoader(Slow(), 8)"))
+    assert max(usual.proposals, key=lambda each: each.promise).options.num_workers
+    assert (len(usual.losses), usual.is_length_known, "cannot change the batch size" in usual.notes[1]) == (
+        25,
+        False,
+        True,
+    )
+    changed = trial_of(LOOP.format("loader = DataLoader(Slow(), 8)"), num_workers=2, precision="bf16-mixed")
+    assert changed.losses != usual.losses == pytest.approx(changed.losses, abs=0.05)
+    assert [line.partition("(")[0] for line in changed.lines] == ["with torch.autocast", "DataLoader"]
+
+
+def test_a_trial_of_hugging_faces_trainer_saves_nothing_and_speaks_its_terms():
+    pytest.importorskip("accelerate")
+    outcome = trial_of(f"{TRAINER}trainer.train()", num_workers=2, precision="bf16-mixed")
+    assert (outcome.batches, outcome.is_length_known) == (50, True)
+    assert outcome.lines[0] == "TrainingArguments(..., bf16=True)"
+    assert outcome.lines[1].startswith("TrainingArguments(..., dataloader_num_workers=2)")
+
+
+def test_settings_are_applied_to_a_loop_or_refused():
+    pytest.importorskip("accelerate")
+    Path("train.py").write_text(DATA + LOOP.format(ACCELERATE) + "print(optimizer.param_groups[0]['fused'])")
+    Path("tuned.yaml").write_text(json.dumps({"num_workers": 2, "fused_optimizer": True}))
+    assert python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py").stdout == "True\n"
+    assert load(".").to_dict()["settings"]["loaders"]["train"][0]["num_workers"] == 2
+    Path("tuned.yaml").write_text("find_unused_parameters: false")
+    done = python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py", status=2)
+    assert ("only Lightning's Trainer" in done.stderr, "Profiler Report" in done.stderr) == (True, False)

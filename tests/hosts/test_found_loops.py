@@ -1,0 +1,122 @@
+"""Loops that do not call `iterate`, inside `with profiler:`."""
+
+import itertools
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from toys import our_warnings, weights
+
+from lightning_prof import Capture, SimpleProfiler, load
+
+
+class Job:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 1))
+        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1)
+        self.train = DataLoader(torch.randn(24, 8), 4, shuffle=True)
+        self.val = DataLoader(torch.randn(8, 8), 4)
+
+    def step(self, rows):
+        self.optimizer.zero_grad()
+        self.net(rows).square().mean().backward()
+        self.optimizer.step()
+
+    def validate(self):
+        self.net.eval()
+        for rows in self.val:
+            with torch.no_grad():
+                self.net(rows)
+        self.net.train()
+
+
+def epochs(job):
+    sum(rows.mean() for rows in job.train)
+    for _ in range(2):
+        for rows in job.train:
+            job.step(rows)
+        job.validate()
+
+
+def validating_within(job):
+    for index, rows in enumerate(job.train):
+        job.step(rows)
+        if index % 2:
+            job.validate()
+
+
+def zipped(job):
+    for rows, others in zip(job.train, DataLoader(torch.ones(24, 8), 4), strict=True):
+        job.step(rows + others)
+
+
+def leaving(job):
+    for index, rows in enumerate(job.train):
+        job.step(rows)
+        if index == 3:
+            break
+    time.sleep(0.5)
+
+
+def by_hand(job):
+    batches = iter(job.train)
+    assert len(batches) == 6
+    for _ in range(5):
+        job.step(next(batches))
+    job.kept = batches
+    time.sleep(0.5)
+
+
+def without_a_loader(job):
+    for _ in range(10):
+        job.step(torch.randn(4, 8))
+
+
+def cycling(job):
+    for rows in itertools.islice(itertools.cycle(job.train), 20):
+        job.step(rows)
+
+
+@pytest.mark.parametrize(
+    ("loop", "counts"),
+    [
+        (epochs, (12, 4)),
+        (validating_within, (6, 6)),
+        (zipped, (6, 0)),
+        (leaving, (4, 0)),
+        (by_hand, (4, 0)),
+        (without_a_loader, (9, 0)),
+        (cycling, (18, 0)),
+    ],
+)
+def test_steps_are_found_and_training_is_the_same(loop, counts, recwarn):
+    loop(expected := Job())
+    iterate = DataLoader.__iter__
+    job = Job()
+    with SimpleProfiler():
+        loop(job)
+    report = load(".").to_dict()
+    assert (report["steps"]["train"]["count"], report["steps"].get("validate", {}).get("count", 0)) == counts
+    assert (weights(job.net), report["notes"], our_warnings(recwarn)) == (weights(expected.net), [], [])
+    assert max(load(".").table("steps")["wall_s"].to_pylist()) < 0.5
+    assert DataLoader.__iter__ is iterate
+
+
+def test_an_error_keeps_its_step():
+    job = Job()
+    with pytest.raises(ZeroDivisionError), SimpleProfiler():
+        for index, rows in enumerate(job.train):
+            job.step(rows * (1 / (3 - index)))
+    assert "failed in train step 3" in load(".").summary()
+
+
+def test_stop_after_leaves_the_block():
+    job = Job()
+    with SimpleProfiler(captures=[Capture("torch", start=1, steps=2, stop_after=True)]):
+        while True:
+            for rows in job.train:
+                job.step(rows)
+    assert (load(".").complete, load(".").to_dict()["steps"]["train"]["count"]) == (True, 3)
