@@ -6,12 +6,13 @@ Names are imported on first use, so that reading a run needs no torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from lightning_prof.analysis.thresholds import Thresholds as Thresholds
     from lightning_prof.callback import ProfilerCallback as ProfilerCallback
     from lightning_prof.capture.spec import Capture as Capture
+    from lightning_prof.comparing import compare as compare
     from lightning_prof.profilers.advanced import AdvancedProfiler as AdvancedProfiler
     from lightning_prof.profilers.base import Profiler as Profiler
     from lightning_prof.profilers.pytorch import PyTorchProfiler as PyTorchProfiler
@@ -41,6 +42,7 @@ _HOMES = {
     "Run": "run",
     "load_trace": "trace",
     "Trace": "trace",
+    "compare": "comparing",
     "RunError": "store.format",
     "Thresholds": "analysis.thresholds",
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.report import data, tables, text
-from lightning_prof.report.notebook import in_a_frame
+from lightning_prof.report.notebook import Text, in_a_frame
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.parts import RunData
 from lightning_prof.store.reader import find_runs, read_run
@@ -30,7 +30,7 @@ class Run(RunData):
         return data.report_of(self, self.thresholds).to_dict()
 
     def summary(self) -> str:
-        return text.render(self, self.thresholds)
+        return Text(text.render(self, self.thresholds))
 
     def to_html(self) -> str:
         """The report as one page that works offline."""
@@ -42,7 +42,7 @@ class Run(RunData):
         return in_a_frame(self.to_html())
 
     def table(self, name: str) -> Any:
-        """A `pyarrow.Table` over all ranks: steps, actions, modules, tensors, system, cuda or xla."""
+        """A `pyarrow.Table`: steps, actions, lines, operators, modules, tensors, system, cuda or xla."""
         return tables.table(self, name)
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.trace_windows import chosen_window
 from lightning_prof.analysis.units import plural
 from lightning_prof.report import tables, trace_data, trace_text
-from lightning_prof.report.notebook import in_a_frame
+from lightning_prof.report.notebook import Text, in_a_frame
 from lightning_prof.report.trace_data import TraceFile, TraceReport
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RunError
@@ -43,7 +43,7 @@ class Trace:
         return self._report().to_dict()
 
     def summary(self) -> str:
-        return trace_text.render(self._report())
+        return Text(trace_text.render(self._report()))
 
     def to_html(self) -> str:
         """The report as one page that works offline."""

@@ -12,7 +12,7 @@ import lightning_prof
 PACKAGE = ROOT / "lightning_prof"
 NAMES = ["actions", "action_names"]
 PLUMBING = ["faults", "logs", "patching", "dynamo", "resources"]
-READING = [*NAMES, "store", "traces", "analysis", "report", "run", "trace"]
+READING = [*NAMES, "store", "traces", "analysis", "report", "run", "trace", "comparing"]
 MAY_IMPORT = {
     "actions": [],
     "action_names": ["actions"],
@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "report": [*NAMES, "logs", "store", "analysis"],
     "run": ["store", "analysis", "report"],
     "trace": ["store", "traces", "analysis", "report"],
+    "comparing": ["store", "analysis", "report", "run", "trace"],
     "recording": [*NAMES, "faults", "store"],
     "probes": [*NAMES, *PLUMBING, "store", "recording"],
     "capture": [*NAMES, *PLUMBING, "store", "traces", "recording", "probes"],

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from lightning_prof.actions import WORKING_LOOPS
+from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import listed
 from lightning_prof.capture import parsing, plain_data, spec
 from lightning_prof.capture.spec import Capture
@@ -55,7 +56,7 @@ def _show(folder: Folder, world_size: int, name: str, parts: list[Part]) -> None
     lines = []
     for part, entry in taken[:1]:
         if (result := part.result(entry)) is not None:
-            lines += [*capture_text.one(replace(entry, path=None), result, world_size), ""]
+            lines += [*capture_text.one(replace(entry, path=None), result, world_size, Thresholds()), ""]
     lines += [f"File: {folder / entry.path}" for _, entry in taken if entry.path]
     terminal.show("".join(f"{line}\n" for line in lines))
 

@@ -1,51 +1,56 @@
-"""`lightning-prof demo`: a real network on real data, slow for a reason that people meet, and then fixed."""
+"""`lightning-prof demo`: a real script goes from slow to fast, by the commands that a user would give."""
 
 from __future__ import annotations
 
 import argparse
-import logging
 import os
-import warnings
-from typing import Any
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
-import pytorch_lightning as pl
-import torch
-from pytorch_lightning.callbacks import ModelCheckpoint
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+import numpy as np
 
-from lightning_prof.analysis.comparison import compare
 from lightning_prof.analysis.units import duration
+from lightning_prof.capture import config
 from lightning_prof.cli import terminal
-from lightning_prof.profilers.simple import SimpleProfiler
-from lightning_prof.report import comparison_text, text
-from lightning_prof.run import Run
+from lightning_prof.report import text
+from lightning_prof.run import Run, load
 
-_EPOCHS = 6
-_BATCH = 32
-_HELD_OUT = 357
-
-
-class DigitReader(pl.LightningModule):
-    def __init__(self) -> None:
-        super().__init__()
-        self.features = nn.Sequential(
-            nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 64, 3, padding=1), nn.ReLU()
-        )
-        self.head = nn.Sequential(nn.Flatten(), nn.Linear(64 * 8 * 8, 128), nn.ReLU(), nn.Linear(128, 10))
-
-    def training_step(self, batch: Any, index: int) -> torch.Tensor:
-        return nn.functional.cross_entropy(self.head(self.features(batch[0])), batch[1])
-
-    def validation_step(self, batch: Any, index: int) -> None:
-        self.log("accuracy", (self.head(self.features(batch[0])).argmax(1) == batch[1]).float().mean())
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=1e-3)
+_SLOW_LINE = "image = (self.images[index] - self.images.mean()) / self.images.std()"
+_FIXED_LINE = "image = (self.images[index] - self.mean) / self.std"
+_TUNING_BUDGET = "40s"
 
 
-def _digits() -> tuple[TensorDataset, TensorDataset]:
-    """The UCI handwritten digits of E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
+def main(arguments: argparse.Namespace) -> None:
+    folder = Path(arguments.dir)
+    source = Path(__file__).with_name("demo_script.py").read_text(encoding="utf-8")
+    slow_script = _write_script(folder / "slow", source)
+    fixed_script = _write_script(folder / "fixed", source.replace(_SLOW_LINE, _FIXED_LINE))
+    settings = str(folder / "fixed" / "tuned.yaml")
+
+    terminal.show("1. Profile the script as it is.\n")
+    slow = _run(folder / "slow", slow_script)
+    terminal.show(f"\n{text.first_screen(slow, slow.thresholds)}\n")
+    terminal.show(f"2. That line goes through all the data for each sample. Mend it:\n     {_FIXED_LINE}\n")
+    fixed = _run(folder / "fixed", fixed_script)
+    terminal.show("\n3. Find faster settings by trial.\n")
+    terminal.show(_command("tune", "--budget", _TUNING_BUDGET, "--effect", "rounding", "--out", settings, fixed_script))
+    terminal.show("\n4. Train with them.\n")
+    tuned = _run(folder / "tuned", "--apply", settings, fixed_script)
+
+    terminal.show("\nThe whole fit, as measured\n")
+    for label, run in {"as it was": slow, "with the line mended": fixed, "and tuned": tuned}.items():
+        wall_s = run.lead.wall_s
+        terminal.show(f"  {label:<22}{duration(wall_s):>8}{slow.lead.wall_s / wall_s:>7.1f}x\n")
+    terminal.show(
+        f"\nNext: lightning-prof {shlex.join(['report', str(folder / 'slow'), '--html', 'report.html'])}\n"
+        f"      lightning-prof {shlex.join(['compare', str(folder / 'slow'), str(folder / 'tuned')])}\n"
+    )
+
+
+def _write_script(folder: Path, source: str) -> str:
+    """Its data are the UCI handwritten digits of E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
     try:
         from sklearn.datasets import load_digits
     except ImportError:
@@ -53,63 +58,26 @@ def _digits() -> tuple[TensorDataset, TensorDataset]:
             "The demo needs scikit-learn for its data. Install it with: pip install scikit-learn"
         ) from None
     digits = load_digits()
-    images = torch.tensor(digits.images / 16, dtype=torch.float32)[:, None]
-    labels = torch.tensor(digits.target)
-    return TensorDataset(images[_HELD_OUT:], labels[_HELD_OUT:]), TensorDataset(images[:_HELD_OUT], labels[:_HELD_OUT])
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez(folder / "digits.npz", images=digits.data, labels=digits.target)
+    script = folder / "digit_reader.py"
+    script.write_text(source, encoding="utf-8")
+    return str(script)
 
 
-def _warm_up() -> None:
-    """A process pays for much in its first step, and the fix would get the credit for that."""
-    model = DigitReader()
-    train, _ = _digits()
-    model.training_step(train[:_BATCH], 0).backward()
-    model.configure_optimizers().step()
+def _run(folder: Path, *arguments: str) -> Run:
+    terminal.show(_command("run", "--dir", str(folder), *arguments))
+    return load(folder)
 
 
-def _fit(folder: str, every_n_train_steps: int) -> Run:
-    train, held_out = _digits()
-    torch.manual_seed(0)
-    profiler = SimpleProfiler()
-    trainer = pl.Trainer(
-        accelerator="cpu",
-        max_epochs=_EPOCHS,
-        default_root_dir=folder,
-        profiler=profiler,
-        callbacks=[ModelCheckpoint(every_n_train_steps=every_n_train_steps)],
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    with terminal.working(
-        f"Training with ModelCheckpoint(every_n_train_steps={every_n_train_steps})", also_in_logs=True
-    ):
-        trainer.fit(DigitReader(), DataLoader(train, _BATCH, shuffle=True), DataLoader(held_out, _BATCH))
-    terminal.show(f"It reads {trainer.callback_metrics['accuracy']:.1%} of the held-out digits.\n\n")
-    return profiler.run
-
-
-def main(arguments: argparse.Namespace) -> None:
-    warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\.")
-    logging.disable(logging.INFO)
-    folders = [os.path.join(arguments.dir, name) for name in ("slow", "fixed")]
-    _warm_up()
-    slow = _fit(folders[0], every_n_train_steps=1)
-    terminal.show(slow.summary() + "\n")
-    advised = [finding for finding in slow.to_dict()["findings"] if finding["kind"] == "checkpoint"]
-    if not advised:
-        terminal.show("Checkpoints are cheap on this machine, so there is nothing to fix.\n")
-        return
-    terminal.show("Now the same job, with the advice taken.\n")
-    fixed = _fit(folders[1], int(advised[0]["advice"].partition("every_n_train_steps=")[2].split()[0]))
-    difference, _, _ = comparison_text.render(compare([slow], [fixed], slow.thresholds)).partition("\n\n")
-    saved_s = slow.lead.wall_s - fixed.lead.wall_s
-    is_first_advice = advised[0]["effect"] == "trade-off"  # else the saving is that of writing in the background
-    promised = f", and {duration(advised[0]['saving_s'])} promised" if is_first_advice else ""
-    terminal.show(
-        f"{text.verdict(fixed, fixed.thresholds)}\n\n"
-        f"It took {duration(fixed.lead.wall_s)} instead of {duration(slow.lead.wall_s)}: {duration(saved_s)} saved"
-        f"{promised}.\n"
-        f"{difference}\n\n"
-        f"Next: lightning-prof report {folders[0]} --html report.html\n"
-        f"      lightning-prof compare {folders[0]} {folders[1]}\n"
-    )
+def _command(*arguments: str) -> str:
+    """Its standard output. Lightning's own messages are shown only if it fails."""
+    terminal.show(f"$ {shlex.join(['lightning-prof', *arguments])}\n")
+    environment = {name: value for name, value in os.environ.items() if name != config.VARIABLE}
+    with terminal.working("Working"):
+        done = subprocess.run(
+            [sys.executable, "-m", "lightning_prof", *arguments], capture_output=True, text=True, env=environment
+        )
+    if done.returncode:
+        raise ValueError(f"That command failed:\n{done.stderr}")
+    return done.stdout

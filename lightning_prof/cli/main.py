@@ -73,11 +73,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=lightning_prof.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="train a slow job, read its verdict, and train it again with the fix")
+    demo = commands.add_parser("demo", help="take a slow job to a fast one, in about a minute")
     demo.add_argument("--dir", default="demo_runs", help="where the runs go (default: %(default)s)")
 
-    run = commands.add_parser("run", help="profile every Trainer of a script, with no change to it", allow_abbrev=False)
-    run.add_argument("--dir", help="where the runs go (default: each Trainer's log_dir)")
+    run = commands.add_parser("run", help="profile a script's training, with no change to it", allow_abbrev=False)
+    run.add_argument("--dir", help="where the runs go (default: the Trainer's log_dir, or else here)")
     run.add_argument("--config", metavar="FILE", help="a YAML or JSON file of captures")
     run.add_argument("--hang-after-s", type=float, metavar="SECONDS", help="when to take a standstill for a hang")
     run.add_argument("--no-lines", action="store_true", help="turn off the line sampler")
@@ -102,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="the report of a run that is running, done or dead; or of a trace")
     report.add_argument("path", help=_RUN_OR_TRACE)
     report.add_argument("--json", action="store_true", help="JSON on standard output")
+    report.add_argument("--all-actions", action="store_true", help="add every action, with Lightning's own")
     report.add_argument("--html", metavar="FILE", help="one page that works offline")
     report.add_argument("--timeline", metavar="FILE", help="a trace for Perfetto; gzipped if FILE ends in .gz")
     report.add_argument("--ranks", type=_ranks, help="narrow the timeline, as in 0,4-7")

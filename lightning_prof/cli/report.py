@@ -15,14 +15,14 @@ from lightning_prof.run import Run, open_run
 from lightning_prof.trace import Trace
 
 _WATCH_EVERY_S = 2.0
-_ONLY_FOR_RUNS = ("timeline", "tensorboard", "memory_snapshot", "watch")
+_ONLY_FOR_RUNS = ("timeline", "tensorboard", "memory_snapshot", "watch", "all_actions")
 
 
 def main(arguments: argparse.Namespace) -> None:
     files = arguments.html or arguments.timeline or arguments.tensorboard or arguments.memory_snapshot
     if (arguments.ranks or arguments.steps) and not arguments.timeline:
         raise ValueError("--ranks and --steps narrow the timeline: add --timeline FILE.")
-    if arguments.watch and (files or arguments.json):
+    if arguments.watch and (files or arguments.json or arguments.all_actions):
         raise ValueError("--watch shows the text report; leave out the other formats.")
     with terminal.working("Reading") as tell:
         run = opening.choose_run_or_trace(arguments.path, arguments.threshold, tell)
@@ -31,6 +31,8 @@ def main(arguments: argparse.Namespace) -> None:
         report = ""
         if arguments.json:
             report = json.dumps(run.to_dict(), indent=1) + "\n"
+        elif arguments.all_actions and isinstance(run, Run):
+            report = f"{run.summary()}\n{text.all_actions(run)}"
         elif not files:
             report = run.summary()
     # Files first, since a reader such as `head` may close the pipe.

@@ -28,6 +28,7 @@ from lightning_prof.probes.collector import settle_imports
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.start_stop import StartedActions
 from lightning_prof.report import text
+from lightning_prof.report.notebook import Text
 from lightning_prof.run import Run, load
 from lightning_prof.stage.between_stages import BetweenStages
 from lightning_prof.stage.child_run import ChildRunPointer
@@ -394,7 +395,7 @@ class Profiler(AnyProfiler):
 
     def summary(self) -> str:
         with self._raising_only_alone():
-            return self._render(self.run)
+            return Text(self._render(self.run))
         return "The report failed. The warning says why.\n"
 
     def _render(self, run: Run) -> str:

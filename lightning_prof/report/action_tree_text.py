@@ -1,10 +1,11 @@
-"""The text report's tree of actions, with the small ones folded away."""
+"""The text report's tree of actions, without the small ones and the framework's own."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lightning_prof.actions import Role
 from lightning_prof.analysis.account import Tree, seconds
 from lightning_prof.analysis.units import brief_duration, number
 from lightning_prof.report.layout import table
@@ -13,6 +14,7 @@ from lightning_prof.store.state import Spread
 
 FOLD_BELOW = 0.005  # of the wall time
 _MOST_INDENT = 12
+_MOST_SMALL_RANGES = 20
 
 
 class _Line(NamedTuple):
@@ -29,7 +31,7 @@ def render(part: Part, extended: bool) -> list[str]:
     tree = Tree(part)
     wall_ns = max(tree.total_ns[0], 1)
     lines = list(_lines_below(tree, 0, 0, _shown(tree, wall_ns), wall_ns))
-    if (outside_ns := tree.nodes[0].self_ns) >= FOLD_BELOW * wall_ns:
+    if (outside_ns := _without_plumbing(tree, 0)[1]) >= FOLD_BELOW * wall_ns:
         lines.append(_Line("(outside any action)", 0, 1, outside_ns, outside_ns, is_one_action=False))
     if not extended:
         return table(
@@ -40,28 +42,47 @@ def render(part: Part, extended: bool) -> list[str]:
 
 
 def _shown(tree: Tree, wall_ns: int) -> list[bool]:
-    """The large nodes, the ones that every step is made of, and all that hold either."""
+    """The large nodes, those that every step is made of, the user's ranges, and all that hold any of these."""
     shown = [total_ns >= FOLD_BELOW * wall_ns for total_ns in tree.total_ns]
+    ranges = [index for index in range(1, len(shown)) if tree.nodes[index].action.is_users and not shown[index]]
+    for index in sorted(ranges, key=tree.total_ns.__getitem__)[-_MOST_SMALL_RANGES:]:
+        shown[index] = True
     for index in reversed(range(1, len(shown))):
         node = tree.nodes[index]
-        is_standard = node.action.is_core or node.name == "run_training_batch"
+        is_standard = node.action.is_core and node.action.role is not Role.TRANSFER
         if is_standard and tree.loop[index] not in ("sanity", "tune") and tree.total_ns[index] > 0:
             shown[index] = True
         shown[node.parent] |= shown[index]
     return shown
 
 
+def _without_plumbing(tree: Tree, parent: int) -> tuple[list[int], int]:
+    """Its children and its self time, if the framework's wrappers, such as run_training_batch, are part of it."""
+    children = []
+    self_ns = tree.nodes[parent].self_ns
+    for child in tree.children[parent]:
+        action = tree.nodes[child].action
+        if action.is_batch or (action.role is Role.CONTAINER and action.phase == "other"):
+            inner, inner_ns = _without_plumbing(tree, child)
+            children += inner
+            self_ns += inner_ns
+        else:
+            children.append(child)
+    return children, self_ns
+
+
 def _lines_below(tree: Tree, parent: int, depth: int, shown: list[bool], wall_ns: int) -> Iterator[_Line]:
     folded = []
-    for child in sorted(tree.children[parent], key=lambda child: -tree.total_ns[child]):
+    for child in sorted(_without_plumbing(tree, parent)[0], key=lambda child: -tree.total_ns[child]):
         node = tree.nodes[child]
         if shown[child]:
-            yield _Line(node.action.short, depth, node.calls, tree.total_ns[child], node.self_ns, node.spread)
+            self_ns = _without_plumbing(tree, child)[1]
+            yield _Line(tree.own_name(child), depth, node.calls, tree.total_ns[child], self_ns, node.spread)
             yield from _lines_below(tree, child, depth + 1, shown, wall_ns)
         else:
             folded.append(child)
     folded_ns = sum(tree.total_ns[child] for child in folded)
-    if folded_ns >= FOLD_BELOW / 10 * wall_ns:
+    if folded_ns >= FOLD_BELOW * wall_ns:
         calls = sum(tree.nodes[child].calls for child in folded)
         yield _Line(f"({len(folded)} more)", depth, calls, folded_ns, folded_ns, is_one_action=False)
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from lightning_prof.analysis import captures
 from lightning_prof.analysis.tensors import TensorWindow
+from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import brief_duration, duration, number, plural, size
 from lightning_prof.report import tensor_text, trace_text
 from lightning_prof.report.call_tree import CallNode, call_tree
@@ -31,11 +32,11 @@ _SMALLEST_BRANCH = 0.02
 _MOST_INDENT = 30
 
 
-def render(run: RunData) -> list[str]:
+def render(run: RunData, limits: Thresholds) -> list[str]:
     """The lead's first and latest captures, or another rank's if only that one has any."""
     part = captures.first_with_captures(run)
     shown = list(captures.with_results(part, part.captures[:1] + part.captures[1:][-_LATEST_SHOWN:]))
-    lines = [line for entry, result in shown for line in ("", *one(entry, result, run.world_size))][1:]
+    lines = [line for entry, result in shown for line in ("", *one(entry, result, run.world_size, limits))][1:]
     if more := sum(len(each.captures) for each in run.parts) - len(shown):
         lines.append(f"{plural(more, 'more capture')}: report --json lists all.")
     return lines
@@ -52,11 +53,11 @@ def heading(entry: CaptureEntry, world_size: int) -> str:
     return f"Capture: {', '.join(facts)}"
 
 
-def one(entry: CaptureEntry, result: Result, world_size: int) -> Iterator[str]:
+def one(entry: CaptureEntry, result: Result, world_size: int, limits: Thresholds) -> Iterator[str]:
     yield heading(entry, world_size)
     if isinstance(result, TraceResult):
         if result.figures is not None:
-            yield from trace_text.in_a_capture(result.figures)
+            yield from trace_text.in_a_capture(result.figures, limits)
         yield from _operators(result)
         yield from _modules(result)
         yield from _collectives(result)

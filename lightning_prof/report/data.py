@@ -123,6 +123,7 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         ],
         traces=[
             trace_data.row_of(trace_data.TraceFile(entry.path, replace(result.figures, rank=entry.rank)))
+            | {"findings": list(map(to_plain, trace_data.findings_of(result.figures, limits)))}
             for entry, result in captures.traces(captures.first_with_captures(run, "torch"))
             if result.figures is not None
         ],

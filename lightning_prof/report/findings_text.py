@@ -19,9 +19,9 @@ _EFFECTS = {
 }
 
 
-def render(findings: Sequence[FindingRow], wall_s: float) -> Iterator[str]:
+def render(findings: Sequence[FindingRow], wall_s: float, indent: str = "") -> Iterator[str]:
     for place, finding in enumerate(findings, 1):
-        yield from _finding(finding, f"{place}. ", wall_s)
+        yield from _finding(finding, f"{indent}{place}. ", wall_s)
 
 
 def saving(finding: FindingRow, wall_s: float) -> str:

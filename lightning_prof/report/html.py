@@ -28,6 +28,7 @@ from lightning_prof.report import (
     findings_text,
     hardware_text,
     text,
+    trace_data,
     trace_sections,
     trace_text,
 )
@@ -106,7 +107,7 @@ def render(run: RunData, limits: Thresholds) -> str:
         + [(phase, phase, "time") for phase in hardware_text.RANK_PHASES],
         slowest_rank=f"The slowest is rank {slowest.rank}, by its own work.",
         modules=[to_plain(row) for row in report.modules],
-        **_operators(run),
+        **_operators(run, limits),
         settings=flat_settings(run),
         notes=all_notes(run, report),
         drawn=drawn,
@@ -193,7 +194,7 @@ def _captured_flames(run: RunData) -> list[charts.Chart]:
     return flames
 
 
-def _operators(run: RunData) -> dict[str, Any]:
+def _operators(run: RunData, limits: Thresholds) -> dict[str, Any]:
     """Of the latest trace of the stage's own loop, or else of any."""
     traces = list(captures.traces(captures.first_with_captures(run, "torch")))
     if not traces:
@@ -204,6 +205,8 @@ def _operators(run: RunData) -> dict[str, Any]:
         "operators": [to_plain(row) for row in ranked],
         "on_device": result.has_device,
         "device_verdict": "" if result.figures is None else trace_verdict.verdict(result.figures),
+        "device_findings": [] if result.figures is None else trace_data.findings_of(result.figures, limits),
+        "traced_s": result.figures and result.figures.span_s,
         "device_sections": [] if result.figures is None else list(trace_sections.of_device(result.figures)),
         "trace_title": capture_text.heading(entry, run.world_size),
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,19 +10,19 @@ import pyarrow as pa
 
 from lightning_prof import logs
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis import account, captures, tensors
+from lightning_prof.analysis import account, captures, lines, tensors
 from lightning_prof.analysis.tensors import TensorWindow
 from lightning_prof.report import trace_data
 from lightning_prof.report.trace_data import TraceFile
 from lightning_prof.store.format import CAPTURED, TABLES, UNMEASURED
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import Part, RunData
-from lightning_prof.store.results import TensorsResult
+from lightning_prof.store.results import TensorsResult, TraceResult
 from lightning_prof.store.state import CaptureEntry
 from lightning_prof.store.table import Table
 from lightning_prof.store.trace_figures import TraceFigures
 
-NAMES = (*TABLES, "actions", "modules", "tensors")
+NAMES = (*TABLES, "actions", "lines", "operators", "modules", "tensors")
 _NO_WINDOW = TensorWindow(CaptureEntry(tool="tensors", loop="train"), TensorsResult(tensors=[], rows=b""))
 
 
@@ -31,12 +31,24 @@ def table(run: RunData, name: str) -> Any:
         raise ValueError(f"A run has no table {name!r}. Choose from: {', '.join(NAMES)}.")
     if name == "modules":
         return _from_rows([to_plain(row) for row in captures.modules(run)])
+    if name == "lines":
+        return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.parts for row in lines.rows(part)])
+    if name == "operators":
+        return _from_rows([row for part in run.parts for row in _operators(part)])
     if name == "tensors":
         windows = [_of_window(each) for part in run.parts for each in tensors.windows(part, every_one=True)]
         return pa.concat_tables(windows or [_of_window(_NO_WINDOW)])
     if name == "actions":
         return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.parts for row in account.actions(part)])
     return pa.concat_tables(_of(part, rows) for part in run.parts for rows in (Table.of(name), *part.rows(name)))
+
+
+def _operators(part: Part) -> Iterator[dict[str, Any]]:
+    """Each row is a sum over the steps of one window."""
+    for entry, result in captures.with_results(part, (each for each in part.captures if each.tool == "torch")):
+        window = {"rank": part.rank, "loop": entry.loop, "start": entry.start, "steps": entry.steps}
+        if isinstance(result, TraceResult):
+            yield from ({**window, **to_plain(row)} for row in result.operators)
 
 
 def of_traces(files: Sequence[TraceFile], name: str) -> Any:

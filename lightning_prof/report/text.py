@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from lightning_prof.analysis import account, memory, whereabouts
 from lightning_prof.analysis.thresholds import Thresholds
@@ -14,6 +14,7 @@ from lightning_prof.report.layout import WIDTH, bar, clean, fit, paragraph, tabl
 from lightning_prof.store.parts import RunData
 
 _SHORT_RUN = 4  # times the least saving
+_LEAST_BAR = 0.02
 _MOST_NOTES = 12
 _MOST_BESIDE = 20
 _MOST_TENSORS = 4
@@ -25,18 +26,28 @@ def render(run: RunData, limits: Thresholds, extended: bool = True) -> str:
     if not report.wall_s and not report.actions:
         return f"{title(run)}\nNothing was recorded yet: no stage has run and no action was timed.\n"
     sections = [
-        _heading(run, report),
-        _verdict(run, report, limits),
-        _account(report),
-        lines_text.top_lines(report.lines, report.wall_s),
+        *_first_sections(run, report, limits),
         lines_text.loading(report.loading, run.main_loop, run.lead.count(run.main_loop), report.wall_s),
         _steps(report, run.main_loop),
         hardware_text.render(report),
         action_tree_text.render(run.lead, extended),
         _beside(report),
-        capture_text.render(run),
+        capture_text.render(run, limits),
         _notes(run, report),
     ]
+    return _joined(sections)
+
+
+def first_screen(run: RunData, limits: Thresholds) -> str:
+    return _joined(_first_sections(run, report_of(run, limits), limits))
+
+
+def _first_sections(run: RunData, report: Report, limits: Thresholds) -> list[Iterable[str]]:
+    top_lines = lines_text.top_lines(report.lines, report.wall_s)
+    return [_heading(run, report), _verdict(run, report, limits), _account(report), top_lines]
+
+
+def _joined(sections: Iterable[Iterable[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in map(list, sections) if lines) + "\n"
 
 
@@ -97,7 +108,7 @@ def _next_to_try(run: RunData, report: Report) -> str:
     if run.lead.state.lines is None:
         return "Lines were not sampled. Next, run it with lines=True, which is the default."
     look = f'Capture("torch", start={start}, steps=3{loop}) shows which modules and operators are slow.'
-    if run.main_loop == "train" and run.lead.settings.strategy is not None:
+    if run.main_loop == "train" and (run.lead.settings.strategy or run.lead.settings.host):
         tune = "Next, run `lightning-prof tune` on the script, which tries faster settings."
         return tune if "modules" in report.checked else f"{tune} {look}"
     if "modules" not in report.checked:
@@ -128,10 +139,14 @@ def verdict(run: RunData, limits: Thresholds) -> str:
 
 def _account(report: Report) -> Iterator[str]:
     yield "Where the time went"
+    slight = []
     for phase, seconds in sorted(report.phases.items(), key=lambda item: -item[1]):
-        if seconds:
-            share = seconds / report.wall_s
+        if seconds and (share := seconds / report.wall_s) >= _LEAST_BAR:
             yield f"  {phase:<14}{duration(seconds):>12}{share:>8.1%}  {bar(share, 60)}".rstrip()
+        elif seconds:
+            slight.append(f"{phase} {duration(seconds)}")
+    if slight:
+        yield from paragraph(", ".join(slight), "  and ")
 
 
 def batch_text(report: Report, loop: str) -> str:
@@ -147,14 +162,14 @@ def batch_text(report: Report, loop: str) -> str:
 
 
 def _steps(report: Report, main_loop: str) -> Iterator[str]:
-    loops = {loop: each for loop, each in report.steps.items() if each.count}
+    loops = {loop: each for loop, each in report.steps.items() if each.count and loop != "sanity"}
     rows = [
         [
             f"  {loop}",
             f"{each.count:,}",
             *map(duration, (each.median_s, each.p99_s)),
             *map(number, (each.steps_per_s, each.samples_per_s)),
-            f"{each.warm_up_steps} in {duration(each.warm_up_s)}" if each.warm_up_steps else "-",
+            f"{plural(each.warm_up_steps, 'step')}, {duration(each.warm_up_s)}" if each.warm_up_steps else "-",
             f"{each.captured_steps:,}" if each.captured_steps else "-",
         ]
         for loop, each in loops.items()
@@ -223,7 +238,7 @@ def _notes(run: RunData, report: Report) -> Iterator[str]:
 
 
 def all_actions(run: RunData) -> str:
-    """Every action by its full name, for the report file."""
+    """Every action by its full name, for the report file and `report --all-actions`."""
     keys = ("total_s", "self_s", "mean_s", "median_s", "p99_s", "max_s")
     lines = [f"{'count':>12}{''.join(f'{key[:-2]:>13}' for key in keys)}  All actions"]
     for row in account.actions(run.lead):

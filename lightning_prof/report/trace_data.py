@@ -90,6 +90,11 @@ def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, limits: Th
     return sorted(found, key=lambda each: -(each.saving_s or 0))
 
 
+def findings_of(figures: TraceFigures, limits: Thresholds) -> list[FindingRow]:
+    """Of one of a run's own captures. They stay apart from the run's, since tracing slows the host."""
+    return list(map(FindingRow.of, rules.findings(figures, limits)))
+
+
 def notes_of(figures: TraceFigures) -> list[str]:
     if not figures.without_launch:
         return figures.notes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from lightning_prof.analysis import trace_verdict
+from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.trace_comparison import TraceComparison
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.report import findings_text, trace_data, trace_sections
@@ -54,8 +55,9 @@ def device_time(figures: TraceFigures, indent: str = "") -> Iterator[str]:
             yield f"{indent}  {name:<22}{duration(seconds):>10}{share:>8.1%}  {bar(share, 50)}".rstrip()
 
 
-def in_a_capture(figures: TraceFigures) -> Iterator[str]:
+def in_a_capture(figures: TraceFigures, limits: Thresholds) -> Iterator[str]:
     yield from paragraph(trace_verdict.verdict(figures))
+    yield from findings_text.render(trace_data.findings_of(figures, limits), figures.span_s, "  ")
     yield from device_time(figures, "  ")
     for section in trace_sections.of_device(figures):
         yield from _table(section, _MOST_ROWS, "  ")

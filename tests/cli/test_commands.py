@@ -91,11 +91,12 @@ def test_colour_is_for_terminals_without_no_color(no_colour):
 
 def test_the_demo_finds_its_fault_and_the_fix_removes_it():
     pytest.importorskip("sklearn")
-    assert "Where the time went" in python("-m", "lightning_prof", "demo").stdout
-    slow, fixed = (
-        [each["kind"] for each in load(f"demo_runs/{name}").to_dict()["findings"]] for name in ("slow", "fixed")
-    )
-    assert "checkpoint" in set(slow) - set(fixed)
+    shown = python("-m", "lightning_prof", "demo").stdout
+    assert all(part in shown for part in ("Where the time went", "short run", "and tuned"))
+    slow, fixed = (load(f"demo_runs/{name}").to_dict() for name in ("slow", "fixed"))
+    assert "self.images.std()" in slow["findings"][0]["stack"][0]["source"]
+    assert not any("self.images.std()" in row["source"] for row in fixed["lines"])
+    assert load("demo_runs/tuned").complete
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
@@ -113,7 +114,7 @@ def test_a_regression_exits_with_1_whoever_reads_the_output(flags, closed):
 
 
 def test_a_fault_of_the_commands_own_is_not_taken_for_a_regression(monkeypatch, capsys):
-    monkeypatch.setattr("lightning_prof.cli.compare.compare", lambda *_: 1 / 0)
+    monkeypatch.setattr("lightning_prof.cli.compare.compare", lambda *_, **options: 1 / 0)
     assert main(["compare", Script().train().save("a"), "a"]) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err
 

@@ -14,8 +14,8 @@ RUNS = Path(__file__).parent / "format-1-runs"
 NAMES = ["two-ranks", "killed", "torch", "python", "sample", "by-action", "nvtx", "xla", "cuda", "compiled"]
 
 
-def after_the_verdict(text):
-    return text[text.index("Where the time went") :]
+def of_captures(text):
+    return text.partition("\nCapture: ")[2]
 
 
 def as_then(now, then):
@@ -44,7 +44,7 @@ def test_it_gives_the_same_figures_findings_and_text(name):
     data = json.loads(json.dumps(run.to_dict()), parse_float=rounded)
     assert as_then(data, expected["data"]) == corrected(expected["data"])
     assert data["lines"] == []
-    assert after_the_verdict(run.summary()).startswith(after_the_verdict(expected["text"]))
+    assert of_captures(run.summary()).startswith(of_captures(expected["text"]))
     assert {table: len(run.table(table)) for table in expected["rows"]} == expected["rows"]
 
 

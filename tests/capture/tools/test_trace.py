@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 from toys import QUIET, Toy, capture_file, doing, fit, loader, python, script, trace_names, traced, trainer, windows
 
-from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, load_trace, record
+from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, Thresholds, load_trace, record
 from lightning_prof.report import capture_text
 from lightning_prof.store.state import CaptureEntry
 from lightning_prof.traces.windows import result_of
@@ -296,7 +296,7 @@ def test_an_action_inside_compiled_code_leaves_it_one_graph():
 
 def test_an_empty_capture_gives_an_empty_table():
     entry = CaptureEntry(tool="torch", loop="train")
-    assert len(list(capture_text.one(entry, result_of(None, {}), 1))) == 2
+    assert len(list(capture_text.one(entry, result_of(None, {}), 1, Thresholds()))) == 2
 
 
 def test_lightning_cli_builds_it_from_yaml(monkeypatch):
