@@ -67,8 +67,8 @@ def test_padding_to_a_fixed_length():
     finding = only(with_text(job(loader={"collate_fn": "Padder"}), longest=20, tokens=60), "padding")
     assert (finding["culprit"], finding["effect"]) == ("Padder", "rounding")
     assert finding["saving_s"] == pytest.approx(3.78 * 0.85 * 0.8)
-    assert finding["evidence"].startswith("85% of each batch is padding (attention_mask): lines of 15 tokens")
-    assert "longest line, which has about 20 tokens" in finding["advice"]
+    assert finding["evidence"].startswith("85% of each batch is padding (attention_mask): sequences of 15 tokens")
+    assert "longest sequence, which has about 20 tokens" in finding["advice"]
     assert "no mask" not in finding["advice"]
 
 

@@ -105,9 +105,9 @@ def test_a_capture_on_a_gpu_has_the_findings_of_its_trace():
     fit(profiler := SimpleProfiler(captures=[Capture("torch", start=1, steps=2)]))
     (entry,) = profiler.run.lead.captures
     run = load(profiler.run.path)
-    figures = load_trace(training(loading_us=5000).save())._files[0].figures
+    figures = load_trace(training().save())._files[0].figures
     result = msgspec.structs.replace(run.lead.result(entry), figures=figures)
     run.lead.result = lambda entry: result
-    assert "1. The device waits for batches" in run.summary()
-    assert "The device waits for batches" in run.to_html()
-    assert run.to_dict()["traces"][0]["findings"][0]["kind"] == "data"
+    assert "1. Products of matrices in float32" in run.summary()
+    assert "Products of matrices in float32" in run.to_html()
+    assert run.to_dict()["traces"][0]["findings"][0]["kind"] == "setting"

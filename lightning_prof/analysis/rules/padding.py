@@ -27,7 +27,7 @@ def padding(job: Job) -> Iterator[Finding]:
     loader = job.tree.loader(loop)
     culprit = loader.collate_fn or loader.dataset
     evidence = (
-        f"{tokens.padding_share:.0%} of each batch is padding ({tokens.record.padded}): lines of "
+        f"{tokens.padding_share:.0%} of each batch is padding ({tokens.record.padded}): sequences of "
         f"{tokens.real / tokens.rows:,.0f} tokens on average are padded to {tokens.slots / tokens.rows:,.0f}, and the "
         f"model works on all of it."
     )
@@ -37,10 +37,10 @@ def padding(job: Job) -> Iterator[Finding]:
         saving_s = to_longest_s
         effect = "rounding"
         if job.matters(in_buckets_s - to_longest_s):
-            advice += " Batching lines of like length would save more, but changes which lines are trained together."
+            advice += " Batching by length would save more, but changes which sequences are trained together."
     elif tokens.padding_share >= _FOR_BUCKETS and job.matters(in_buckets_s):
         advice = (
-            "Put lines of like length into the same batch: sort the indices by length, cut them into batches, shuffle "
+            "Put sequences of like length in one batch: sort the indices by length, cut them into batches, shuffle "
             "the batches, and give them to DataLoader(batch_sampler=...)."
         )
         saving_s = in_buckets_s
@@ -52,7 +52,7 @@ def padding(job: Job) -> Iterator[Finding]:
 def _to_longest(job: Job, tokens: Tokens, culprit: str) -> str:
     longest = f"{tokens.slots_to_longest / tokens.rows:,.0f}"
     advice = (
-        f"In {culprit}, pad each batch only to its longest line, which has about {longest} tokens: "
+        f"In {culprit}, pad each batch only to its longest sequence, which has about {longest} tokens: "
         'pad_sequence(rows, batch_first=True) in a collate_fn, or padding="longest" with a tokenizer.'
     )
     if job.part.state.compiles.count or job.settings.device == "xla":
