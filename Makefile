@@ -17,9 +17,11 @@ endef
 # Without these, a Trainer beside torch_xla asks a cloud metadata server.
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH=$(CURDIR) $(CACHE)/xla/bin/python
 
+# Tests that start whole jobs, each in processes of its own. The other versions of torch run only the last two files.
 SLOW ?= cli stage/test_ranks.py test_examples.py test_wheel.py
+JOBS := $(SLOW) stage/test_hangs.py probes/test_allocation.py
 
-.PHONY: demo test lint test-xla test-oldest test-gpu gpu-wheels bench bench-reading bench-scale bench-verdicts bench-tuning bench-xla xla-environment
+.PHONY: demo test test-jobs lint test-xla test-oldest test-gpu gpu-wheels bench bench-reading bench-scale bench-verdicts bench-tuning bench-xla xla-environment
 
 .venv/demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -39,7 +41,10 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -n 2 $(PYTEST)
+	$(BIN)/pytest -n 2 $(JOBS:%=--ignore=tests/%) $(PYTEST)
+
+test-jobs: .venv/dev
+	$(BIN)/pytest -n 2 $(JOBS:%=tests/%) $(PYTEST)
 
 # It uses the machine's own Python, torch and Lightning, installs nothing, and needs no network.
 test-gpu:
