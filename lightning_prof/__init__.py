@@ -4,6 +4,7 @@ Names are imported on first use, so that reading a run needs no torch.
 """
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
@@ -52,7 +53,9 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    drawn = random.getstate()  # the script may have set its seed by now, and rich draws a number when it is imported
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    random.setstate(drawn)
     return globals()[name]
 
 

@@ -101,6 +101,8 @@ class Patches:
             nonlocal replacement
             replacement = original
 
+        if isinstance(owner, types.ModuleType):
+            patched.__module__ = owner.__name__  # where pickle finds it: `torch.save` is defined elsewhere
         self._undo.append(switch_off)
         self._replace(owner, name, patched)
 

@@ -127,14 +127,26 @@ def _extend_transformers(module: Any) -> None:
     from lightning_prof.patching import Patches
 
     for_good = Patches()
-    for_good.function(module.Trainer, "__init__", _found_before)
+    for_good.function(module.Trainer, "__init__", _ignoring_loaders)
     for_good.function(module.Trainer, "train", functools.partial(around_train, _request()))
+    for_good.function(module.Trainer, "train", _found_before)
 
 
-def _found_before(method: Callable[..., None]) -> Callable[..., None]:
+def _ignoring_loaders(method: Callable[..., None]) -> Callable[..., None]:
+    """The Trainer may only evaluate for a loop of the script's own, so the search goes on."""
+
     def call(*args: Any, **kwargs: Any) -> None:
-        _found_a_trainer()
+        for lookout in _lookouts:
+            lookout.heeds_loaders = False
         method(*args, **kwargs)
+
+    return call
+
+
+def _found_before(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _found_a_trainer()
+        return method(*args, **kwargs)
 
     return call
 

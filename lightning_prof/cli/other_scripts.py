@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from lightning_prof import dynamo
+from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
 from lightning_prof.recording.ranges import is_recording
 
@@ -27,7 +29,7 @@ class Request:
     is_trial: bool
 
     def new_profiler(self) -> Any:
-        from lightning_prof.profilers.simple import SimpleProfiler  # seconds, for Lightning
+        from lightning_prof import SimpleProfiler
 
         if self.is_trial:
             return SimpleProfiler(save=False, hang_after_s=None)
@@ -49,7 +51,7 @@ def around_train(request: Request, train: Function) -> Function:
     """Of transformers' Trainer."""
 
     def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        from lightning_prof.trainer_callback import TrainerCallback
+        from lightning_prof import TrainerCallback
 
         handler = trainer.callback_handler
         has_its_own = is_recording() or any(isinstance(each, TrainerCallback) for each in handler.callbacks)
@@ -82,6 +84,7 @@ class Lookout:
         self._on_found = on_found
         self._patches = Patches()
         self._is_looking = True
+        self.heeds_loaders = True  # until the script has a Trainer of transformers, which reads them to evaluate too
         self._block: Any = None
         self._holders: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # of modules
         self._trained: set[int] = set()  # the ids of the first optimiser's parameters
@@ -95,7 +98,7 @@ class Lookout:
             self._begin_before(loader_class, "__iter__")
 
     def stand_back(self) -> None:
-        """The script has a Trainer."""
+        """The script trains with a Trainer."""
         self._stop_looking()
         if self._block is not None:
             self._block.close()
@@ -112,13 +115,15 @@ class Lookout:
             make(optimizer, *args, **kwargs)
             if not self._trained:
                 self._trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+                _import_the_profiler()
 
         return call
 
     def _begin_before(self, owner: Any, name: str) -> None:
         def around(original: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
-                if torch.compiler.is_compiling() or not self._trained or _is_elsewhere():
+                is_heeded = self.heeds_loaders or owner is torch.autograd
+                if torch.compiler.is_compiling() or not self._trained or not is_heeded or _is_elsewhere():
                     return original(*args, **kwargs)
                 self._stop_looking()
                 is_outermost = getattr(owner, name) is original  # else another's wrapper has run, and must not again
@@ -130,14 +135,10 @@ class Lookout:
         self._patches.function(owner, name, around)
 
     def _begin(self) -> None:
-        from lightning_prof import dynamo
-
         self._on_found()
         dynamo.uncompiled(self._open_block)()
 
     def _open_block(self) -> None:
-        from lightning_prof.faults import Faults
-
         request = self._request
         may_change = not self._awaits_lightnings_trainer()
         profiler = model = None
@@ -169,6 +170,14 @@ class Lookout:
 
         best = max(list(self._holders.values()), key=fit, default=None)
         return best if best is not None and fit(best)[0] else None
+
+
+def _import_the_profiler() -> None:
+    """It takes seconds, for Lightning. All ranks make their optimiser together, so none is timed waiting for this."""
+    with Faults().guard("Importing the profiler"):
+        from lightning_prof import SimpleProfiler  # noqa: F401
+
+        dynamo.hide_our_code()  # or a step that is compiled whole would hide its backward pass from us
 
 
 def _is_elsewhere() -> bool:

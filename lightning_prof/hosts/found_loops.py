@@ -19,12 +19,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_prof import action_names
 from lightning_prof.hosts.loaders import prefetching_loaders
+from lightning_prof.hosts.modes import Modes
 from lightning_prof.hosts.plain import PlainHost, Stopped
 from lightning_prof.hosts.timed_calls import timed_as
 from lightning_prof.patching import Function
 from lightning_prof.recording import ranges
 from lightning_prof.recording.session import Loop
-from lightning_prof.store.format import UNMEASURED
+from lightning_prof.store.format import FIRST_OF_PASS, UNMEASURED
 
 _NAME = "Finding the loop"
 _LONE_UPDATES = 2  # outside any step, after which updates make the steps. One may only finish an accumulation
@@ -43,22 +44,23 @@ class LoopFinder:
         self.loop_of_all: str | None = None  # set by a framework that knows
         self._host = host
         self._session = host.stage.session
-        self._is_inside = False  # a fetch, which may read other loaders
+        self._is_inside = False  # a fetch, which may read other loaders, or a save of several files
         self._passes: weakref.WeakKeyDictionary[object, _Pass] = weakref.WeakKeyDictionary()  # by iterator
         self._leader: weakref.ref[_Pass] | None = None  # whose batch began the open step
         self._training_loader: weakref.ref[object] | None = None
-        self._has_trained = self._step_has_backward = self._is_evaluating = False
+        self._has_trained = self._step_has_backward = False
+        self._step_outlives_its_pass = False
+        self._modes = Modes(host.finders)
         self._lone_updates = 0
-        self._first_optimizer = 0  # its id
+        self._leading_optimizer = self._last_optimizer = 0  # their ids
         self._last_step_ns = 0
         patches = host.finders
         patches.function(DataLoader, "__iter__", self._around_start)
         patches.function(_BaseDataLoaderIter, "__next__", self._around_fetch)
         for loader_class in prefetching_loaders():
             patches.function(loader_class, "__iter__", self._around_generator)
-        patches.function(torch.nn.Module, "train", self._around_mode)
         patches.function(torch.autograd, "backward", self._around_backward)
-        patches.function(torch, "save", timed_as(self._session, "save_checkpoint"))
+        patches.function(torch, "save", self._around_save)
         patches.also(all_optimizers.register_optimizer_step_post_hook(self._after_update).remove)
         host.last_words.append(self._drop_last_step)
 
@@ -77,9 +79,7 @@ class LoopFinder:
         return self._session.on_training_thread() and ranges.sessions[-1:] == [self._session]
 
     def _begin_pass(self, loader: object) -> _Pass:
-        is_known = self._training_loader is not None and self._training_loader() is loader
-        evaluates = self._has_trained and self._is_evaluating and not is_known
-        name = self.loop_of_all or ("validate" if evaluates or not torch.is_grad_enabled() else "train")
+        name = self.loop_of_all or ("validate" if self._seems_to_validate(loader) else "train")
         begun = _Pass(self._session.loops[name])
         if self._is_beside_the_leader(begun):
             return begun
@@ -87,9 +87,19 @@ class LoopFinder:
             self._host.stage.settings.host = self._host.stage.settings.host or "loop"
             if name == "train":
                 self._training_loader = weakref.ref(loader)
+            self._forget_unless_trained()
             self._host.enter_loop(name)
             self._host.begin_pass(loader, begun.loop)
         return begun
+
+    def _seems_to_validate(self, loader: object) -> bool:
+        """If that is wrong, the first update of the pass corrects it."""
+        if not torch.is_grad_enabled():
+            return True
+        with self._session.faults.guard(_NAME):
+            is_known = self._training_loader is not None and self._training_loader() is loader
+            return not is_known and self._modes.is_evaluating(self._host.optimizers())
+        return False
 
     def _is_beside_the_leader(self, other: _Pass) -> bool:
         """As the second of two loaders that are zipped."""
@@ -142,7 +152,7 @@ class LoopFinder:
                 batch = fetch(iterator)
         except StopIteration:
             if leads:
-                self._leave_pass()
+                self._leave_pass(is_cut_short=False)
             raise
         if leads:
             with self._session.faults.guard(_NAME):
@@ -160,30 +170,38 @@ class LoopFinder:
             raise Stopped
         with self._session.faults.guard(_NAME):
             self._host.begin_step(loop)
-        self._step_has_backward = False
+        self._step_has_backward = self._step_outlives_its_pass = False
 
     def _pass_was_left(self, leader: object) -> None:
         """With `break`, or by an error."""
-        if leader is self._leader and self._is_watching():
+        if leader is not self._leader or not self._is_watching():
+            return
+        training = self._session.loops["train"]
+        is_first_of_its_pass = self._session.step is training and training.flags & FIRST_OF_PASS
+        if is_first_of_its_pass and self._has_trained and not self._step_has_backward:  # `next(iter(loader))`
+            self._leader = None
+            self._step_outlives_its_pass = True
+        else:
             self._session.note_error(GeneratorExit())
-            self._leave_pass()
+            self._leave_pass(is_cut_short=True)
 
-    def _leave_pass(self) -> None:
+    def _leave_pass(self, is_cut_short: bool) -> None:
         self._leader = None
         with self._session.faults.guard(_NAME):
             self._forget_unless_trained()
-            self._host.leave_pass()
+            self._host.leave_pass(is_cut_short)
 
     def _forget_unless_trained(self) -> None:
-        """A pass before the first backward, as for the data's mean, has no steps of training."""
-        if not self._has_trained and self._session.step is self._session.loops["train"] and self.loop_of_all is None:
+        """A pass before the first backward, as for the data's mean, has no steps of training. Nor has a mere look."""
+        trains = self._step_has_backward if self._step_outlives_its_pass else self._has_trained
+        if not trains and self._session.step is self._session.loops["train"] and self.loop_of_all is None:
             self._session.samples = None
 
-    def _around_mode(self, set_mode: Function) -> Function:
-        def call(module: Any, mode: bool = True) -> Any:
-            if not torch.compiler.is_compiling():
-                self._is_evaluating = not mode
-            return set_mode(module, mode)
+    def _around_save(self, save: Function) -> Function:
+        timed = timed_as(self._session, "save_checkpoint")(save)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (timed if self._is_watching() else save)(*args, **kwargs)
 
         return call
 
@@ -191,7 +209,7 @@ class LoopFinder:
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._is_watching():
                 self._has_trained = self._step_has_backward = True
-                self._is_evaluating = False
+                self._modes.forget()
                 if self._session.step is not None and self._session.samples is None:
                     self._session.samples = UNMEASURED
             return backward(*args, **kwargs)
@@ -201,15 +219,19 @@ class LoopFinder:
     def _after_update(self, optimizer: Any, *_: object) -> None:
         if not self._is_watching() or self.loop_of_all is not None:
             return
-        self._first_optimizer = self._first_optimizer or id(optimizer)
-        has_step_of_a_loader = self._leader is not None and self._session.step is not None
-        if has_step_of_a_loader or id(optimizer) != self._first_optimizer:
-            return
-        self._lone_updates += 1
-        if self._lone_updates >= _LONE_UPDATES or not self._session.steps_done:
-            self._host.stage.settings.host = "loop"
-            self._begin_step(loop := self._session.loops["train"])
-            self._host.begin_body(loop)
+        training = self._session.loops["train"]
+        if not self._leading_optimizer or id(optimizer) == self._last_optimizer:  # as the next fold's takes over
+            self._leading_optimizer = id(optimizer)
+        self._last_optimizer = id(optimizer)
+        leader = None if self._leader is None else self._leader()
+        if leader is not None and self._session.step is not None:
+            leader.loop = training
+        elif id(optimizer) == self._leading_optimizer:
+            self._lone_updates += 1
+            if self._lone_updates >= _LONE_UPDATES or not (self._session.steps_done or self._step_outlives_its_pass):
+                self._host.stage.settings.host = "loop"
+                self._begin_step(training)
+                self._host.begin_body(training)
 
     def _drop_last_step(self, error: BaseException | None) -> None:
         """Nothing tells when the last step of a loop such as `while True: next(batches)` is over."""

@@ -27,7 +27,10 @@ _TIMED = {
 def follow_trainers(host: PlainHost, finder: LoopFinder) -> None:
     trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     if trainer_class is not None and hasattr(trainer_class, "get_batch_samples"):  # else its loop is found as any other
-        host.finders.function(trainer_class, "get_batch_samples", _Follower(host, finder).around_fetch)
+        follower = _Follower(host, finder)
+        host.finders.function(trainer_class, "get_batch_samples", follower.around_fetch)
+        if hasattr(trainer_class, "_evaluate"):
+            host.finders.function(trainer_class, "_evaluate", follower.around_evaluation)
 
 
 class _Follower:
@@ -55,12 +58,28 @@ class _Follower:
 
         return call
 
+    def around_evaluation(self, evaluate: Function) -> Function:
+        """It has `compute_metrics` after its batches, and may come before the first step."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not self._session.on_training_thread():
+                return evaluate(*args, **kwargs)
+            self._finder.loop_of_all = "validate"
+            with self._session.faults.guard(_NAME):
+                self._host.stay_in("validate")
+            result = evaluate(*args, **kwargs)  # after an error, its step stays open for the report
+            with self._session.faults.guard(_NAME):
+                self._host.stay_in("train")
+            return result
+
+        return call
+
     def _begin_step(self, trainer: Any) -> None:
         host = self._host
         if trainer not in self._trainers:
             self._trainers.add(trainer)
             self._attach(trainer)
-        host.enter_loop("train")
+        host.stay_in("train")
         if not self._is_in_a_pass:
             self._is_in_a_pass = True
             host.begin_pass(trainer.callback_handler.train_dataloader, self._session.loops["train"])
@@ -75,6 +94,8 @@ class _Follower:
         for method, actions in _TIMED.items():
             for action in actions if hasattr(trainer, method) else ():
                 patches.method(trainer, method, timed_as(self._session, action))
+        if hasattr(trainer, "_save_checkpoint"):  # its calls of torch.save are no checkpoints of their own
+            patches.method(trainer, "_save_checkpoint", self._finder.standing_back())
         patches.method(trainer.callback_handler, "on_epoch_end", self._after_the_pass)
         for callback in trainer.callback_handler.callbacks:
             name = type(callback).__name__
@@ -86,7 +107,7 @@ class _Follower:
         def call(*args: Any, **kwargs: Any) -> Any:
             self._is_in_a_pass = False
             with self._session.faults.guard(_NAME):
-                self._host.leave_pass()
+                self._host.leave_pass(is_cut_short=False)
             return method(*args, **kwargs)
 
         return call

@@ -26,7 +26,7 @@ from lightning_prof.hosts.plain import PlainHost
 from lightning_prof.patching import Patches
 from lightning_prof.store.parts import RunData
 from lightning_prof.tuning import projection
-from lightning_prof.tuning.answering import COMPARED_LOSSES, end_trial, failure_of, when_done
+from lightning_prof.tuning.answering import COMPARED_LOSSES, at_the_next_line, end_trial, failure_of, when_done
 from lightning_prof.tuning.diversion import Diversion
 from lightning_prof.tuning.pace import Batch, Pace
 from lightning_prof.tuning.records import Failure, Measurement, Order
@@ -42,7 +42,7 @@ class LoopTrial:
         self._host = host
         self._run = run
         self._controls = LoopControls(model, order.options, lambda reason: end_trial(order, Failure(reason)))
-        self._pace = Pace(order.measure_s, workers=0, made_ahead=0, batches_per_pass=math.inf)
+        self._pace = self._no_pace()
         self._last_s = time.perf_counter()
         self._steps_per_pass = math.inf
         self._starts_a_pass = self._has_updated = False
@@ -83,9 +83,19 @@ class LoopTrial:
             pace.lengthen_last(when_done(self._controls.device) - now_s)
             self._answer()
 
-    def pass_ended(self, loop: str) -> None:
-        if loop == "train" and self._pace.all and self._controls.has_trained:
+    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+        has_trained = self._controls.has_trained or self._losses[0]  # a compiled optimiser runs no hooks
+        if loop != "train" or not self._pace.all or not has_trained:
+            return
+        if not is_cut_short:
             self._answer()
+        if self._host.stage.session.loops["train"].count > 1:
+            at_the_next_line(self._script_ended)
+        else:  # a check of one batch, before the real loop
+            self._pace = self._no_pace()
+
+    def _no_pace(self) -> Pace:
+        return Pace(self._order.measure_s, workers=0, made_ahead=0, batches_per_pass=math.inf)
 
     def _after_update(self, *_: object) -> None:
         if not torch.compiler.is_compiling():

@@ -41,7 +41,8 @@ class StepListener(Protocol):
     def step_ended(self, loop: str) -> None:
         """Only of a step that had a batch."""
 
-    def pass_ended(self, loop: str) -> None: ...
+    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+        """One that is cut short was left by `break`, or by an error."""
 
 
 class PlainHost(Host):
@@ -54,6 +55,7 @@ class PlainHost(Host):
         self._outermost = contextlib.ExitStack()  # the set-up, and from the first batch on the training loop
         self._inner_loop = contextlib.ExitStack()
         self._loop = "train"
+        self._loop_between_passes = "train"
         self._body = contextlib.ExitStack()
         self._model: Callable[[], torch.nn.Module | None] | None = None
         self._nominal_sizes: dict[str, int | None] = {}  # by loop
@@ -174,6 +176,11 @@ class PlainHost(Host):
             if loop != "train":
                 self._inner_loop.enter_context(self.stage.running(loop))
 
+    def stay_in(self, loop: str) -> None:
+        """Also between passes, for a framework that knows where its loops begin and end."""
+        self._loop_between_passes = loop
+        self.enter_loop(loop)
+
     def begin_pass(self, loader: object, loop: Loop) -> None:
         with self._session.faults.guard("Reading the loaders' settings"):
             described = describe_loader(loader)
@@ -236,13 +243,13 @@ class PlainHost(Host):
         if self.stage.finished:  # the block was left, and the loop goes on unprofiled
             yield from batches
 
-    def leave_pass(self) -> None:
+    def leave_pass(self, is_cut_short: bool) -> None:
         """The batches have run out, or the loop was left."""
         left = self._loop
         self.let_go_of_batch()
-        self.enter_loop("train")
+        self.enter_loop(self._loop_between_passes)
         if self.listener is not None:
-            self.listener.pass_ended(left)
+            self.listener.pass_ended(left, is_cut_short)
 
     def let_go_of_batch(self) -> None:
         with self._session.faults.guard("Reading the last batch"):

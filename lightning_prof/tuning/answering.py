@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from typing import NoReturn
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
 
 import torch
 
@@ -24,6 +27,24 @@ def end_trial(order: Order, outcome: Outcome | None) -> NoReturn:
         order.answer(outcome)
     while True:
         threading.Event().wait()
+
+
+def at_the_next_line(call: Callable[[BaseException | None], object]) -> None:
+    """Before the script runs another line, with the error that it is then handling.
+
+    An iterator that is let go cannot tell `break` from an error. One that nothing handles leads to no line at all.
+    """
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        error = sys.exc_info()[1]
+        if event == "line" and not isinstance(error, GeneratorExit):  # a wrapper of the loader, such as tqdm, closes
+            call(error if isinstance(error, Exception) else None)
+        return trace
+
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith(("lightning_prof.", "contextlib")):
+            frame.f_trace = trace
+    sys.settrace(lambda *_: None)  # without it, no frame is traced
 
 
 def failure_of(error: BaseException) -> Failure:

@@ -31,6 +31,7 @@ _NEW_FILE = os.O_CREAT | os.O_EXCL
 # They open their file in compiled code, or with an `open` of their own. Each has the place and name of that argument.
 _WRITERS = (
     ("torch", "save", 1, "f"),
+    ("torch.serialization", "save", 1, "f"),  # what `from torch import save` took, before anyone wrapped it
     ("torch.jit", "save", 1, "f"),
     ("numpy", "savetxt", 0, "fname"),
     ("safetensors.torch", "save_file", 1, "filename"),

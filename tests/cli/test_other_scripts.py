@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from lightning_prof.tuning.options import Options
 from lightning_prof.tuning.processes import run_trial
 
 DATA = """
-import time, torch
-from torch import nn
+import random, time, torch
+from torch import nn, save
 from torch.utils.data import DataLoader
 
 class Slow(torch.utils.data.Dataset):
@@ -34,6 +35,7 @@ class Net(nn.Module):
         return {"loss": (self.layer(rows) - labels).square().mean()}
 
 torch.manual_seed(0)
+random.seed(0)
 net = model = Net()
 """
 LOOP = """
@@ -66,13 +68,19 @@ class Saving(Trainer):
         time.sleep(0.2)
         super().save_model(*args, **kwargs)
 
+    def evaluate(self, *args, **kwargs):
+        metrics = super().evaluate(*args, **kwargs)
+        time.sleep(0.2)
+        return metrics
+
 arguments = TrainingArguments(
     "out", use_cpu=True, report_to=[], num_train_epochs=1, per_device_train_batch_size=2, gradient_accumulation_steps=2,
     save_steps=5, eval_strategy="steps", eval_steps=25, disable_tqdm=True, logging_strategy="no",
+    eval_on_start=True,
 )
 trainer = Saving(model, arguments, train_dataset=Slow(), eval_dataset=torch.utils.data.Subset(Slow(), range(16)))
 """
-WEIGHTS = "\nprint('weights', net.layer.weight.tolist())"
+WEIGHTS = "\nprint('weights', net.layer.weight.tolist(), random.random())"
 
 
 def weights_of(code, under_run):
@@ -99,6 +107,22 @@ def test_a_loop_that_fails_is_a_failed_run():
     assert "failed in train step 0, at train.py" in " ".join(load(".").summary().split())
 
 
+def test_a_step_that_is_compiled_whole_is_found():
+    code = """
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+@torch.compile(backend="aot_eager")
+def step(rows):
+    model(rows, 1)["loss"].backward()
+    optimizer.step()
+
+for _ in range(10):
+    step(torch.ones(4, 8))
+"""
+    assert weights_of(code, True) == weights_of(code, False)
+    assert load(".").to_dict()["phases"]["backward"] > 0
+
+
 def test_hugging_faces_trainer_by_each_way_in():
     pytest.importorskip("accelerate")
     expected = weights_of(f"{TRAINER}trainer.train()", False)
@@ -110,11 +134,19 @@ def test_hugging_faces_trainer_by_each_way_in():
         assert weights_of(TRAINER + code, "lightning_prof" not in code) == expected
         report = load(".").to_dict()
         steps = report["steps"]
-        assert (steps["train"]["count"], steps["train"]["samples"], steps["validate"]["count"]) == (50, 200, 4)
+        assert (steps["train"]["count"], steps["train"]["samples"], steps["validate"]["count"]) == (50, 200, 6)
+        assert report["phases"]["validation"] > 3 * (0.2 + 0.16)
         advice = {each["kind"]: each["advice"] for each in report["findings"]}
         assert re.search(r"save_steps=\d+ \(it is 5\)", advice["checkpoint"])
+        assert "10 saves of" in " ".join(load(".").summary().split())
         assert "dataloader_num_workers=" in advice["data"]
         assert report["phases"]["forward"] > 0
+
+
+def test_a_loop_beside_a_trainer_that_only_evaluates():
+    pytest.importorskip("accelerate")
+    weights_of(TRAINER + LOOP.format("trainer.evaluate()"), True)
+    assert load(".").to_dict()["steps"]["train"]["count"] == 49
 
 
 def test_a_script_without_training_is_told_early_and_at_its_end():
@@ -126,7 +158,7 @@ def test_a_script_without_training_is_told_early_and_at_its_end():
 
 def trial_of(code, **options):
     """One trial of a script that writes a file in each step, and another after training."""
-    spoiling = "\nnet.register_forward_hook(lambda *_: Path('log.txt').write_text('trial') and None)\n"
+    spoiling = "\nnet.register_forward_hook(lambda *_: save(Path('log.txt').write_text('trial'), 'log.txt'))\n"
     Path("train.py").write_text(f"from pathlib import Path{DATA}{spoiling}{code}\nimport os; os.system('touch after')")
     Path("log.txt").write_text("mine")
     outcome = run_trial(["train.py"], launch.hooked_environment(), 30, Options(**options), limit_s=120)
@@ -146,6 +178,19 @@ def test_a_trial_of_a_loop_ends_with_its_first_pass():
     changed = trial_of(LOOP.format("loader = DataLoader(Slow(), 8)"), num_workers=2, precision="bf16-mixed")
     assert changed.losses != usual.losses == pytest.approx(changed.losses, abs=0.05)
     assert [line.partition("(")[0] for line in changed.lines] == ["with torch.autocast", "DataLoader"]
+
+
+def test_a_trial_passes_over_a_check_of_one_batch_and_ends_at_a_break():
+    checked = LOOP.format("") + "    break\n"
+    left = LOOP.format("import tqdm; loader = tqdm.tqdm(loader); left = 6") + "    if not (left := left - 1): break\n"
+    assert len(trial_of(checked + left).losses) == 1 + 6
+
+
+def test_a_trial_that_fails_in_the_body_of_its_loop_is_no_measurement():
+    failing = LOOP.format("import tqdm; loader = tqdm.tqdm(loader); left = 4") + "    1 / (left := left - 1)\n"
+    assert trial_of(failing).reason.startswith("crashed: ZeroDivisionError")
+    handled = f"try:\n{textwrap.indent(failing, ' ')}\nfinally:\n import os; os.system('touch after')"
+    assert trial_of(handled).reason.startswith("crashed: ZeroDivisionError")
 
 
 def test_a_trial_of_hugging_faces_trainer_saves_nothing_and_speaks_its_terms():

@@ -1,6 +1,7 @@
 """Loops that do not call `iterate`, inside `with profiler:`."""
 
 import itertools
+import pickle
 import time
 
 import pytest
@@ -80,6 +81,43 @@ def cycling(job):
         job.step(rows)
 
 
+def a_pass_for_each_batch(job):
+    for _ in range(8):
+        job.step(next(iter(job.train)))
+    next(iter(job.train))  # to look at
+    job.validate()
+
+
+def with_a_frozen_part(job):
+    for _ in range(3):
+        job.net[1].eval()
+        for rows in DataLoader(job.train.dataset, 4):
+            job.step(rows)
+
+
+def folds(job):
+    for _ in range(3):
+        job.net = nn.Linear(8, 1)
+        job.optimizer = torch.optim.SGD(job.net.parameters(), 0.1)
+        for rows in DataLoader(job.train.dataset, 4):
+            job.step(rows)
+        job.net.eval()
+        for rows in job.val:
+            job.net(rows)
+
+
+def folds_without_a_loader(job):
+    for job.optimizer in [torch.optim.SGD(job.net.parameters(), 0.1) for _ in range(3)]:
+        without_a_loader(job)
+
+
+def training_in_eval_mode(job):
+    for _ in range(2):
+        job.net.eval()
+        for rows in DataLoader(job.train.dataset, 4):
+            job.step(rows)
+
+
 @pytest.mark.parametrize(
     ("loop", "counts"),
     [
@@ -90,6 +128,11 @@ def cycling(job):
         (by_hand, (4, 0)),
         (without_a_loader, (9, 0)),
         (cycling, (18, 0)),
+        (a_pass_for_each_batch, (7, 2)),
+        (with_a_frozen_part, (18, 0)),
+        (folds, (18, 6)),
+        (folds_without_a_loader, (27, 0)),
+        (training_in_eval_mode, (11, 1)),
     ],
 )
 def test_steps_are_found_and_training_is_the_same(loop, counts, recwarn):
@@ -120,3 +163,16 @@ def test_stop_after_leaves_the_block():
             for rows in job.train:
                 job.step(rows)
     assert (load(".").complete, load(".").to_dict()["steps"]["train"]["count"]) == (True, 3)
+
+
+def test_the_step_of_a_batch_from_a_new_pass_holds_its_work():
+    with SimpleProfiler():
+        a_pass_for_each_batch(Job())
+    steps = [row for row in load(".").table("steps").to_pylist() if row["loop"] == "train"]
+    assert min(row["backward_s"] for row in steps) > 0
+
+
+def test_torchs_save_can_be_sent_to_another_process():
+    with SimpleProfiler():
+        sent = pickle.dumps(torch.save)
+    assert pickle.loads(sent) is torch.save
