@@ -74,6 +74,8 @@ def _heading(run: RunData, report: Report) -> list[str]:
 
 def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
     """What a report without findings can honestly say, and what to try next."""
+    if (standing := _standing_still(run, limits)) is not None:
+        return standing
     if not report.has_steps:
         return f"No step was measured, so there is no verdict. {_why_no_steps(run, report)}"
     if report.status in ("failed", "died"):
@@ -87,6 +89,19 @@ def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
             f"{duration(limits.min_saving_s)}: run more steps."
         )
     return f"{text} {_next_to_try(run, report)}"
+
+
+def _standing_still(run: RunData, limits: Thresholds) -> str | None:
+    """A job that may hang, before `hang_after_s` has made that a finding."""
+    for part in run.parts:
+        seen = part.state.standstill
+        if part.status == "running" and seen is not None and seen.duration_ns / 1e9 >= limits.last_wait_s:
+            who = f"Rank {part.rank}" if run.world_size > 1 else "The job"
+            return (
+                f"{who} has not moved for {duration(seen.duration_ns / 1e9)}, {whereabouts.position(seen)}"
+                f"{whereabouts.at_line(seen)}. It counts as a hang once that has lasted for hang_after_s."
+            )
+    return None
 
 
 def _unexplained_end(run: RunData) -> str:

@@ -27,11 +27,15 @@ def standing(actions=(BACKWARD, SYNC), step=10, seconds=400, **more):
     return Standstill(step=step, actions=list(actions), duration_ns=seconds * 10**9, **fields)
 
 
-def ended(*fields, status="died", **settings):
+def run_of(*fields, status="died", **settings):
     scripts = [Script(rank, len(fields), **settings).train(10) for rank in range(len(fields))]
     for script, its in zip(scripts, fields, strict=True):
         script.fields |= {"status": status, "updated_unix_ns": 10**18, **its}
-    return together(*scripts).to_dict()["findings"]
+    return together(*scripts)
+
+
+def ended(*fields, **settings):
+    return run_of(*fields, **settings).to_dict()["findings"]
 
 
 def pending(name="all_reduce", number=90, timeout_s=600):
@@ -59,7 +63,10 @@ def test_a_job_that_was_ended_during_a_wait(seconds, timeout_s, is_a_hang):
 
 
 def test_a_running_job_that_waits_is_no_hang_before_its_time():
-    assert ended({}, {"standstill": standing(seconds=200)}, status="running") == []
+    run = run_of({}, {"standstill": standing(seconds=200)}, status="running")
+    assert run.to_dict()["findings"] == []
+    assert "Rank 1 has not moved for 200 s, in train step 10." in run.summary()
+    assert "Nothing stands out" in run_of({}, {"standstill": standing(seconds=5)}, status="running").summary()
 
 
 @pytest.mark.parametrize(("earlier_s", "ranks"), [(3, []), (9, [1])])

@@ -69,9 +69,12 @@ def test_a_large_batch_fails_and_the_advice_fits():
     assert "unusually large, 16.0 times" in finding["evidence"]
     assert "In use: parameters 836 kB" in finding["evidence"]
     assert "An allocation of 41.9 MB" in log
-    batch_size = re.search(r"batch_size=(\d+) .*?which fits", finding["advice"])[1]
-    python(script(f"train(Wide(), [20, 320, 20], batch_size={batch_size})", JOB), **STEADY)
+    assert "no single change" not in finding["advice"]
+    batch_size, fits = re.search(r"batch_size=(\d+) .*?frees about \d+ MB(, which fits)?", finding["advice"]).groups()
+    if fits:
+        python(script(f"train(Wide(), [20, 320, 20], batch_size={batch_size})", JOB), **STEADY)
     if graphs.can_peek():
+        assert fits
         assert re.search(r"Call each block of net through [^%]*? frees about \d+ MB, which fits", finding["advice"])
         python(script("train(Wide(checkpoints=True), [20, 320, 20])", JOB), **STEADY)
 

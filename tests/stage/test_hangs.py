@@ -26,14 +26,17 @@ JOB = """
                     threading.Event().wait()  # the line
                 yield torch.ones(4, 8)
 
-    class Impatient(Toy):
-        def on_train_start(self):
-            torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=7))
+    class Impatient(pl.strategies.DDPStrategy):
+        def setup_distributed(self):  # the time-out holds for this too, and the second rank starts seconds later
+            open(f"{self.local_rank}.ready", "w").close()
+            eventually(lambda: os.path.exists(f"{1 - self.local_rank}.ready"))
+            super().setup_distributed()
 
     def train(work=lambda model, loop, index: None, train=Shard([8, 8]), workers=0, val=Shard([3, 3]), **options):
-        model = Impatient()
+        model = Toy()
         model.work = lambda loop, index: work(model, loop, index)
-        job = trainer(SimpleProfiler(), strategy="ddp", devices=2, **options)
+        strategy = Impatient(timeout=datetime.timedelta(seconds=10))
+        job = trainer(SimpleProfiler(), strategy=strategy, devices=2, **options)
         job.fit(model, DataLoader(train, None, num_workers=workers), DataLoader(val, None))
 """
 HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json") and torch.__version__ >= "2.10"
@@ -69,7 +72,7 @@ def test_a_metric_on_one_rank():
     finding = finding_of(body)
     assert (finding["culprit"], finding["rank"], finding["stack"][0]["source"][-8:]) == ("rare", 0, "the line")
     assert [each["kind"] for each in load(".").to_dict()["findings"]] == ["hang"]  # its wait is no cost of talking
-    assert "in Impatient.training_step, at job.py:" in finding["evidence"]
+    assert "in Toy.training_step, at job.py:" in finding["evidence"]
     assert not HAS_RECORDER or all(words in finding["evidence"] for words in ("for barrier #", "for all_reduce #"))
 
 

@@ -152,11 +152,15 @@ def _is_the_models(job: Job, shortage: Shortage, need: Need) -> bool:
 
 def _with_changes(finding: Finding, shortage: Shortage, need: Need, changes: list[Change]) -> Finding:
     is_too_large = (shortage.requested_bytes or 0) > shortage.room.limit_bytes > 0
-    if is_too_large and not (changes and changes[0].is_enough(need)):
+    has_enough = bool(changes) and changes[0].is_enough(need)
+    if is_too_large and not has_enough:
         return replace(finding, advice=_TOO_LARGE)
+    is_graph_unseen = shortage.held is None or shortage.held.activations is None
+    if is_graph_unseen and shortage.phase in ("forward", "backward") and not has_enough:
+        need = need._replace(missing_bytes=None)  # it also counts what the step already held, so it is too high
     if need.missing_bytes is None:
         advice = "Give the job more memory, or make a step need less:"
-    elif changes and changes[0].is_enough(need):
+    elif has_enough:
         advice = f"A whole step needs about {size(need.missing_bytes)} more. Make one of these changes:"
     else:
         advice = (

@@ -279,6 +279,7 @@ def test_what_only_looks_like_that(make):
     assert (report["findings"], "layers" in report["checked"]) == ([], True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP does not run on a CPU")
 def test_ddp_gives_the_averaged_gradient_and_fsdp_marks_its_shards():
     body = """
         from torch.distributed.device_mesh import init_device_mesh
