@@ -45,7 +45,8 @@ class FootprintProbe(Probe):
             self._ask()
 
     def stop(self, failed: bool) -> None:
-        self._count()
+        if self.stage.settings.device != "xla":  # a model that has left it has copies of the optimiser's parameters
+            self._count()
 
     def store(self, state: State) -> None:
         state.footprint = self._record
