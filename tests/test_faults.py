@@ -41,6 +41,7 @@ UNGUARDED = (
     "hosts.alone.AloneHost.__init__",
     "hosts.lightning.host.LightningHost._is_among",
     "hosts.batches.batch_size",
+    "hosts.batches.show_batch",
     "profilers.base.Profiler.",
     "profilers.pytorch.PyTorchProfiler._begin",
     "callback.ProfilerCallback.setup",

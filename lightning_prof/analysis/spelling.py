@@ -33,6 +33,13 @@ _TERMS = {
         r"limit_val_batches=(\d+)": r"an eval_dataset of \1 batches",
         r"save_weights_only=True": "save_only_model=True",
         r"clip_grad_norm_": "max_grad_norm",
+        r"In \S+, pad each batch": "Pad each batch",
+        r"pad_sequence\(rows.*? with a tokenizer": (
+            "tokenize without padding, and give the Trainer a collator that pads, such as DataCollatorWithPadding"
+        ),
+        r"sort the indices by length.*?\(batch_sampler=\.\.\.\)": (
+            'set train_sampling_strategy="group_by_length", or before transformers 5 group_by_length=True'
+        ),
         **_OF_ANY_OTHER,
     },
     "loop": {

@@ -72,6 +72,8 @@ def _has_batch_method(dataset: object) -> bool:
 
 
 def _name_unless_torchs(collate: Any) -> str | None:
+    if type(collate).__name__ == "RemoveColumnsCollator":  # transformers puts it around the user's
+        collate = own_attributes(collate).get("data_collator")
     named = collate if type(collate) in (types.FunctionType, types.MethodType) else type(collate)
     if collate is None or str(named.__module__).startswith("torch."):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ class _Line(NamedTuple):
 def render(part: Part, extended: bool) -> list[str]:
     tree = Tree(part)
     wall_ns = max(tree.total_ns[0], 1)
-    lines = list(_lines_below(tree, 0, 0, _shown(tree, wall_ns), wall_ns))
+    lines = list(_lines_below(tree, [0], 0, _shown(tree, wall_ns), wall_ns))
     if (outside_ns := _without_plumbing(tree, 0)[1]) >= FOLD_BELOW * wall_ns:
         lines.append(_Line("(outside any action)", 0, 1, outside_ns, outside_ns, is_one_action=False))
     if not extended:
@@ -71,16 +72,34 @@ def _without_plumbing(tree: Tree, parent: int) -> tuple[list[int], int]:
     return children, self_ns
 
 
-def _lines_below(tree: Tree, parent: int, depth: int, shown: list[bool], wall_ns: int) -> Iterator[_Line]:
+def _children_by_name(tree: Tree, parents: list[int]) -> list[list[int]]:
+    """The largest first. Without the plumbing, a save inside a step and one after it are the same child."""
+    by_name = collections.defaultdict(list)
+    for parent in parents:
+        for child in _without_plumbing(tree, parent)[0]:
+            by_name[tree.nodes[child].name].append(child)
+    return sorted(by_name.values(), key=lambda same: -sum(tree.total_ns[child] for child in same))
+
+
+def _line(tree: Tree, same: list[int], depth: int) -> _Line:
+    return _Line(
+        tree.own_name(same[0]),
+        depth,
+        calls=sum(tree.nodes[each].calls for each in same),
+        total_ns=sum(tree.total_ns[each] for each in same),
+        self_ns=sum(_without_plumbing(tree, each)[1] for each in same),
+        spread=tree.nodes[same[0]].spread if len(same) == 1 else None,
+    )
+
+
+def _lines_below(tree: Tree, parents: list[int], depth: int, shown: list[bool], wall_ns: int) -> Iterator[_Line]:
     folded = []
-    for child in sorted(_without_plumbing(tree, parent)[0], key=lambda child: -tree.total_ns[child]):
-        node = tree.nodes[child]
-        if shown[child]:
-            self_ns = _without_plumbing(tree, child)[1]
-            yield _Line(tree.own_name(child), depth, node.calls, tree.total_ns[child], self_ns, node.spread)
-            yield from _lines_below(tree, child, depth + 1, shown, wall_ns)
+    for same in _children_by_name(tree, parents):
+        if any(shown[child] for child in same):
+            yield _line(tree, same, depth)
+            yield from _lines_below(tree, same, depth + 1, shown, wall_ns)
         else:
-            folded.append(child)
+            folded += same
     folded_ns = sum(tree.total_ns[child] for child in folded)
     if folded_ns >= FOLD_BELOW * wall_ns:
         calls = sum(tree.nodes[child].calls for child in folded)

@@ -82,6 +82,14 @@ def test_padding_to_one_long_line_needs_buckets():
     assert finding["effect"] == "numerics"
 
 
+@pytest.mark.parametrize(
+    ("longest", "tokens", "words"), [(20, 60, "such as DataCollatorWithPadding."), (100, 130, "group_by_length=True.")]
+)
+def test_padding_in_the_terms_of_transformers(longest, tokens, words):
+    advice = only(with_text(job(host="transformers"), longest=longest, tokens=tokens), "padding")["advice"]
+    assert (words in advice, "collate_fn" in advice, "DataLoader" in advice) == (True, False, False)
+
+
 def test_padding_costs_nothing_where_starting_the_operators_takes_the_time():
     assert with_text(job(model={"layers": 330}), longest=20, tokens=60).findings() == []
 

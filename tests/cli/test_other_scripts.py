@@ -139,6 +139,7 @@ def test_hugging_faces_trainer_by_each_way_in():
         advice = {each["kind"]: each["advice"] for each in report["findings"]}
         assert re.search(r"save_steps=\d+ \(it is 5\)", advice["checkpoint"])
         assert "10 saves of" in " ".join(load(".").summary().split())
+        assert report["settings"]["loaders"]["train"][0]["collate_fn"] == "default_data_collator"
         assert "dataloader_num_workers=" in advice["data"]
         assert report["phases"]["forward"] > 0
 

@@ -111,3 +111,9 @@ def test_a_capture_on_a_gpu_has_the_findings_of_its_trace():
     assert "1. Products of matrices in float32" in run.summary()
     assert "Products of matrices in float32" in run.to_html()
     assert run.to_dict()["traces"][0]["findings"][0]["kind"] == "setting"
+
+
+def test_an_action_within_steps_and_between_them_is_one_line():
+    script = Script()
+    script.train(10, {"save_checkpoint": 0.1}, after_epoch=lambda: script.spend("save_checkpoint", 0.5))
+    assert re.findall(r"^ +save_checkpoint +(\d+) +(\S+)", script.run().summary(), re.MULTILINE) == [("11", "1.50s")]
