@@ -51,8 +51,12 @@ def fit(job, name, side):
     model, warm_up, marks = jobs.JOBS[job](), 200 if job == "trivial" else 6, {}
 
     def each_step(index):
+        nonlocal warm_up
         if index == 0:
             marks["launch_s"] = usage()[0]
+            marks["settled"] = time.monotonic() + float(os.environ["BENCHMARK_AFTER_S"])
+        elif index == warm_up and time.monotonic() < marks["settled"]:
+            warm_up += 1
         elif index == warm_up:
             Path(f"{side}.ready").touch()
             while len(list(Path().glob("*.ready"))) < 2:
@@ -116,7 +120,11 @@ def main():
     parser.add_argument("--profilers", nargs="+", default=["none", *OURS, *THEIRS], help=jobs.profiler.__doc__)
     parser.add_argument("--rounds", type=int, help="default: 4 on the trivial job, else 2")
     parser.add_argument("--traceml-python", default=sys.executable, help="a Python that has traceml-ai")
+    parser.add_argument(
+        "--after", default="0", help="seconds to train first: lines are sampled most often at the start"
+    )
     arguments = parser.parse_args()
+    os.environ["BENCHMARK_AFTER_S"] = arguments.after
     cores = queue.Queue()
     for core in os.sched_getaffinity(0):
         cores.put(core)
