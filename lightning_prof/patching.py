@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import pkgutil
 import types
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,19 @@ class _Wrapper:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
+
+
+class _Builtin(_Wrapper):
+    """Unlike a Python function, it does not become a method in a class."""
+
+    __slots__ = ("_where",)
+
+    def __init__(self, function: Function, replacement: Function, where: str) -> None:
+        super().__init__(function, replacement)
+        self._where = where
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._where,)  # under the original's name pickle would find this, and refuse
 
 
 class _PatchedMethod:
@@ -105,6 +119,11 @@ class Patches:
             patched.__module__ = owner.__name__  # where pickle finds it: `torch.save` is defined elsewhere
         self._undo.append(switch_off)
         self._replace(owner, name, patched)
+
+    def builtin(self, module: types.ModuleType, name: str, around: Around) -> None:
+        """Patch a function that others put into classes and sets, as they do with those of `os`."""
+        original = getattr(module, name)
+        self._replace(module, name, _Builtin(original, around(original), f"{module.__name__}:{name}"))
 
     def also(self, undo: Callable[[], object]) -> None:
         """For a hook that is removed with them."""

@@ -184,3 +184,26 @@ def until(check, timeout_s=60):
                 self.looked = time.monotonic()
 
     return Until()
+
+
+def run_trial(name, options=None, measure_s=0.3, limit_s=300):
+    """One trial of a script, as `tune` runs it."""
+    from lightning_prof.sandbox.sandbox import Sandbox
+    from lightning_prof.tuning.options import Options
+    from lightning_prof.tuning.processes import TrialRunner
+
+    with Sandbox() as sandbox:
+        runner = TrialRunner(sandbox, [next(sandbox.methods())], [name], hooked_environment(), measure_s)
+        return runner(options or Options(), limit_s)
+
+
+def hooked_environment(**more):
+    hooks = str(ROOT / "lightning_prof" / "cli" / "startup")
+    return environment(PYTHONPATH=os.pathsep.join([hooks, environment()["PYTHONPATH"]]), **more)
+
+
+def processes_with(mark):
+    """The living ones that have this text among their arguments."""
+    import psutil
+
+    return [each for each in psutil.process_iter(["cmdline"]) if mark in " ".join(each.info["cmdline"] or ())]

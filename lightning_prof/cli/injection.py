@@ -32,6 +32,10 @@ def install() -> None:
             "transformers.trainer": _extend_transformers,
             **dict.fromkeys(_TRAINERS, _extend_for_a_trial if _TRIAL in os.environ else _extend),
         }
+        if _TRIAL in os.environ:
+            from lightning_prof.sandbox import redirection
+
+            extensions.update(redirection.install())
         sys.meta_path.insert(0, _Finder(extensions))
 
 

@@ -92,6 +92,10 @@ def _parser() -> argparse.ArgumentParser:
         default="numerics",
         help="the most that a change may do to training (default: %(default)s, which allows mixed precision)",
     )
+    tune.add_argument("--allow-network", action="store_true", help="let trials reach the network, as for streamed data")
+    tune.add_argument(
+        "--allow-unprotected", action="store_true", help="run trials even if this machine cannot protect your files"
+    )
     tune.add_argument("--json", action="store_true", help="JSON on standard output")
     for command in (run, tune):
         command.add_argument(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import json
 import os
 import signal
@@ -17,12 +16,14 @@ import msgspec
 from lightning_prof.analysis.units import duration
 from lightning_prof.capture import config
 from lightning_prof.cli import injection, launch, terminal
+from lightning_prof.sandbox.sandbox import Sandbox, Unprotected
 from lightning_prof.tuning import options as settings_file
-from lightning_prof.tuning import processes, text
+from lightning_prof.tuning import text
 from lightning_prof.tuning.options import Options
+from lightning_prof.tuning.processes import TrialRunner
 from lightning_prof.tuning.records import Failure, Outcome
 from lightning_prof.tuning.result import Result, result_of
-from lightning_prof.tuning.search import BASELINE, Search
+from lightning_prof.tuning.search import BASELINE, ScriptFailed, Search
 
 _HEADING = "From lightning-prof tune, for lightning-prof run --apply. A setting that is left out stays as it is."
 _MEASURING_SHARE = 1 / 50  # of the budget for each run: starting the script takes about as long again
@@ -33,25 +34,8 @@ _MOST_MEASURING_S = 30
 def main(arguments: argparse.Namespace) -> None:
     command = launch.command_of(arguments)
     _check_destination(arguments.out)
-    terminal.say(
-        f"lightning-prof: Tuning for up to {duration(arguments.budget)}. Each trial starts the script anew, so its "
-        "own code before fit runs each time.\nNo trial writes a checkpoint or logs to a logger. "
-        "Ctrl-C gives the results so far."
-    )
-    environment = launch.hooked_environment()
-    for variable in (config.VARIABLE, injection.SETTINGS, injection.APPLY):
-        environment.pop(variable, None)
-    measure_s = min(max(arguments.budget * _MEASURING_SHARE, _LEAST_MEASURING_S), _MOST_MEASURING_S)
-    interrupted = False
-    with _signals_as_interrupts(), terminal.working("Starting the script") as tell:
-        run = _Progress(functools.partial(processes.run_trial, command, environment, measure_s), tell, arguments.budget)
-        search = Search(run, arguments.budget, arguments.effect, time.monotonic)
-        try:
-            search.carry_out()
-        except KeyboardInterrupt:
-            if not search.evidence.of(BASELINE):
-                raise
-            interrupted = True
+    with _signals_as_interrupts(), Sandbox(arguments.allow_network) as sandbox:
+        search, interrupted = _search(_runner(sandbox, command, arguments), arguments)
     result = result_of(search, interrupted)
     try:
         is_cut_short = interrupted or result.is_untried
@@ -64,6 +48,45 @@ def main(arguments: argparse.Namespace) -> None:
             terminal.show(text.render(result, command, arguments.out))
     if interrupted:
         raise KeyboardInterrupt
+
+
+def _runner(sandbox: Sandbox, command: list[str], arguments: argparse.Namespace) -> TrialRunner:
+    environment = launch.hooked_environment()
+    for variable in (config.VARIABLE, injection.SETTINGS, injection.APPLY):
+        environment.pop(variable, None)
+    measure_s = min(max(arguments.budget * _MEASURING_SHARE, _LEAST_MEASURING_S), _MOST_MEASURING_S)
+    try:
+        return TrialRunner(sandbox, sandbox.methods(), command, environment, measure_s)
+    except Unprotected as reason:
+        if not arguments.allow_unprotected:
+            raise ValueError(
+                f"This machine cannot keep a trial from changing your files ({reason}). Each trial starts your script "
+                "anew, so it could delete or overwrite what an earlier run has left, and it could reach the network. "
+                "To accept that risk, as in a copy of the project, give --allow-unprotected."
+            ) from None
+    return TrialRunner(sandbox, ["unprotected"], command, environment, measure_s)
+
+
+def _search(runner: TrialRunner, arguments: argparse.Namespace) -> tuple[Search, bool]:
+    """With whether it was interrupted."""
+    protection = f"It cannot change your files{'' if arguments.allow_network else ' or reach the network'}."
+    if runner.method == "unprotected":
+        protection = "YOUR FILES ARE NOT PROTECTED from it."
+    terminal.say(
+        f"lightning-prof: Tuning for up to {duration(arguments.budget)}. Each trial starts the script anew. "
+        f"{protection}\nCtrl-C gives the results so far."
+    )
+    with terminal.working("Starting the script") as tell:
+        search = Search(_Progress(runner, tell, arguments.budget), arguments.budget, arguments.effect, time.monotonic)
+        try:
+            search.carry_out()
+        except ScriptFailed as error:
+            raise ValueError(f"{error}\n{runner.restrictions}".strip()) from None
+        except KeyboardInterrupt:
+            if not search.evidence.of(BASELINE):
+                raise
+            return search, True
+    return search, False
 
 
 def _check_destination(path: str) -> None:

@@ -27,7 +27,6 @@ from lightning_prof.patching import Patches
 from lightning_prof.store.parts import RunData
 from lightning_prof.tuning import projection
 from lightning_prof.tuning.answering import COMPARED_LOSSES, at_the_next_line, end_trial, failure_of, when_done
-from lightning_prof.tuning.diversion import Diversion
 from lightning_prof.tuning.pace import Batch, Pace
 from lightning_prof.tuning.records import Failure, Measurement, Order
 
@@ -49,7 +48,6 @@ class LoopTrial:
         self._losses: list[list[torch.Tensor]] = [[]]
 
     def begin(self) -> None:
-        Diversion(self._order.folder).begin()
         self._controls.apply()
         Patches().function(torch.autograd, "backward", heard_by(self._keep_loss))
         all_optimizers.register_optimizer_step_post_hook(self._after_update)

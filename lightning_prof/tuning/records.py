@@ -52,9 +52,8 @@ class Order(Struct, frozen=True):
     """What a trial is to do. It reaches all of the trial's processes through their environment."""
 
     options: Options
-    folder: str  # the trial's own, for all that it writes
+    folder: str  # the trial's own
     measure_s: float
-    command_pid: int
 
     def answer(self, outcome: Outcome) -> None:
         """The first answer stands: when one rank fails, the others fail after it."""

@@ -31,8 +31,6 @@ Verdict = Literal["kept", "within noise", "no gain", "failed", "not allowed", "n
 class ScriptFailed(ValueError):
     def __init__(self, failure: Failure) -> None:
         problem = f"The script as it is gave no measurement: {failure.reason}."
-        if failure.reason.startswith("crashed"):
-            problem += " If it runs by itself, it may look for a file that it has written: trials divert those."
         if failure.is_timeout:
             problem = "The budget ran out before the script had made a few updates. Give a larger --budget."
         super().__init__(f"{problem} Its output ends:\n{failure.output}" if failure.output else problem)

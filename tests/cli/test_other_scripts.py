@@ -6,12 +6,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from toys import python
+from toys import python, run_trial
 
 from lightning_prof import load
-from lightning_prof.cli import launch
 from lightning_prof.tuning.options import Options
-from lightning_prof.tuning.processes import run_trial
 
 DATA = """
 import random, time, torch
@@ -162,7 +160,7 @@ def trial_of(code, **options):
     spoiling = "\nnet.register_forward_hook(lambda *_: save(Path('log.txt').write_text('trial'), 'log.txt'))\n"
     Path("train.py").write_text(f"from pathlib import Path{DATA}{spoiling}{code}\nimport os; os.system('touch after')")
     Path("log.txt").write_text("mine")
-    outcome = run_trial(["train.py"], launch.hooked_environment(), 30, Options(**options), limit_s=120)
+    outcome = run_trial("train.py", Options(**options), measure_s=30)
     assert (Path("log.txt").read_text(), sorted(map(str, Path().rglob("*.*")))) == ("mine", ["log.txt", "train.py"])
     assert not Path("after").exists()
     return outcome

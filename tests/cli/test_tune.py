@@ -3,20 +3,18 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
-from toys import environment, eventually, python, script
+from toys import ROOT, environment, eventually, processes_with, python, run_trial, script
 
 from lightning_prof import load
-from lightning_prof.cli import launch
 from lightning_prof.cli.main import main
 from lightning_prof.tuning import options as settings_file
 from lightning_prof.tuning.options import Options
-from lightning_prof.tuning.processes import run_trial
 
 SLOW_DISK = """
 class SlowDisk(torch.utils.data.Dataset):
@@ -60,8 +58,8 @@ def work(loop, index):
     if threads == 3:
         os.kill(os.getpid(), 9)
     if threads == 4:
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
-        os.system(f"echo {os.getpid()} {child.pid} > pids.new; mv pids.new pids")
+        daemon = [sys.executable, "-c", "import time; time.sleep(900)", sys.argv[1] + "-daemon"]
+        subprocess.Popen(daemon, start_new_session=True, env={})
         time.sleep(900)
     time.sleep(0.01)
 
@@ -72,19 +70,8 @@ finally:
 """
 
 
-def trial(name, options=None, limit_s=300):
-    hooked = environment(
-        PYTHONPATH=os.pathsep.join([launch.hooked_environment()["PYTHONPATH"], environment()["PYTHONPATH"]])
-    )
-    return run_trial([name], hooked, 0.3, options or Options(), limit_s)
-
-
 def files():
     return {str(each) for each in Path().rglob("*") if "__pycache__" not in each.parts}
-
-
-def have_ended(pids):
-    return not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
 
 
 def test_it_finds_workers_touches_nothing_and_its_file_applies():
@@ -101,7 +88,7 @@ def test_it_finds_workers_touches_nothing_and_its_file_applies():
         tuning.send_signal(signal.SIGINT)
         result = json.loads(tuning.stdout.read())
     assert tuning.returncode in (0, 130)
-    assert "own code before fit runs each time" in said[0]
+    assert "cannot change your files or reach the network" in said[0]
     first = result["trials"][0]
     assert first["change"].startswith("num_workers=")
     assert (first["kept"], first["effect"], first["loss_difference"]) == (True, "none", 0)
@@ -121,27 +108,69 @@ def test_it_finds_workers_touches_nothing_and_its_file_applies():
     ("threads", "reason"), [(2, "out of memory: RuntimeError"), (3, "killed, most likely for lack of memory")]
 )
 def test_a_trial_that_dies_is_a_result(threads, reason):
-    assert trial(script(FAILING), Options(threads=threads)).reason.startswith(reason)
+    assert run_trial(script(FAILING), Options(threads=threads)).reason.startswith(reason)
     assert not Path("after").exists()
 
 
 def test_a_trial_that_hangs_is_ended():
-    outcome = run_trial(
-        ["-c", "import time; print('waiting', flush=True); time.sleep(900)"], os.environ, 1, Options(), 1
-    )
+    Path("job.py").write_text("import time; time.sleep(900)")
+    outcome = run_trial("job.py", limit_s=1)
     assert outcome.is_timeout
     assert outcome.reason == "hung or far slower: no result after 1.00 s"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_the_command(number):
+def test_no_process_and_no_file_outlives_the_command(number, tmp_path_factory):
     name = script(FAILING, "torch.set_num_threads(4)")
-    with subprocess.Popen([sys.executable, "-m", "lightning_prof", "tune", name], env=environment()) as tuning:
-        eventually(Path("pids").exists)
+    temporary = tmp_path_factory.mktemp("tmp")
+    mark = str(temporary)
+    command = [sys.executable, "-m", "lightning_prof", "tune", name, mark]
+    with subprocess.Popen(command, env=environment(TMPDIR=mark)) as tuning:
+        eventually(lambda: processes_with(f"{mark}-daemon"))
         tuning.send_signal(number)
-    pids = list(map(int, Path("pids").read_text().split()))
-    assert eventually(lambda: have_ended(pids))
-    assert files() == {name, "pids"}
+    assert eventually(lambda: not processes_with(mark) and not os.listdir(temporary))
+    assert files() == {name}
+
+
+CLEARING = """
+import shutil
+shutil.rmtree("out")
+os.mkdir("out")
+open("job.lock", "x").close()
+torch.save({}, os.path.abspath("out/final.pt"))
+trainer().fit(Toy(), loader(40))
+"""
+
+
+def tune_on(machine, *flags, status=0):
+    Path("out").mkdir(exist_ok=True)
+    Path("out/final.pt").write_text("a week of training")
+    tune = ["-m", "lightning_prof", "tune", "--budget", "10m", "--effect", "none", *flags, script(CLEARING)]
+    done = python(str(ROOT / "tests/sandbox/machines.py"), *machine, "--", *tune, status=status)
+    assert Path("out/final.pt").read_text() == "a week of training"
+    assert files() - {"tuned.yaml"} == {"job.py", "out", "out/final.pt"}
+    return done.stderr
+
+
+def test_a_script_that_clears_its_folder_is_tuned_in_a_container_without_namespaces():
+    assert "Run 1, the script as it is: a fit of" in tune_on(["no-namespaces"])
+
+
+def test_it_refuses_where_files_cannot_be_protected_unless_the_risk_is_accepted():
+    bare = ["no-namespaces", "no-landlock"]
+    refusal = tune_on(bare, status=2)
+    for part in ("user namespace: Operation not permitted", "Landlock: Function not", "give --allow-unprotected"):
+        assert part in refusal
+    assert "Run 1" not in refusal
+    assert "NOT PROTECTED" in tune_on(bare, "--allow-unprotected")
+
+
+def test_a_script_that_needs_a_server_is_told_the_flag():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        name = script(f"socket.create_connection({server.getsockname()}); trainer().fit(Toy(), loader(40))")
+        tune = ["-m", "lightning_prof", "tune", "--effect", "none"]
+        assert "give --allow-network" in python(*tune, name, status=2).stderr
+        assert "a fit of" in python(*tune, "--allow-network", name).stderr
 
 
 @pytest.mark.parametrize("start", ["popen", "spawn"])
@@ -155,10 +184,9 @@ def test_a_trial_with_two_ranks(start):
     class Checking(Toy):
         def on_train_start(self):
             assert self.trainer.model.gradient_as_bucket_view
-            os.system(f"echo {os.getpid()} >> pids")
     """
     semaphores = set(Path("/dev/shm").glob("sem.mp-*"))
-    outcome = trial(script(body, preamble), Options(threads=1, gradient_as_bucket_view=True))
+    outcome = run_trial(script(body, preamble), Options(threads=1, gradient_as_bucket_view=True))
     assert eventually(lambda: set(Path("/dev/shm").glob("sem.mp-*")) <= semaphores)
     assert outcome.batches == 200_000, outcome
     assert outcome.lines == (
@@ -166,10 +194,7 @@ def test_a_trial_with_two_ranks(start):
         "Trainer(..., strategy=DDPStrategy(..., gradient_as_bucket_view=True))",
     )
     assert Options(find_unused_parameters=False) in [each.options for each in outcome.proposals]
-    pids = list(map(int, Path("pids").read_text().split()))
-    assert len(pids) == 2
-    assert have_ended(pids)
-    assert files() == {"job.py", "pids"}
+    assert files() == {"job.py"}
 
 
 def test_a_search_of_lightnings_and_a_validation_before_the_fit_run_as_they_are():
@@ -181,7 +206,7 @@ def test_a_search_of_lightnings_and_a_validation_before_the_fit_run_as_they_are(
     pl.tuner.Tuner(its).lr_find(model, loader(40), num_training=15)
     its.fit(model, loader(40))
     """
-    outcome = trial(script(body))
+    outcome = run_trial(script(body))
     assert outcome.batches == 100_000, outcome
     assert Options(batch_size=8, accumulate_grad_batches=1) in [each.options for each in outcome.proposals]
     assert files() == {"job.py"}

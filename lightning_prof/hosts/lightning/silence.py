@@ -1,4 +1,4 @@
-"""In a trial, a Trainer logs nothing and saves nothing."""
+"""In a trial, a Trainer logs nothing and saves nothing, so that only training is timed."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def silence_callback(trainer: Any, callback: Any) -> None:
 
 
 def _save_an_empty_file(filepath: Any, *args: Any, **kwargs: Any) -> None:
-    """The script may go on to copy it. Like all that a trial writes, it is diverted."""
+    """The script may go on to copy it."""
     open(filepath, "wb").close()
 
 

@@ -23,7 +23,6 @@ from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, quiet_h
 from lightning_prof.patching import Function
 from lightning_prof.tuning import projection
 from lightning_prof.tuning.answering import COMPARED_LOSSES, end_trial, failure_of, when_done
-from lightning_prof.tuning.diversion import Diversion
 from lightning_prof.tuning.pace import Batch, Pace
 from lightning_prof.tuning.records import Failure, Order
 
@@ -38,30 +37,16 @@ def run_fit(trainer: Any, model: torch.nn.Module, order: Order, fit: Callable[[]
     if trainer.limit_val_batches and (type(trainer.limit_val_batches) is float or trainer.limit_val_batches > 1):
         trainer.limit_val_batches = _VALIDATION_BATCHES
 
-    diversion = Diversion(order.folder)
-
-    def guarding_callbacks(method: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            for callback in trainer.callbacks:
-                patches.method(callback, "setup", diversion.during)
-            return method(*args, **kwargs)
-
-        return call
-
-    def guarding_files(method: Function) -> Function:
+    def without_checkpoints(method: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             silence.silence_checkpoints(trainer)
-            diversion.begin()
             return method(*args, **kwargs)
 
         return call
 
-    # The data and the model are set up by then. A search of Lightning's needs its own checkpoint, and runs later still.
+    # All callbacks are known by then. A search of Lightning's needs its own checkpoint, and runs later still.
     has_search = any(isinstance(each, TUNERS) for each in trainer.callbacks)
-    internals = names.Internals(trainer)
-    patches = internals.patches
-    patches.method(trainer.strategy, "setup_environment", guarding_callbacks)
-    internals.patch(names.RUN_STAGE if has_search else names.STRATEGY_SETUP, guarding_files)
+    names.Internals(trainer).patch(names.RUN_STAGE if has_search else names.STRATEGY_SETUP, without_checkpoints)
     try:
         with controls.applied():
             fit()

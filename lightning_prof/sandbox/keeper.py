@@ -1,0 +1,185 @@
+"""The process that starts a command in its sandbox, and leaves none of its descendants behind.
+
+It stays outside the sandbox. Its standard input has the spec, and then either a line that asks it to end the command,
+or an end of file, which means that its parent was killed. It answers with the exit status, or with why it could not
+start the command.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from lightning_prof.sandbox import landlock, libc, namespaces, redirection, seccomp
+from lightning_prof.sandbox.mirror import Mirror
+from lightning_prof.sandbox.spec import OVERLAYS, SandboxSpec, is_kernels
+from lightning_prof.sandbox.supervisor import Supervisor
+
+OUTPUT = "output.txt"
+_POLL_S = 0.02
+_DYING_S = 10
+_CLEANING_S = 3
+_CLEANERS = re.compile(r"multiprocessing\.resource_tracker|torch_shm_manager")
+
+
+def main() -> None:
+    spec = SandboxSpec(*json.loads(sys.stdin.readline()))
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # a scheduler sends one to each process of a job
+        signal.signal(number, lambda *_: None)
+    with contextlib.ExitStack() as later:
+        try:
+            process = _start(spec, later)
+        except (OSError, subprocess.SubprocessError) as error:
+            _answer(getattr(error, "strerror", None) or str(error))
+        else:
+            while process.poll() is None and not select.select([sys.stdin], [], [], _POLL_S)[0]:
+                pass
+            _answer(process.returncode)
+        finally:
+            _end_descendants(spec)
+    if not sys.stdin.readline():
+        remove_tree(spec.scratch)
+
+
+def remove_tree(path: str) -> None:
+    """An overlay leaves folders that nobody may enter. No link is followed, since a mirror's lead to the real files."""
+    for parent, folders, _ in os.walk(path):
+        for folder in (os.path.join(parent, name) for name in folders):
+            if not os.path.islink(folder):
+                with contextlib.suppress(OSError):
+                    os.chmod(folder, 0o700)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _answer(status: int | str | None) -> None:
+    with contextlib.suppress(OSError):
+        os.write(sys.stdout.fileno(), json.dumps(status).encode() + b"\n")
+
+
+def _start(spec: SandboxSpec, later: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+    if sys.platform == "linux":
+        libc.switch_on(libc.PR_SET_CHILD_SUBREAPER)  # so that a daemon of the command's stays among our descendants
+    if spec.method not in OVERLAYS:
+        spec = _in_a_mirror(spec, later)
+    with open(os.devnull, "rb") as nothing, open(os.path.join(spec.folder, OUTPUT), "wb") as output:
+        if spec.method == "Landlock":
+            process = _start_with_landlock(spec, nothing, output, later)
+        elif spec.method == "unprotected":
+            process = _popen(spec, nothing, output)
+        else:
+            process = _popen(spec, nothing, output, preexec_fn=lambda: _enter_namespaces(spec))
+    with contextlib.suppress(OSError):  # if memory runs out, Linux is to end the command and nothing else
+        Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
+    return process
+
+
+def _popen(spec: SandboxSpec, stdin: IO[bytes], output: IO[bytes], **more: Any) -> subprocess.Popen[bytes]:
+    streams = {"stdin": stdin, "stdout": output, "stderr": output}
+    place = {"cwd": spec.working_directory, "env": {**spec.environment, "PWD": spec.working_directory}}
+    return subprocess.Popen(spec.command, **streams, **place, start_new_session=True, **more)
+
+
+def _enter_namespaces(spec: SandboxSpec) -> None:
+    try:
+        namespaces.enter(spec)
+        os.chdir(spec.working_directory)
+    except OSError as error:  # Popen would not pass its text on
+        print(error.strerror, error.filename or "", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _start_with_landlock(
+    spec: SandboxSpec, stdin: IO[bytes], output: IO[bytes], later: contextlib.ExitStack
+) -> subprocess.Popen[bytes]:
+    """Both restrictions bind one thread and what it starts, so the supervisor's thread stays free."""
+    syscalls = seccomp.watched(spec.allows_network)
+    supervisor = Supervisor(syscalls, spec.scratch)
+    later.callback(supervisor.remove_shared_files)
+    with concurrent.futures.ThreadPoolExecutor(1) as restricted:
+        restricted.submit(landlock.restrict, spec.scratch).result()
+        listener = restricted.submit(seccomp.install, syscalls).result()
+        threading.Thread(target=supervisor.serve, args=[listener], daemon=True).start()
+        return restricted.submit(_popen, spec, stdin, output).result()
+
+
+def _in_a_mirror(spec: SandboxSpec, later: contextlib.ExitStack) -> SandboxSpec:
+    """The same command, with its working directory, its caches and the paths among its arguments in the mirror."""
+    mirror = Mirror(spec.root, spec.scratch)
+    mirror.create()
+    environment = {**spec.environment, redirection.VARIABLE: mirror.root}
+    environment["TMPDIR"] = os.path.join(spec.folder, "tmp")  # short, since the path of a socket has 107 bytes at most
+    os.symlink(mirror.folder(os.path.dirname(spec.scratch)), environment["TMPDIR"])
+    for variable, usual in {"HOME": "~", "XDG_CACHE_HOME": "~/.cache"}.items():
+        environment[variable] = _made_in(mirror, spec.environment.get(variable) or os.path.expanduser(usual))
+    for variable, cache in spec.caches.items():
+        view = environment[variable] = _made_in(mirror, cache)
+        if os.path.isdir(kept := spec.kept(variable)):
+            remove_tree(view)
+            os.rename(kept, view)
+        else:
+            mirror.fill(cache)
+        later.callback(_keep, view, kept)
+    command = [spec.command[0], *(_argument_in(mirror, each) for each in spec.command[1:])]
+    return spec._replace(
+        command=command, environment=environment, working_directory=mirror.fill(spec.working_directory)
+    )
+
+
+def _made_in(mirror: Mirror, folder: str) -> str:
+    for each in (*reversed(Path(folder).parents), Path(folder)):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(mirror.entry(str(each)))
+    return mirror.folder(folder)
+
+
+def _keep(view: str, kept: str) -> None:
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(kept), exist_ok=True)
+        os.rename(view, kept)
+
+
+def _argument_in(mirror: Mirror, argument: str) -> str:
+    """As in `/data/runs`, `--out=/data/runs` and `out=/data/runs`."""
+    match = re.fullmatch(r"([\w.+-]+=)?(/.+)", argument)
+    if not match or is_kernels(match[2]) or not os.path.isdir(os.path.dirname(match[2].rstrip("/"))):
+        return argument
+    if os.path.exists(match[2]):
+        mirror.fill(match[2] if os.path.isdir(match[2]) else os.path.dirname(match[2]))
+    return (match[1] or "") + mirror.entry(match[2]) + "/" * argument.endswith("/")
+
+
+def _end_descendants(spec: SandboxSpec) -> None:
+    """By SIGKILL, so that no handler of the script acts. Only without a sandbox do cleaners have anything to do."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.suspend()  # else one could see that another has died, and act on it
+    if spec.method == "unprotected":
+        _kill_descendants(spare_cleaners=True, patience_s=_CLEANING_S)
+    _kill_descendants(spare_cleaners=False, patience_s=_DYING_S)
+
+
+def _kill_descendants(spare_cleaners: bool, patience_s: float) -> None:
+    """A cleaner removes the semaphores and shared memory of the others when they have gone, and then ends."""
+    deadline_s = time.monotonic() + patience_s
+    while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < deadline_s:
+        for process in alive:
+            with contextlib.suppress(psutil.Error, OSError):
+                if spare_cleaners and _CLEANERS.search(" ".join(process.cmdline())):
+                    process.resume()
+                else:
+                    process.kill()
+        psutil.wait_procs(alive, _POLL_S)

@@ -1,0 +1,190 @@
+"""Find out how this machine can protect the user's files, and start commands in that way."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import json
+import os
+import select
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from lightning_prof.sandbox import keeper
+from lightning_prof.sandbox.spec import OVERLAYS, WITH_A_MIRROR, Method, SandboxSpec, is_within
+
+# Ranks would look for an interface that is not there, and the Hugging Face hub would be asked again and again.
+_WITHOUT_NETWORK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+_START_KEEPER = "import sys; sys.path[:] = sys.argv[1:]; from lightning_prof.sandbox.keeper import main; main()"
+_SELF_TEST_S = 30
+_LEAST_FREE_BYTES = 1 << 30
+# It fails unless it can work as a script does. Its argument is a folder that must stay as it is.
+_SELF_TEST = """
+import os, shutil, sys, tempfile
+folder, has_overlay = sys.argv[1][1:], sys.argv[2]
+for spoil in (lambda path: os.truncate(path, 0), lambda path: os.chmod(path, 0), os.remove):
+    try:
+        spoil(folder + "/inner/file")
+    except OSError:
+        if has_overlay:
+            raise
+if has_overlay:
+    shutil.rmtree(folder + "/inner")
+    os.mkdir(folder + "/inner")
+if sys.argv[3]:
+    tempfile.NamedTemporaryFile(dir=".").close()
+"""
+
+
+class Unprotected(ValueError):
+    """No method works on this machine. The message says why each does not."""
+
+
+class SandboxedProcess:
+    def __init__(self, spec: SandboxSpec) -> None:
+        self.log = Path(spec.folder, keeper.OUTPUT)
+        self._scratch = spec.scratch
+        self._least_free_bytes = min(_LEAST_FREE_BYTES, shutil.disk_usage(spec.scratch).free // 2)
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _START_KEEPER, *_import_path()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # so that Ctrl-C reaches neither it nor the script's own handlers
+        )
+        self._tell(json.dumps(spec))
+
+    def wait(self, timeout_s: float) -> int | None:
+        """The exit status, or None while it runs. Raises OSError if it could not be started."""
+        assert self._keeper.stdout is not None
+        if not select.select([self._keeper.stdout], [], [], timeout_s)[0]:
+            return None
+        status: int | str = json.loads(self._keeper.stdout.readline() or '"the keeper of the sandbox has died"')
+        if isinstance(status, str):
+            raise OSError(status)
+        return status
+
+    @property
+    def fills_the_disk(self) -> bool:
+        """A file is copied when it is opened for writing, and other jobs may need that disk."""
+        return shutil.disk_usage(self._scratch).free < self._least_free_bytes
+
+    def end(self) -> None:
+        self._tell("end")
+        self._keeper.communicate()
+
+    def _tell(self, line: str) -> None:
+        assert self._keeper.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._keeper.stdin.write(line.encode() + b"\n")
+            self._keeper.stdin.flush()
+
+
+class Sandbox:
+    """Each command sees the user's files as they are, and none of what an earlier one wrote, except in caches."""
+
+    def __init__(self, allows_network: bool = False) -> None:
+        self.allows_network = allows_network
+        self.scratch = os.path.realpath(tempfile.mkdtemp(prefix="lightning-prof-"))
+        self._base = SandboxSpec("unprotected", [], {}, os.getcwd(), self.scratch, allows_network, {})
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        keeper.remove_tree(self.scratch)
+
+    @property
+    def folder(self) -> str:
+        """Which both sides can write while a command runs. It is emptied after each."""
+        return self._base.folder
+
+    def methods(self) -> Iterator[Method]:
+        """The best with overlays, and then the best without. Raises `Unprotected` if none works."""
+        if sys.platform != "linux":
+            raise Unprotected("that needs Linux")
+        obstacles: dict[Method, str | None] = {}
+        for group in (OVERLAYS, WITH_A_MIRROR):
+            for method in group:
+                obstacles[method] = self.obstacle_to(method)
+                if obstacles[method] is None:
+                    yield method
+                    break
+        if None not in obstacles.values():
+            raise Unprotected("; ".join(f"{method}: {obstacles[method]}" for method in ("overlay", *WITH_A_MIRROR)))
+
+    def obstacle_to(self, method: Method) -> str | None:
+        """Found by trying to spoil a throw-away file."""
+        with tempfile.TemporaryDirectory(prefix="lightning-prof-") as folder:
+            file = Path(folder, "inner", "file")
+            file.parent.mkdir()
+            file.write_text("whole")
+            before = file.stat()
+            arguments = [f":{folder}", "yes" * (method in OVERLAYS), "yes" * os.access(".", os.W_OK)]
+            with self.run(method, [sys.executable, "-I", "-S", "-c", _SELF_TEST, *arguments], {}, {}) as process:
+                try:
+                    status = process.wait(_SELF_TEST_S)
+                except OSError as error:
+                    return str(error)
+                if status != 0:
+                    return (process.log.read_text(errors="replace").strip() or "no answer").splitlines()[-1]
+            is_whole = file.exists() and (file.stat().st_size, file.stat().st_mode) == (before.st_size, before.st_mode)
+            return None if is_whole else "it let a file be changed"
+
+    @contextlib.contextmanager
+    def run(
+        self,
+        method: Method,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        caches: dict[str, str] | None = None,
+    ) -> Iterator[SandboxedProcess]:
+        """All its processes have ended when the block has."""
+        variables = dict(environment)
+        if not self.allows_network and sys.platform == "linux":
+            variables.update(_WITHOUT_NETWORK)
+        caches = _caches(environment) if caches is None else caches
+        os.mkdir(self.folder)
+        try:
+            spec = self._base._replace(method=method, command=list(command), environment=variables, caches=caches)
+            process = SandboxedProcess(spec)
+            try:
+                yield process
+            finally:
+                process.end()
+        finally:
+            keeper.remove_tree(self.folder)
+
+
+def _import_path() -> list[str]:
+    """Ours, without the user's project, whose files may have the names of the standard library's."""
+    return [*(each for each in sys.path if os.path.abspath(each) != os.getcwd()), str(Path(__file__).parents[2])]
+
+
+def _caches(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those of compilers and of downloads, which would be slow to fill for each command."""
+    base = environment.get("XDG_CACHE_HOME") or "~/.cache"
+    usual = {
+        "HF_HOME": f"{base}/huggingface",
+        "TORCH_HOME": f"{base}/torch",
+        "TRITON_CACHE_DIR": "~/.triton/cache",
+        "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), f"torchinductor_{_user()}"),
+    }
+    caches: dict[str, str] = {}
+    for variable, default in usual.items():
+        path = os.path.realpath(os.path.expanduser(environment.get(variable) or default))
+        others = [os.getcwd(), *caches.values()]  # a lock that a command leaves in the project must not stop the next
+        holds_another = any(is_within(each, path) for each in (*others, os.path.realpath(tempfile.gettempdir())))
+        if not is_within(path, *others) and not holds_another:
+            caches[variable] = path
+    return caches
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user can lack a name
+        return f"uid_{os.getuid()}"
