@@ -28,6 +28,7 @@ PRIVATE_NAMES = (
 )
 
 _hidden_modules: set[str] = set()
+_searched: list[object] = []
 
 
 def _look_up(module_name: str, path: str) -> Any:
@@ -124,8 +125,10 @@ def hide_our_code() -> None:
     After a graph break it compiles each function that is called, ours too, and again for each action's name.
     """
     skip_code = _look_up(*_SKIP_CODE)
-    if skip_code is None:
+    imported = len(sys.modules)
+    if skip_code is None or imported in _searched:  # a search takes milliseconds
         return
+    _searched[:] = [imported]
     for name, module in list(sys.modules.items()):
         if name.startswith("lightning_prof.") and name not in _hidden_modules:
             _hidden_modules.add(name)

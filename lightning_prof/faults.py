@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
-import signal
-import traceback
-import types
 import warnings
 from collections.abc import Iterator
 
-from lightning_prof import logs
+from lightning_prof import logs, signals
 
 _MAX_NOTES = 50
-_signal_handlers: set[types.CodeType | None] = set()
 
 
 class Refusal(Exception):
@@ -39,8 +34,7 @@ class Faults:
 
     def fail(self, component: str, error: Exception) -> None:
         """Make a warning of an error that was caught in our code, unless it is the user's own."""
-        if _comes_from_a_signal_handler(error):
-            raise error
+        signals.raise_if_from_a_handler(error)
         self.warn(f"{component} failed, and training goes on: {describe(error)}", component)
 
     @contextlib.contextmanager
@@ -56,33 +50,14 @@ def warn(text: str) -> None:
     message = f"lightning_prof: {text}"
     try:
         warnings.warn(message, stacklevel=2)
-    except Exception:
+    except Exception as error:
+        signals.raise_if_from_a_handler(error)
         logs.write("lightning_prof", logging.WARNING, message)
 
 
 def describe(error: BaseException) -> str:
     """An error's type and message, even if its `__str__` raises."""
-    try:
+    message = ""
+    with signals.suppress(Exception):
         message = str(error)
-    except Exception:
-        message = ""
     return f"{type(error).__name__}: {message}".rstrip(": ")
-
-
-def remember_signal_handlers() -> None:
-    """A handler may take itself out before it raises, so as to run only once."""
-    _signal_handlers.update(_code_of(signal.getsignal(number)) for number in signal.valid_signals())
-
-
-def _comes_from_a_signal_handler(error: Exception) -> bool:
-    """A handler runs inside whatever code the signal finds. A time limit that raises there must not be swallowed."""
-    remember_signal_handlers()
-    return any(frame.f_code in _signal_handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _code_of(handler: object) -> types.CodeType | None:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    if callable(handler) and not hasattr(handler, "__code__"):
-        handler = type(handler).__call__
-    return getattr(handler, "__code__", None)

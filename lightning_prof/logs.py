@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import locale
 import logging
+import sys
 from collections.abc import Iterator
+
+from lightning_prof import signals
 
 _IN_ASCII = str.maketrans({"█": "#", "…": "~", **dict.fromkeys("▏▎▍▌▋▊▉", "|")})
 
@@ -19,10 +21,19 @@ def encodable(text: str, encoding: str) -> str:
 
 def write(logger_name: str, level: int, text: str) -> None:
     logger = logging.getLogger(logger_name)
-    with contextlib.suppress(Exception):  # there is nowhere left to tell of it
+    with signals.suppress(Exception):  # there is nowhere left to tell of it
         for encoding in {"utf-8", *_encodings(logger)}:
             text = encodable(text, encoding)
         logger.log(level, text)
+
+
+def report(logger_name: str, text: str) -> None:
+    """To Lightning's logger, which shows it. A script that has not imported Lightning gets it on standard error."""
+    if logger_name.partition(".")[0] in sys.modules:
+        write(logger_name, logging.INFO, text)
+        return
+    with signals.suppress(Exception):
+        print(encodable(text, sys.stderr.encoding or "utf-8"), file=sys.stderr, flush=True)
 
 
 def _encodings(logger: logging.Logger) -> Iterator[str]:

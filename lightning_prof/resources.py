@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -11,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+
+from lightning_prof import signals
 
 Gauge = Callable[[], int]
 _CGROUP = Path("/sys/fs/cgroup")
@@ -41,7 +42,7 @@ def usable_cores() -> int:
 def own_cgroups() -> set[Path]:
     """Those that hold this process, with all around them, as paths from the root."""
     groups = {Path()}
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         for line in _OWN_CGROUPS.read_text(errors="replace").splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             groups.update([group, *group.parents])
@@ -51,7 +52,7 @@ def own_cgroups() -> set[Path]:
 @functools.cache
 def fast_types_of_cpu() -> list[str] | None:
     """The half-precision types that it has instructions for. None where the system does not tell."""
-    with contextlib.suppress(OSError), open(_CPU_INFO, errors="replace") as lines:
+    with signals.suppress(OSError), open(_CPU_INFO, errors="replace") as lines:
         for line in lines:
             if line.startswith(("flags", "Features")):
                 return [name for name, flags in _FLAGS_OF_TYPE.items() if flags.intersection(line.split())]
@@ -60,10 +61,9 @@ def fast_types_of_cpu() -> list[str] | None:
 
 def runnable_ns(native_thread: int) -> int:
     """For how long a thread has been on a core or waiting for one. Where that is not told, the process's CPU time."""
-    try:
+    with signals.suppress(OSError):
         return sum(map(int, Path(f"/proc/self/task/{native_thread}/schedstat").read_bytes().split()[:2]))
-    except OSError:
-        return time.process_time_ns()
+    return time.process_time_ns()
 
 
 def resident_gauge() -> Gauge:
@@ -82,7 +82,8 @@ def heap_gauge() -> Gauge | None:
     """
     try:
         read = ctypes.PYFUNCTYPE(_MallocInfo)(("mallinfo2", ctypes.CDLL(None)))
-    except (AttributeError, OSError, TypeError):
+    except (AttributeError, OSError, TypeError) as error:
+        signals.raise_if_from_a_handler(error)
         return None
 
     def in_use_bytes() -> int:
@@ -98,7 +99,7 @@ def heap_gauge() -> Gauge | None:
 def cgroup_number(*names: str, field: int = 0) -> int | None:
     """A container's limit, from cgroup v2 or v1; None if it has none."""
     for name in names:
-        with contextlib.suppress(OSError, IndexError):
+        with signals.suppress(OSError, IndexError):
             text = (_CGROUP / name).read_text().split()[field]
             return int(text) if text.isdigit() else None
     return None
@@ -106,6 +107,6 @@ def cgroup_number(*names: str, field: int = 0) -> int | None:
 
 def cgroup_counters(name: str) -> dict[str, int]:
     """A file with a name and a number on each line. Empty if there is none."""
-    with contextlib.suppress(OSError):
+    with signals.suppress(OSError):
         return {key: int(number) for key, number in map(str.split, (_CGROUP / name).read_text().splitlines())}
     return {}

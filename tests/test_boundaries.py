@@ -11,20 +11,20 @@ import lightning_prof
 
 PACKAGE = ROOT / "lightning_prof"
 NAMES = ["actions", "action_names"]
-PLUMBING = ["faults", "logs", "patching", "dynamo", "resources"]
+PLUMBING = ["faults", "logs", "patching", "dynamo", "resources", "signals", "weak", "imports", "native"]
 READING = [*NAMES, "store", "traces", "analysis", "report", "run", "trace", "comparing"]
 MAY_IMPORT = {
     "actions": [],
     "action_names": ["actions"],
-    **dict.fromkeys(PLUMBING, ("logs",)),
-    "store": NAMES,
+    **dict.fromkeys(PLUMBING, ("logs", "signals")),
+    "store": [*NAMES, "native", "signals"],
     "traces": [*NAMES, "store"],
     "analysis": [*NAMES, "store"],
     "report": [*NAMES, "logs", "store", "analysis"],
     "run": ["store", "analysis", "report"],
     "trace": ["store", "traces", "analysis", "report"],
     "comparing": ["store", "analysis", "report", "run", "trace"],
-    "recording": [*NAMES, "faults", "store"],
+    "recording": [*NAMES, "faults", "native", "signals", "store"],
     "probes": [*NAMES, *PLUMBING, "store", "recording"],
     "capture": [*NAMES, *PLUMBING, "store", "traces", "recording", "probes"],
     "stage": [*READING, *PLUMBING, "recording", "probes", "capture"],

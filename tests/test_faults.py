@@ -43,6 +43,7 @@ UNGUARDED = (
     "hosts.batches.batch_size",
     "hosts.batches.show_batch",
     "profilers.base.Profiler.",
+    "profilers.core.ProfilerCore.",
     "profilers.pytorch.PyTorchProfiler._begin",
     "callback.ProfilerCallback.setup",
     "hosts.lightning.slot._",

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import weakref
 from typing import Any
 
+from lightning_prof import signals
 from lightning_prof.capture import parsing, plain_data
 from lightning_prof.capture.spec import Capture, CaptureError
 from lightning_prof.store.folder import Folder
+from lightning_prof.weak import WeakObjects
 
 VARIABLE = "LIGHTNING_PROF_CONFIG"
 CHECKED_VARIABLE = "LIGHTNING_PROF_CONFIG_CHECKED"  # names a file that was good when the job was launched
@@ -17,7 +17,7 @@ CHECKED_VARIABLE = "LIGHTNING_PROF_CONFIG_CHECKED"  # names a file that was good
 # The last good captures of each file that a stage of this process has followed. From then on nothing in that file
 # may end the job, not even when a new Trainer comes with a new profiler.
 _followed: dict[str, list[Capture]] = {}
-_in_use: weakref.WeakSet[ConfigFile] = weakref.WeakSet()
+_in_use: WeakObjects[ConfigFile] = WeakObjects()
 
 
 class ConfigFile:
@@ -33,6 +33,7 @@ class ConfigFile:
         try:
             self.content = self.read()
         except OSError as error:
+            signals.raise_if_from_a_handler(error)
             raise CaptureError(f"Cannot read the capture file {self.path}: {error.strerror or error}.") from None
         self.captures = parsing.parse(self.content, self.path) or []
         _in_use.add(self)
@@ -64,13 +65,13 @@ class ConfigFile:
 def files_named_by_variable() -> list[ConfigFile]:
     """For a new profiler, whose stages may all run in child processes. A bad file is the first stage's to tell of."""
     if path := os.environ.get(VARIABLE):
-        with contextlib.suppress(Exception):
+        with signals.suppress(Exception):
             return [ConfigFile(path)]
     return []
 
 
 def _before_fork() -> None:
-    for file in list(_in_use):
+    for file in _in_use.values():
         file.hand_to_a_child()
 
 

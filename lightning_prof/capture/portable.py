@@ -7,13 +7,12 @@ hyperparameter that leads to the Trainer from the checkpoint.
 from __future__ import annotations
 
 import functools
-import threading
 import types
 from typing import Any
 
 import cloudpickle
 
-from lightning_prof import faults
+from lightning_prof import faults, native, signals
 from lightning_prof.patching import pickled_as
 
 _being_pickled: set[tuple[int, int]] = set()  # threads, each with a function's id
@@ -27,13 +26,14 @@ class _ByValue:
         return self  # a copy shares its functions with the original, as always
 
     def __reduce__(self) -> tuple[Any, ...]:
-        key = (threading.get_ident(), id(self.function))
+        key = (native.get_ident(), id(self.function))
         if key in _being_pickled:  # its closure leads back to the profiler
             return pickled_as(None)
         _being_pickled.add(key)
         try:
             return cloudpickle.loads, (cloudpickle.dumps(self.function),)
         except Exception as error:
+            signals.raise_if_from_a_handler(error)
             faults.warn(f"A pickle of the profiler leaves out {self.function!r}: {faults.describe(error)}")
             return pickled_as(None)
         finally:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import shutil
-import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from lightning_prof import native, signals
 from lightning_prof.capture.tools.tool import Output
 from lightning_prof.capture.window import Export, Window
 from lightning_prof.faults import describe
@@ -49,7 +49,7 @@ class Results:
         self._in_memory: dict[str, Result] = {}  # by folder
         self._modules: dict[str, list[ModuleTotals]] = {}  # by loop
         self._count = 0
-        self._reading: threading.Thread | None = None
+        self._reading: native.Thread | None = None
         session.contributors.append(self)
 
     def store(self, state: State) -> None:
@@ -69,7 +69,8 @@ class Results:
         reading = hidden_thread("traces", take)
         try:
             reading.start()
-        except RuntimeError:  # the interpreter is shutting down, or has no room for a thread
+        except RuntimeError as error:  # the interpreter is shutting down, or has no room for a thread
+            signals.raise_if_from_a_handler(error)
             return take()
         self._reading = reading
 

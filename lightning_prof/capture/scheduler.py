@@ -31,7 +31,7 @@ class Scheduler:
         self._session = session
         self._results = results
         self._main_loop = main_loop
-        self._training = training
+        self.training = training
         self._windows: list[Window] = []
         self._inbox: collections.deque[Callable[[], object]] = collections.deque()
         self._openings: dict[str, Opening] = {}  # by loop
@@ -92,7 +92,7 @@ class Scheduler:
             return
         if self._running is not self._openings.get(loop):
             self._run(None)
-        if loop == "train" or self._session.loops[loop].count or self._training.is_about_to_fail():
+        if loop == "train" or self._session.loops[loop].count or self.training.is_about_to_fail():
             return
         if (due := self._due(loop, 0)) and all(each.is_preset for each in due):
             # As with Lightning's class, an evaluation loop's first trace has hooks such as on_validation_start.
@@ -116,7 +116,7 @@ class Scheduler:
     def before_step(self, loop: Loop) -> bool:
         """Whether the step is captured."""
         with self._session.faults.guard(_NAME):
-            if self._training.is_about_to_fail():  # Lightning may still validate before it raises
+            if self.training.is_about_to_fail():  # Lightning may still validate before it raises
                 if self._running is not self._openings.get(loop.name):
                     self._run(None)
                 return self._running is not None
@@ -131,15 +131,18 @@ class Scheduler:
     def after_step(self, loop: Loop, had_batch: bool) -> None:
         with self._session.faults.guard("Stopping after a capture"):  # whatever else fails, all ranks must stop
             if loop.count >= self._stop_of(loop.name):
-                self._training.stop_training()
+                self.training.stop_training()
         with self._session.faults.guard(_NAME):
             if had_batch:
                 self._count(loop)
             self._set_gates()
 
+    def pause(self) -> None:
+        for opening in list(self._openings.values()):
+            self._end(opening, run_ended=True)
+
     def close(self, loops: Sequence[str]) -> None:
         """Write what is open. `loops` are those that this stage could have run."""
-        self._training = Training()
         self._error_around_stage = None
         self._inbox.clear()
         for opening in list(self._openings.values()):
@@ -168,7 +171,7 @@ class Scheduler:
     def _is_failing(self) -> bool:
         """Writing a window takes seconds. While an error is on its way out, the user's handlers must come first."""
         error = sys.exc_info()[1]
-        return (error is not None and error is not self._error_around_stage) or self._training.is_about_to_fail()
+        return (error is not None and error is not self._error_around_stage) or self.training.is_about_to_fail()
 
     def _stop_of(self, loop: str) -> int:
         return min((steps for window, steps in self._stops.items() if window.capture.loop == loop), default=NEVER)
@@ -249,7 +252,7 @@ class Scheduler:
         window.has_opened |= not is_warm_up
         with self._tool_fault(window):
             folder = Path(tempfile.mkdtemp(prefix="lightning-prof-"))
-            tool = tool_class(capture.tool)(capture.options, folder, self._training.model())
+            tool = tool_class(capture.tool)(capture.options, folder, self.training.model())
             tool.name = f"The {capture.tool} capture"
             self._openings[capture.loop] = Opening(window, tool, step, self._now_s(), is_warm_up)
 

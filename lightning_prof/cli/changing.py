@@ -1,4 +1,4 @@
-"""Inside a script under `tune` or `run --apply`: run its training as a trial, or with other settings."""
+"""Inside a script under `tune` or `run --apply`: run a loop that was found as a trial, or with other settings."""
 
 from __future__ import annotations
 
@@ -11,56 +11,15 @@ import msgspec
 import torch
 
 from lightning_prof import faults
-from lightning_prof.callback import ProfilerCallback
 from lightning_prof.cli import terminal
 from lightning_prof.cli.main import BAD_INPUT
 from lightning_prof.hosts import hugging_face
-from lightning_prof.hosts.lightning import silence, slot
-from lightning_prof.hosts.lightning.controls import TrainerControls, is_a_real_fit
 from lightning_prof.hosts.loop_controls import LoopControls
 from lightning_prof.hosts.loop_trial import LoopTrial
-from lightning_prof.profilers.simple import SimpleProfiler
 from lightning_prof.tuning.options import Options
 from lightning_prof.tuning.processes import order_of_this_process
 
-_APPLIED_TO = "LIGHTNING_PROF_APPLIED_TO"  # in the environment, where the children of a later fit see it too
-
-
-def silence_trainer(trainer: Any) -> None:
-    silence.silence_loggers(trainer, order_of_this_process().folder)
-
-
-def run_in_trial(trainer: Any, model: torch.nn.Module, run: Callable[[], Any]) -> Any:
-    from lightning_prof.hosts.lightning.trial import run_fit
-
-    silence_trainer(trainer)
-    trainer.profiler = SimpleProfiler(save=False, hang_after_s=None)
-    for callback in trainer.callbacks:
-        if isinstance(callback, ProfilerCallback):
-            silence.silence_callback(trainer, callback)
-    if not is_a_real_fit(trainer):
-        return run()
-    run_fit(trainer, model, order_of_this_process(), run)
-
-
-def run_with(settings: str, trainer: Any, model: torch.nn.Module, run: Callable[[], Any]) -> Any:
-    """The settings were found for the first fit, so a later one gets them only if its model is of the same class."""
-    name = type(model).__name__
-    if not is_a_real_fit(trainer) or os.environ.get(_APPLIED_TO, name) != name:
-        return run()
-    options = msgspec.json.decode(settings, type=Options)
-    is_first = _APPLIED_TO not in os.environ
-
-    def on_misfit(reason: str) -> None:
-        if not is_first or controls.has_trained:
-            faults.warn(f"{reason} Training goes on without it.")
-            return
-        _refuse(reason, slot.ours_in(trainer.profiler))
-
-    controls = TrainerControls(trainer, model, options, on_misfit)
-    with controls.applied():
-        controls.at_end(functools.partial(os.environ.setdefault, _APPLIED_TO, name))
-        return run()
+APPLIED_TO = "LIGHTNING_PROF_APPLIED_TO"  # in the environment, where the children of a later fit see it too
 
 
 def try_loop(profiler: Any, model: torch.nn.Module | None, trainer: Any) -> None:
@@ -76,22 +35,22 @@ def try_loop(profiler: Any, model: torch.nn.Module | None, trainer: Any) -> None
 def apply_to_loop(settings: str, profiler: Any, model: torch.nn.Module | None) -> Callable[[], object] | None:
     """Returns what undoes it."""
     name = type(model).__name__
-    if os.environ.get(_APPLIED_TO, name) != name:
+    if os.environ.get(APPLIED_TO, name) != name:
         return None
-    is_first = _APPLIED_TO not in os.environ
+    is_first = APPLIED_TO not in os.environ
 
     def on_misfit(reason: str) -> None:
         if is_first and not controls.has_trained:
-            _refuse(reason, profiler)
+            refuse(reason, profiler)
         faults.warn(f"{reason} Training goes on without it.")
 
     controls = LoopControls(model, msgspec.json.decode(settings, type=Options), on_misfit)
-    controls.at_end(functools.partial(os.environ.setdefault, _APPLIED_TO, name))
+    controls.at_end(functools.partial(os.environ.setdefault, APPLIED_TO, name))
     controls.apply()
     return controls.undo
 
 
-def _refuse(reason: str, profiler: Any) -> NoReturn:
+def refuse(reason: str, profiler: Any) -> NoReturn:
     if profiler is not None:
         profiler._abandon_stage()  # a report of no training would bury the message
     terminal.say(f"lightning-prof: {reason} Take it out of the file that --apply names, or tune again.")

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from lightning_prof import imports, native
+from lightning_prof.faults import Faults
+
 SETTINGS = "LIGHTNING_PROF_RUN"
 LAUNCHED_PID = "LIGHTNING_PROF_RUN_PID"
 APPLY = "LIGHTNING_PROF_APPLY"
@@ -36,6 +39,7 @@ def install() -> None:
             from lightning_prof.sandbox import redirection
 
             extensions.update(redirection.install())
+        imports.remember_path()
         sys.meta_path.insert(0, _Finder(extensions))
 
 
@@ -48,8 +52,6 @@ def _request() -> Any:
 
 
 def _look_for_a_loop(torch: Any) -> None:
-    import threading
-
     from lightning_prof.cli.other_scripts import Lookout
 
     _lookouts.append(Lookout(_request(), _found))
@@ -58,13 +60,11 @@ def _look_for_a_loop(torch: Any) -> None:
 
         processes.begin_trial()
     elif os.environ.get(LAUNCHED_PID) == str(os.getpid()):
-        timer = threading.Timer(
-            _PATIENCE_S, _say, [f"No training was found in the first {_PATIENCE_S} s. Still looking"]
-        )
-        timer.daemon = True
-        timer.start()
+        found = native.Event()
+        waiting = f"No training was found in the first {_PATIENCE_S} s. Still looking"
+        native.Thread("patience", lambda: found.wait(_PATIENCE_S) or _say(waiting)).start()
         atexit.register(_say_nothing_was_profiled)
-        _when_found.extend([timer.cancel, functools.partial(atexit.unregister, _say_nothing_was_profiled)])
+        _when_found.extend([found.set, functools.partial(atexit.unregister, _say_nothing_was_profiled)])
 
 
 def _watch_accelerate(module: Any) -> None:
@@ -120,7 +120,8 @@ class _Finder:
             def execute_and_extend(module: Any) -> None:
                 execute(module)
                 if (extend := self._extensions.pop(name, None)) is not None:  # a spec may be asked for and never used
-                    extend(module)
+                    with Faults().guard(f"Hooking into {name}"), imports.isolated():
+                        extend(module)
 
             spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
         return spec
@@ -179,30 +180,24 @@ def _extend_for_a_trial(module: Any) -> None:
 
 def _with_settings(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        from lightning_prof.cli import changing
-
         run = functools.partial(method, trainer, model, *args, **kwargs)
-        return changing.run_with(os.environ[APPLY], trainer, model, run)
+        return _of_lightning().run_with(os.environ[APPLY], trainer, model, run)
 
     return call
 
 
 def _as_a_trial(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        from lightning_prof.cli import changing
-
-        return changing.run_in_trial(trainer, model, functools.partial(method, trainer, model, *args, **kwargs))
+        return _of_lightning().run_in_trial(trainer, model, functools.partial(method, trainer, model, *args, **kwargs))
 
     return call
 
 
 def _silencing_after(method: Callable[..., None]) -> Callable[..., None]:
     def call(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        from lightning_prof.cli import changing
-
         _found_a_trainer()
         method(trainer, *args, **kwargs)
-        changing.silence_trainer(trainer)
+        _of_lightning().silence_trainer(trainer)
 
     return call
 
@@ -224,22 +219,10 @@ def _equipping_before(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _equip(trainer: Any) -> None:
-    from lightning_prof.faults import Faults
-
     _found_a_trainer()
     with Faults().guard("Giving the Trainer a profiler"):
-        import json
+        _of_lightning().equip(trainer, _request().profiler_arguments)
 
-        from lightning_prof.callback import ProfilerCallback
-        from lightning_prof.hosts.lightning import slot
-        from lightning_prof.profilers.simple import SimpleProfiler
 
-        profiler = slot.ours_in(trainer.profiler)
-        if profiler is None:  # the script's own profiler is kept, so that the stage is recorded once
-            callbacks = [each for each in trainer.callbacks if isinstance(each, ProfilerCallback)]
-            profiler = callbacks[0].profiler if callbacks else SimpleProfiler()
-            trainer.profiler = slot.with_ours(trainer.profiler, profiler)
-        settings = json.loads(os.environ.get(SETTINGS, "{}"))
-        profiler.dirpath = profiler.dirpath or settings.get("dirpath")
-        profiler.hang_after_s = settings.get("hang_after_s", profiler.hang_after_s)
-        profiler._samples_lines &= settings.get("lines", True)
+def _of_lightning() -> Any:
+    return imports.module("lightning_prof.cli.lightning_scripts")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import itertools
 import sys
-import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lightning_prof import dynamo
+from lightning_prof import dynamo, imports, native
 from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
 from lightning_prof.recording.ranges import is_recording
@@ -29,18 +29,14 @@ class Request:
     is_trial: bool
 
     def new_profiler(self) -> Any:
-        from lightning_prof import SimpleProfiler
-
-        if self.is_trial:
-            return SimpleProfiler(save=False, hang_after_s=None)
-        return SimpleProfiler(**self.profiler_arguments)
+        arguments = {"save": False, "hang_after_s": None} if self.is_trial else self.profiler_arguments
+        return _open_blocks().ProfilerCore(**arguments)
 
     def begin_changes(self, profiler: Any, model: Any, trainer: Any = None) -> Callable[[], object] | None:
         """Returns what undoes them. The profiler is None if the script has its own."""
         if not self.is_trial and self.settings is None:
             return None
-        from lightning_prof.cli import changing
-
+        changing = imports.module("lightning_prof.cli.changing")
         if self.settings is not None:
             return changing.apply_to_loop(self.settings, profiler, model)
         changing.try_loop(profiler, model, trainer)
@@ -51,11 +47,12 @@ def around_train(request: Request, train: Function) -> Function:
     """Of transformers' Trainer."""
 
     def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        from lightning_prof import TrainerCallback
-
         handler = trainer.callback_handler
-        has_its_own = is_recording() or any(isinstance(each, TrainerCallback) for each in handler.callbacks)
-        profiler = None if has_its_own and not request.is_trial else request.new_profiler()
+        has_its_own = is_recording() or any(map(_is_our_callback, handler.callbacks))
+        profiler = None
+        if request.is_trial or not has_its_own:
+            with Faults().guard("Starting the profile"):
+                profiler = request.new_profiler()
         patches = Patches()
 
         def when_prepared(on_train_begin: Function) -> Function:
@@ -76,6 +73,11 @@ def around_train(request: Request, train: Function) -> Function:
     return call
 
 
+def _is_our_callback(callback: object) -> bool:
+    module = sys.modules.get("lightning_prof.trainer_callback")
+    return module is not None and isinstance(callback, module.TrainerCallback)
+
+
 class Lookout:
     """Once there is an optimiser, training begins with the next pass over a DataLoader, or the next backward pass."""
 
@@ -86,10 +88,8 @@ class Lookout:
         self._is_looking = True
         self.heeds_loaders = True  # until the script has a Trainer of transformers, which reads them to evaluate too
         self._block: Any = None
-        self._holders: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # of modules
         self._trained: set[int] = set()  # the ids of the first optimiser's parameters
         self._patches.function(torch.optim.Optimizer, "__init__", self._around_optimizer)
-        self._patches.also(torch.nn.modules.module.register_module_module_registration_hook(self._note_holder).remove)
         self._begin_before(torch.autograd, "backward")
         self.watch_loader(torch.utils.data.DataLoader)
 
@@ -106,9 +106,6 @@ class Lookout:
     def _stop_looking(self) -> None:
         self._is_looking = False
         self._patches.remove()
-
-    def _note_holder(self, holder: torch.nn.Module, *_: object) -> None:
-        self._holders[id(holder)] = holder
 
     def _around_optimizer(self, make: Function) -> Function:
         def call(optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -140,45 +137,56 @@ class Lookout:
 
     def _open_block(self) -> None:
         request = self._request
-        may_change = not self._awaits_lightnings_trainer()
+        may_change = False
         profiler = model = None
         with Faults().guard("Starting the profile"):
-            from lightning_prof.profilers.open_block import OpenBlock
-
-            model = self._model()
+            modules = _all_modules()
+            may_change = not _awaits_lightnings_trainer(modules)
+            model = _holder_of(self._trained, modules)
             if may_change if request.is_trial else not is_recording():
                 profiler = request.new_profiler()
-                self._block = OpenBlock(profiler)
+                self._block = _open_blocks().OpenBlock(profiler)
                 if profiler._running_stage is not None and model is not None:
                     profiler._plain_host.use_model(model)
         if may_change and (undo := request.begin_changes(profiler, model)) is not None:
             self._patches.also(undo)
 
-    def _awaits_lightnings_trainer(self) -> bool:
-        """The script has a LightningModule, and no Fabric. Then settings are meant for its fit, and not for this."""
-        bases = [sys.modules[name].LightningModule for name in _LIGHTNINGS_MODULES if name in sys.modules]
-        has_fabric = any(type(each).__name__ == "_FabricModule" for each in list(self._holders.values()))
-        return any(base.__subclasses__() for base in bases) and not has_fabric
 
-    def _model(self) -> torch.nn.Module | None:
-        """The smallest module that has the most of those parameters, which leaves out wrappers such as DDP's."""
-        modules = torch.nn.Module.modules
+def _all_modules() -> list[torch.nn.Module]:
+    """From the collector's list. A hook that noted each new module would be traced by `torch.compile`."""
+    objects = gc.get_objects()
+    is_a_module = map(type.__subclasscheck__, itertools.repeat(torch.nn.Module), map(type, objects))
+    return [each for each in itertools.compress(objects, is_a_module) if "_modules" in vars(each)]
 
-        def fit(module: torch.nn.Module) -> tuple[int, int]:
-            trained = sum(id(each) in self._trained for each in torch.nn.Module.parameters(module))
-            return trained, -sum(1 for _ in modules(module))
 
-        best = max(list(self._holders.values()), key=fit, default=None)
-        return best if best is not None and fit(best)[0] else None
+def _awaits_lightnings_trainer(modules: list[torch.nn.Module]) -> bool:
+    """The script has a LightningModule, and no Fabric. Then settings are meant for its fit, and not for this."""
+    bases = [sys.modules[name].LightningModule for name in _LIGHTNINGS_MODULES if name in sys.modules]
+    has_fabric = any(type(each).__name__ == "_FabricModule" for each in modules)
+    return any(base.__subclasses__() for base in bases) and not has_fabric
+
+
+def _holder_of(trained: set[int], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
+    """The smallest module that has the most of those parameters, which leaves out wrappers such as DDP's."""
+
+    def fit(module: torch.nn.Module) -> tuple[int, int]:
+        held = sum(id(each) in trained for each in torch.nn.Module.parameters(module))
+        return held, -sum(1 for _ in torch.nn.Module.modules(module))
+
+    best = max(modules, key=fit, default=None)
+    return best if best is not None and fit(best)[0] else None
+
+
+def _open_blocks() -> Any:
+    return imports.module("lightning_prof.profilers.open_block")
 
 
 def _import_the_profiler() -> None:
-    """It takes seconds, for Lightning. All ranks make their optimiser together, so none is timed waiting for this."""
+    """All ranks make their optimiser together, so none is timed waiting for this."""
     with Faults().guard("Importing the profiler"):
-        from lightning_prof import SimpleProfiler  # noqa: F401
-
+        _open_blocks()
         dynamo.hide_our_code()  # or a step that is compiled whole would hide its backward pass from us
 
 
 def _is_elsewhere() -> bool:
-    return threading.current_thread() is not threading.main_thread() or torch.utils.data.get_worker_info() is not None
+    return not native.is_first_thread() or torch.utils.data.get_worker_info() is not None

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_prof import signals
 from lightning_prof.faults import Faults
 from lightning_prof.probes.training import BatchPart, Look
 from lightning_prof.store.format import UNMEASURED
@@ -34,7 +35,8 @@ def batch_size(batch: Any, nominal: int | None) -> int:
             found: int | None = _length(batch) or _leading_size(batch, nominal, 0)
         else:
             found = _leading_size(batch, nominal, _MAX_DEPTH)
-    except Exception:  # a tensor without dimensions, or a nested one
+    except Exception as error:  # a tensor without dimensions, or a nested one
+        signals.raise_if_from_a_handler(error)
         found = None
     if type(found) is not int or (nominal and found > nominal):
         return nominal or UNMEASURED

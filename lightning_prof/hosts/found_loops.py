@@ -7,8 +7,9 @@ In a loop without a DataLoader, a step runs from one update to the next.
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.optim import optimizer as all_optimizers
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from lightning_prof import action_names
+from lightning_prof import action_names, signals
 from lightning_prof.hosts.loaders import prefetching_loaders
 from lightning_prof.hosts.modes import Modes
 from lightning_prof.hosts.plain import PlainHost, Stopped
@@ -34,8 +35,6 @@ _AFTER_THE_LOOP = 5  # times the step before: a last step that is so long has ru
 
 @dataclass(eq=False)
 class _Pass:
-    """It lives as long as its iterator."""
-
     loop: Loop
 
 
@@ -45,8 +44,8 @@ class LoopFinder:
         self._host = host
         self._session = host.stage.session
         self._is_inside = False  # a fetch, which may read other loaders, or a save of several files
-        self._passes: weakref.WeakKeyDictionary[object, _Pass] = weakref.WeakKeyDictionary()  # by iterator
-        self._leader: weakref.ref[_Pass] | None = None  # whose batch began the open step
+        self._passes: dict[int, _Pass] = {}  # by the id of its iterator
+        self._leader: _Pass | None = None  # whose batch began the open step
         self._training_loader: weakref.ref[object] | None = None
         self._has_trained = self._step_has_backward = False
         self._step_outlives_its_pass = False
@@ -103,7 +102,7 @@ class LoopFinder:
 
     def _is_beside_the_leader(self, other: _Pass) -> bool:
         """As the second of two loaders that are zipped."""
-        leader = self._leader and self._leader()
+        leader = self._leader
         is_in_its_step = leader is not None and self._session.step is other.loop and not self._step_has_backward
         return is_in_its_step and leader is not other
 
@@ -114,38 +113,50 @@ class LoopFinder:
             begun = self._begin_pass(loader)
             with self._session.recorder.span(action_names.loader_start(begun.loop.name)), self.standing_back():
                 iterator = start(loader)
-            self._passes[iterator] = begun
+            self._follow(iterator, begun)
             return iterator
 
         return call
 
+    def _follow(self, iterator: object, begun: _Pass) -> None:
+        if id(iterator) not in self._passes:  # with persistent workers it serves pass after pass
+            signals.when_freed(iterator, functools.partial(self._iterator_was_freed, id(iterator)))
+        self._pass_was_left(self._passes.get(id(iterator)))
+        self._passes[id(iterator)] = begun
+
+    def _iterator_was_freed(self, identity: int) -> None:
+        self._pass_was_left(self._passes.pop(identity))
+
     def _around_fetch(self, fetch: Function) -> Function:
         def call(iterator: Any) -> Any:
-            if not self._is_watching() or (its_pass := self._passes.get(iterator)) is None:
+            if not self._is_watching() or (its_pass := self._passes.get(id(iterator))) is None:
                 return fetch(iterator)
             return self._next_batch(its_pass, fetch, iterator)
 
         return call
 
     def _around_generator(self, start: Function) -> Function:
-        def call(loader: Any) -> Iterator[Any]:
+        def generate(loader: Any) -> Generator[Any, None, None]:
             its_pass = None
-            with contextlib.closing(start(loader)) as batches, contextlib.suppress(StopIteration):
-                while True:
-                    if self._is_watching():
-                        its_pass = its_pass or self._begin_pass(loader)
-                        yield self._next_batch(its_pass, next, batches)
-                    else:
-                        yield next(batches)
+            try:
+                with contextlib.closing(start(loader)) as batches, contextlib.suppress(StopIteration):
+                    while True:
+                        if self._is_watching():
+                            its_pass = its_pass or self._begin_pass(loader)
+                            yield self._next_batch(its_pass, next, batches)
+                        else:
+                            yield next(batches)
+            finally:
+                self._pass_was_left(its_pass)
 
-        return call
+        return lambda loader: signals.closed_when_freed(generate(loader))
 
     def _next_batch(self, its_pass: _Pass, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         loop = its_pass.loop
         leads = not self._is_beside_the_leader(its_pass)
         if leads:
             self._begin_step(loop)
-            self._leader = weakref.ref(its_pass, self._pass_was_left)
+            self._leader = its_pass
             self._lone_updates = 0
         try:
             with self._session.recorder.span(action_names.fetch(loop.name)), self.standing_back():
@@ -172,14 +183,16 @@ class LoopFinder:
             self._host.begin_step(loop)
         self._step_has_backward = self._step_outlives_its_pass = False
 
-    def _pass_was_left(self, leader: object) -> None:
+    def _pass_was_left(self, leader: _Pass | None) -> None:
         """With `break`, or by an error."""
-        if leader is not self._leader or not self._is_watching():
+        if leader is None or leader is not self._leader:
+            return
+        self._leader = None
+        if not self._is_watching():
             return
         training = self._session.loops["train"]
         is_first_of_its_pass = self._session.step is training and training.flags & FIRST_OF_PASS
         if is_first_of_its_pass and self._has_trained and not self._step_has_backward:  # `next(iter(loader))`
-            self._leader = None
             self._step_outlives_its_pass = True
         else:
             self._session.note_error(GeneratorExit())
@@ -223,7 +236,7 @@ class LoopFinder:
         if not self._leading_optimizer or id(optimizer) == self._last_optimizer:  # as the next fold's takes over
             self._leading_optimizer = id(optimizer)
         self._last_optimizer = id(optimizer)
-        leader = None if self._leader is None else self._leader()
+        leader = self._leader
         if leader is not None and self._session.step is not None:
             leader.loop = training
         elif id(optimizer) == self._leading_optimizer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from typing import Any
 
 from lightning_prof import action_names
@@ -12,6 +11,7 @@ from lightning_prof.hosts.plain import PlainHost
 from lightning_prof.hosts.timed_calls import timed_as
 from lightning_prof.patching import Function, Patches
 from lightning_prof.store.state import CheckpointSettings, Settings
+from lightning_prof.weak import WeakObjects
 
 _NAME = "Following the Trainer of transformers"
 _CHECKPOINTS = "Checkpoint"
@@ -38,7 +38,7 @@ class _Follower:
         self._host = host
         self._finder = finder
         self._session = host.stage.session
-        self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._trainers: WeakObjects[Any] = WeakObjects()
         self._is_in_a_pass = False
 
     def around_fetch(self, fetch: Function) -> Function:

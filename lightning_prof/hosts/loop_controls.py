@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ from lightning_prof.tuning.changes.every import KINDS
 from lightning_prof.tuning.changes.loading import MicroBatches
 from lightning_prof.tuning.controls import Misfit
 from lightning_prof.tuning.options import Options
+from lightning_prof.weak import WeakObjects
 
 _ONLY_WITH_LIGHTNING = "only Lightning's Trainer lets that be changed from outside"
 OUT_OF_REACH = (
@@ -52,7 +52,8 @@ class LoopControls:
         self._on_misfit = on_misfit
         self._wanted = [change for change in self.changes if change.given]
         self._patches = Patches()
-        self._changed: weakref.WeakSet[object] = weakref.WeakSet()
+        self._changed: WeakObjects[object] = WeakObjects()
+        self._has_changed_a_loader = False
 
     def apply(self) -> None:
         for change in list(self._wanted):
@@ -85,7 +86,8 @@ class LoopControls:
         def call(given: Any) -> Any:
             loader = data_loader_in(given)
             if loader is not None and loader not in self._changed and torch.utils.data.get_worker_info() is None:
-                is_training = torch.is_grad_enabled() and not self._changed
+                is_training = torch.is_grad_enabled() and not self._has_changed_a_loader
+                self._has_changed_a_loader = True
                 self._changed.add(loader)
                 for change in self._wanted:
                     with self._trying(change):

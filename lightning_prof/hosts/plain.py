@@ -7,14 +7,14 @@ import gc
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.optim import optimizer as all_optimizers
 
-from lightning_prof import action_names
+from lightning_prof import action_names, signals
 from lightning_prof.hosts.batches import batch_size, parts_of, show_batch
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
@@ -26,6 +26,7 @@ from lightning_prof.recording.session import Loop
 from lightning_prof.recording.span import Span
 from lightning_prof.stage.stage import Stage
 from lightning_prof.store.format import UNMEASURED
+from lightning_prof.weak import WeakObjects, WeakValues
 
 T = TypeVar("T")
 _MOST_EMPTY_PASSES = 1000
@@ -68,7 +69,7 @@ class PlainHost(Host):
         self.is_stopped = False
         self._epochs = 0
         self._empty_passes = 0
-        self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
+        self._optimizers: WeakObjects[torch.optim.Optimizer] = WeakObjects()
         self._look: Look | None = None
         self._hear_loss: HearLoss | None = None
         self._unscaled: list[object] = []  # the loss that a gradient scaler was just given
@@ -76,7 +77,7 @@ class PlainHost(Host):
         self._batch: object = None
         self._is_out_of_batches = False
         self._last_shapes: dict[str, BatchPart] = {}  # of the batch at which a loop was left
-        self._datasets: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()  # by loop
+        self._datasets: WeakValues[str, object] = WeakValues()  # by loop
 
     def prepare(self) -> str:
         return os.getcwd()
@@ -109,13 +110,13 @@ class PlainHost(Host):
         self.stage.settings.model = type(model).__name__
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        return list(self._optimizers.values())
+        return self._optimizers.values()
 
     def look_at_batches(self, look: Look) -> None:
         self._look = look
 
     def datasets(self) -> list[object]:
-        return list(self._datasets.values())
+        return self._datasets.values()
 
     def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
         return self._last_shapes if self._batch is None else parts_of(self._batch)
@@ -146,6 +147,9 @@ class PlainHost(Host):
                 self._outermost.close()
 
     def iterate(self, loader: Iterable[T], loop: str) -> Iterator[T]:
+        return signals.closed_when_freed(self._iterate(loader, loop))
+
+    def _iterate(self, loader: Iterable[T], loop: str) -> Generator[T, None, None]:
         if not self._is_attached or self.stage.finished:
             yield from loader
             return
@@ -305,7 +309,7 @@ class PlainHost(Host):
             with self._session.faults.guard("Finding the device"):
                 parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
                 self.stage.use_device(parameters[0].device)
-        self._optimizers[id(optimizer)] = optimizer
+        self._optimizers.add(optimizer)
         self._updates.append(self._span(action_names.UPDATE))
         self._updates[-1].__enter__()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import inspect
 import itertools
 import linecache
@@ -20,6 +19,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from lightning_prof import signals
 from lightning_prof.probes import graphs, storages
 from lightning_prof.probes.frames import is_library
 from lightning_prof.probes.sampling.trimming import own_call
@@ -72,7 +72,7 @@ def largest_holders(training: Training, nodes_per_step: float) -> list[Holder]:
     with torch._C.DisableTorchFunction():
         for attribute in itertools.islice(_attributes(training, datasets), _MOST_ATTRIBUTES):
             content = _Content()
-            with contextlib.suppress(RuntimeError, IndexError):  # another thread is changing it
+            with signals.suppress(RuntimeError, IndexError):  # another thread is changing it
                 content = _content(attribute.value, _DEEPEST)
             steps = 0.0
             if content.with_graph and next(walks) <= _MOST_GRAPHS:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 
-from lightning_prof import action_names
 from lightning_prof.probes.probe import Probe, Surroundings
 
 
@@ -28,17 +26,14 @@ class CollectorProbe(Probe):
 
     def __init__(self, stage: Surroundings) -> None:
         super().__init__(stage)
-        self._span = self.session.recorder.plain_span(action_names.GC)
+        self._on_collection = self.session.recorder.callback_for_collector()
 
     def start(self) -> None:
         gc.callbacks.append(self._on_collection)
 
     def unhook(self) -> None:
-        with contextlib.suppress(ValueError):
+        if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
 
-    def _on_collection(self, moment: str, info: dict[str, int]) -> None:
-        if moment == "start":
-            self._span.__enter__()
-        else:
-            self._span.__exit__(None, None, None)
+    pause = unhook
+    resume = start

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from types import CodeType
 from typing import Any
 
-from lightning_prof import action_names, dynamo
+from lightning_prof import action_names, dynamo, native
 from lightning_prof.probes.cuda import CudaProbe
 from lightning_prof.probes.frames import is_library
 from lightning_prof.probes.probe import Probe, Surroundings
@@ -48,6 +47,12 @@ class CompileProbe(Probe):
     def unhook(self) -> None:
         self._callbacks.close()
 
+    pause = unhook
+
+    def resume(self) -> None:
+        self._callbacks = dynamo.CompileCallbacks(self._on_start, self._on_end)
+        self.start()
+
     def store(self, state: State) -> None:
         state.compiles = self._log
 
@@ -65,7 +70,7 @@ class CompileProbe(Probe):
         if dynamo.is_graph_recording(args):  # nothing is compiled, and it is normal once for each path
             return
         # A backward graph compiles on autograd's own thread, while the training thread waits for it.
-        if threading.get_ident() == self.session.thread or dynamo.is_for_backward(args):
+        if native.get_ident() == self.session.thread or dynamo.is_for_backward(args):
             self._started_ns = self.session.recorder.clock()
             self._span.__enter__()
 

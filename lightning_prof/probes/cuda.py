@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_prof import imports
 from lightning_prof.probes.device_timer import DeviceMemory, DeviceTimer
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.store.format import UNMEASURED
@@ -35,7 +36,7 @@ class CudaProbe(Probe):
         self._device: CudaDevice | None = None
 
     def use_device(self, device: torch.device) -> None:
-        if device.type == "cuda" and torch.cuda.is_initialized():
+        if device.type == "cuda" and torch.cuda.is_initialized() and self._timer is None:
             cuda = CudaDevice(torch.cuda.current_device() if device.index is None else device.index)
             self._device = cuda
             self._timer = DeviceTimer(self.session, cuda, fitting=self.stage.main_loop == "train")
@@ -123,7 +124,7 @@ class Gauges:
         self._nvml: Any = None
         self._handle: Any = None
         try:
-            import pynvml
+            pynvml = imports.module("pynvml")
         except ImportError:
             return
         with contextlib.suppress(pynvml.NVMLError):

@@ -33,7 +33,8 @@ class FootprintProbe(Probe):
         self._passes = 0
 
     def use_device(self, device: torch.device) -> None:
-        self._count()
+        if self._record is None:
+            self._count()
 
     def start(self) -> None:
         self._ask()
@@ -45,7 +46,8 @@ class FootprintProbe(Probe):
             self._ask()
 
     def stop(self, failed: bool) -> None:
-        if self.stage.settings.device != "xla":  # a model that has left it has copies of the optimiser's parameters
+        # A model that has left XLA has copies of the optimiser's parameters. A paused stage has no model.
+        if self.stage.settings.device != "xla" and not self.session.recorder.is_paused:
             self._count()
 
     def store(self, state: State) -> None:

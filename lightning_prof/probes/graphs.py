@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_prof import signals
 from lightning_prof.probes import storages
 from lightning_prof.store.state import Activations, Kept
 
@@ -97,7 +97,7 @@ def _saved_tensors(node: Node, read: ReadSaved) -> Iterator[Tensor]:
     """Not those that a hook has packed into something else, as checkpointing and offloading do."""
     node_type: Any = type(node)
     for name in _names_of_saved(node_type):
-        with contextlib.suppress(RuntimeError):  # backward has freed it, or will refuse it
+        with signals.suppress(RuntimeError):  # backward has freed it, or will refuse it
             yield from (each for each in read(node, name) if isinstance(each, Tensor) and not _is_parameter(each))
 
 

@@ -58,11 +58,12 @@ class _TrainingSampler(Sampler):
         self._earlier_ns = 0
         self._earlier_steps = 0
         self._step_s = math.inf
+        self._is_idle = False  # the stage was paused when this sample was due
         self._were_the_jobs = collections.deque([True], _SAMPLES_TO_TELL)  # the latest samples, or the framework's
 
     def interval_s(self) -> float:
         now_ns = self._session.recorder.now_ns()
-        if self._steps_are_trivial(now_ns):
+        if self._steps_are_trivial(now_ns) or self._is_idle:
             return _TRIVIAL_INTERVAL_S
         loop = self._session.loop
         if self._first_step_ns is None and loop.count and loop.name in WORKING_LOOPS:
@@ -83,9 +84,12 @@ class _TrainingSampler(Sampler):
 
     def at_each_sample(self) -> Iterable[Any]:
         recorder = self._session.recorder
-        return map(recorder.moments.asked.append, later(recorder.clock))
+        self._is_idle = recorder.is_paused
+        return () if self._is_idle else map(recorder.moments.asked.append, later(recorder.clock))
 
     def take(self, stack: Snapshot, weight_s: float) -> None:
+        if self._is_idle:
+            return
         loop = self._session.step
         calls, looping = self._trimmer.trim(stack)
         self.unplaced.append(_Sample(calls, round(weight_s * 1e9)))
@@ -151,6 +155,9 @@ class LineProbe(Probe):
     def stop(self, failed: bool) -> None:
         if self._sampler is not None:
             self._sampler.stop()
+
+    def pause(self) -> None:
+        self.close()
 
     def unhook(self) -> None:
         if self._sampler is not None:

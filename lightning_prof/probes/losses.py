@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from lightning_prof import dynamo
+from lightning_prof import dynamo, signals
 from lightning_prof.probes import not_finite, storages
 from lightning_prof.probes.device_timer import keep_in_worker
 from lightning_prof.probes.late_losses import LateLosses
@@ -47,9 +47,11 @@ class LossProbe(Probe):
             self.stage.training.listen_to_losses(self._hear)
             self.stage.look_at_batches(self._see_first_batch)
 
+    resume = start
+
     def use_device(self, device: torch.device) -> None:
         if device.type == "cuda" and torch.cuda.is_initialized() and self.stage.main_loop == "train":
-            self._late = LateLosses.pinned()
+            self._late = self._late or LateLosses.pinned()
             self.stage.look_at_batches(self._keep_batch)
 
     def stop(self, failed: bool) -> None:
@@ -77,7 +79,8 @@ class LossProbe(Probe):
             if self._is_routine and type(loss) is Tensor and loss.is_cpu:
                 try:
                     value = loss.item()
-                except RuntimeError:  # it has several elements
+                except RuntimeError as error:  # it has several elements
+                    signals.raise_if_from_a_handler(error)
                     value = math.nan
                 if value - value == 0:
                     self._recent.append(value)

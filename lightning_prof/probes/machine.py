@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from lightning_prof import resources
+from lightning_prof import resources, signals
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.store.state import Machine, State
 
@@ -70,10 +70,9 @@ class MachineProbe(Probe):
         return int(1e9 * sum(cores[i].user + cores[i].system for i in self._cores if i < len(cores)))
 
     def _run_queue_wait_ns(self) -> int | None:
-        try:
+        with signals.suppress(OSError):  # only Linux has it
             return int(self._schedstat.read_bytes().split()[1])
-        except OSError:  # only Linux has it
-            return None
+        return None
 
 
 def _stolen_ns() -> int | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_prof import signals
 from lightning_prof.probes import storages
 from lightning_prof.probes.training import BatchPart, Training
 from lightning_prof.store.state import BatchValues, Weights
@@ -64,7 +64,7 @@ def _bounds(parts: dict[str, BatchPart]) -> dict[str, _Bounds]:
     for name, (shape, _, values) in parts.items():
         if values is None or 0 in shape:
             continue
-        with contextlib.suppress(RuntimeError), torch.no_grad():  # torch has no minimum of some types, as of uint16
+        with signals.suppress(RuntimeError), torch.no_grad():  # torch has no minimum of some types, as of uint16
             if isinstance(values, Tensor) or values.dtype.kind in "iuf":
                 found[name] = _Bounds(values.min().item(), values.max().item())
     return found

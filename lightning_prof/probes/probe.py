@@ -72,6 +72,12 @@ class Probe(Observer):
     def store(self, state: State) -> None:
         """On any thread, for every snapshot: set this probe's field to a record that will not change later."""
 
+    def pause(self) -> None:
+        """On the training thread, at the end of a short stage that the next may join. No `tick` comes meanwhile."""
+
+    def resume(self) -> None:
+        """On the training thread, when another has joined. `use_device` follows again."""
+
     def hear_error(self, error: BaseException) -> None:
         """On the training thread, before `stop`, if an error ends the stage. Memory may be short."""
 

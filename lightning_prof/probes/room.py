@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 
 import psutil
@@ -11,6 +10,9 @@ from lightning_prof.probes import frames, whereabouts
 from lightning_prof.probes.limits import Limits
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.store.state import Room, Shortage, State
+
+if sys.platform != "win32":
+    import resource
 
 RESERVED_BYTES = 64 << 20  # of address space, by the stage, for its last report
 _READ_EVERY_NS = 2_000_000_000  # or as soon as this process has moved by a step
@@ -95,8 +97,6 @@ def _is_worth_a_look(room: Room) -> bool:
 
 def _peak_bytes() -> int:
     """The most that the process has ever had resident, which no sampling would catch."""
-    with contextlib.suppress(ImportError):
-        import resource
-
+    if sys.platform != "win32":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return 0

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import multiprocessing.process
 import sys
-import threading
 import time
 
 import psutil
 
-from lightning_prof import resources
+from lightning_prof import native, resources
 from lightning_prof.probes.cuda import CudaProbe
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.probes.room import RoomProbe
@@ -31,11 +30,13 @@ class SystemProbe(Probe):
         super().__init__(stage)
         self.rss_bytes = 0  # at the latest sample
         self._read_rss_bytes = resources.resident_gauge()
-        self._thread_clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else None
+        self._thread_clock = time.pthread_getcpuclockid(native.get_ident()) if sys.platform == "linux" else None
         self._workers_cpu_s: dict[int, float] = {}
         self._ended_workers_cpu_s = 0.0
         self._taken = 0
         self._due_ns = 0
+        self._paused_at_ns: tuple[int, int] | None = None
+        self._skipped_ns = (0, 0)
 
     def tick(self) -> None:
         if self.session.recorder.now_ns() >= self._due_ns:
@@ -43,6 +44,20 @@ class SystemProbe(Probe):
 
     def stop(self, failed: bool) -> None:
         self.sample()
+
+    def pause(self) -> None:
+        self._paused_at_ns = self._cpu_ns()
+
+    def resume(self) -> None:
+        self._skipped_ns = (0, 0)
+        paused_at_ns, self._paused_at_ns = self._paused_at_ns or (0, 0), None
+        process_ns, thread_ns = self._cpu_ns()
+        self._skipped_ns = (process_ns - paused_at_ns[0], thread_ns - paused_at_ns[1])
+
+    def _cpu_ns(self) -> tuple[int, int]:
+        """Of the process and of the training thread, without what they spent while the stage was paused."""
+        thread_ns = UNMEASURED if self._thread_clock is None else time.clock_gettime_ns(self._thread_clock)
+        return self._paused_at_ns or (time.process_time_ns() - self._skipped_ns[0], thread_ns - self._skipped_ns[1])
 
     def sample(self) -> None:
         now_ns = self.session.recorder.now_ns()
@@ -54,8 +69,7 @@ class SystemProbe(Probe):
             self._taken,
             now_ns,
             self.session.steps_done,
-            time.process_time_ns(),
-            UNMEASURED if self._thread_clock is None else time.clock_gettime_ns(self._thread_clock),
+            *self._cpu_ns(),
             int(workers_cpu_s * 1e9),
             self.rss_bytes,
             workers_rss_bytes,

@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from lightning_prof import logs
+from lightning_prof import logs, native
 from lightning_prof.action_names import parse
 from lightning_prof.probes import whereabouts
 from lightning_prof.probes.frames import stack_of
@@ -192,6 +192,7 @@ class Watchdog(Probe):
 
 def _all_stacks(training_thread: int) -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
+    names.update((ident, f"lightning_prof {name}") for ident, name in list(native.running.items()))
     frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != training_thread)
     return "\n".join(
         f"Thread {names.get(ident, ident)}{' (training)' * (ident == training_thread)}, innermost call last:\n"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
 import sys
@@ -11,6 +10,7 @@ from types import FrameType
 
 from msgspec.structs import replace
 
+from lightning_prof import signals
 from lightning_prof.action_names import STEP_HOOKS
 from lightning_prof.probes import flight_recorder
 from lightning_prof.probes.frames import Frame, is_library, own_frames
@@ -83,6 +83,6 @@ def among_ranks(seen: Standstill, stage: Surroundings, frames: Sequence[FrameTyp
 
 
 def _script_folder() -> str:
-    with contextlib.suppress(OSError, IndexError):  # the working directory may be gone
+    with signals.suppress(OSError, IndexError):  # the working directory may be gone
         return os.path.join(os.path.dirname(os.path.abspath(sys.argv[0])), "")
     return ""

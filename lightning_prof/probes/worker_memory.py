@@ -6,7 +6,6 @@ count the reference. Resident memory stays the same meanwhile, so only Linux's f
 
 from __future__ import annotations
 
-import contextlib
 import re
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from lightning_prof import signals
 from lightning_prof.probes.holders import HolderProbe
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.probes.system import worker_pids
@@ -99,7 +99,7 @@ def _copied(first: _Pages, now: _Pages) -> int:
 
 
 def _pages(pid: int) -> _Pages | None:
-    with contextlib.suppress(OSError, KeyError):  # it has ended, or this is no Linux
+    with signals.suppress(OSError, KeyError):  # it has ended, or this is no Linux
         kilobytes = {
             name: int(count) for name, count in _FIGURE.findall(Path(f"/proc/{pid}/smaps_rollup").read_bytes())
         }

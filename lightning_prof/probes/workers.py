@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _socket  # gevent's sockets belong to one thread
 import contextlib
 import functools
 import os
 import socket
-import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from operator import attrgetter
@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from lightning_prof import native
 from lightning_prof.actions import LOOPS
 from lightning_prof.probes.lines import LineProbe
 from lightning_prof.probes.probe import Probe, Surroundings
@@ -59,21 +60,31 @@ class WorkerProbe(Probe):
         self._first_ns: dict[str, int] = {}  # when each loop's workers were first heard of
         self._busy: dict[int, tuple[int, BusyWorker]] = {}  # by process, with the time of its message
         self._ranges = OtherThreads(self.session.recorder.now_ns)
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
         self._pid = os.getpid()
-        self._inbox: socket.socket | None = None
+        self._inbox: _socket.socket | None = None
+        self._channel: Connection | None = None
         self._stand_in: _SampledLoop | None = None
 
     def start(self) -> None:
         if not self.stage.samples_lines or not hasattr(socket, "AF_UNIX"):
             return
-        self._inbox, outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._inbox, outbox = _socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         for end, buffer in ((self._inbox, socket.SO_RCVBUF), (outbox, socket.SO_SNDBUF)):
             end.setblocking(False)
             end.setsockopt(socket.SOL_SOCKET, buffer, 4 * worker.LONGEST_MESSAGE)
         channel = Connection(outbox.detach())  # multiprocessing knows how to hand one to a spawned process
-        self._stand_in = _SampledLoop(functools.partial(self._orders, channel), worker.worker_loop())
-        worker.set_worker_loop(self._stand_in)
+        self._channel = channel
+        self.resume()
+
+    def resume(self) -> None:
+        if self._channel is not None:
+            self._stand_in = _SampledLoop(functools.partial(self._orders, self._channel), worker.worker_loop())
+            worker.set_worker_loop(self._stand_in)
+
+    def pause(self) -> None:
+        self.tick()
+        self._restore_worker_loop()
 
     def _orders(self, channel: Connection) -> worker.Orders:
         loop = _SERVES.get(self.session.loop.name, self.session.loop.name)
@@ -118,12 +129,16 @@ class WorkerProbe(Probe):
             if self._time:
                 state.workers = Workers(self._tally.record(), dict(self._time), self._ranges.totals())
 
-    def unhook(self) -> None:
+    def _restore_worker_loop(self) -> None:
         stand_in = self._stand_in
         if stand_in is not None and worker.worker_loop() is stand_in:
             worker.set_worker_loop(stand_in.original)
         if stand_in is not None and os.getpid() == self._pid:  # a forked worker is about to call it
             stand_in.orders = None
+
+    def unhook(self) -> None:
+        self._restore_worker_loop()
+        self._channel = None
         inbox = self._inbox
         self._inbox = None
         if inbox is not None:

@@ -15,7 +15,8 @@ from lightning_prof.capture.tools import pstats_data
 from lightning_prof.capture.tools.by_action import ByAction
 from lightning_prof.capture.tools.step_parts import heaviest
 from lightning_prof.capture.tools.tool import Output
-from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
+from lightning_prof.profilers.base import Profiler
+from lightning_prof.profilers.core import HANG_AFTER_S
 from lightning_prof.run import Run
 from lightning_prof.stage.report_file import distinct, write_files
 from lightning_prof.stage.stage import Stage

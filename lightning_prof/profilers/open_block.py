@@ -6,12 +6,12 @@ import os
 import sys
 import threading
 
-from lightning_prof.profilers.base import Profiler
+from lightning_prof.profilers.core import ProfilerCore
 
 
 class OpenBlock:
-    def __init__(self, profiler: Profiler) -> None:
-        self._profiler: Profiler | None = profiler.__enter__()
+    def __init__(self, profiler: ProfilerCore) -> None:
+        self._profiler: ProfilerCore | None = profiler.__enter__()
         self._pid = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
         # Unlike atexit's, this also runs in a child of multiprocessing, and while threads still work.

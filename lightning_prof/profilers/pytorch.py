@@ -24,7 +24,8 @@ from lightning_prof.capture.triggers import BySchedule, EarlyBatches, Trigger
 from lightning_prof.capture.window import Export, Window
 from lightning_prof.hosts.lightning.packages import MISCONFIGURATION
 from lightning_prof.probes.training import Training
-from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
+from lightning_prof.profilers.base import Profiler
+from lightning_prof.profilers.core import HANG_AFTER_S
 from lightning_prof.recording.ranges import is_recording
 from lightning_prof.run import Run
 from lightning_prof.stage.report_file import write_files

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lightning_prof.action_names import parse
 from lightning_prof.capture.spec import Capture
-from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
+from lightning_prof.profilers.base import Profiler
+from lightning_prof.profilers.core import HANG_AFTER_S
 from lightning_prof.recording.durations import KEPT_PER_ACTION
 from lightning_prof.recording.session import Session
 from lightning_prof.report import text

@@ -5,7 +5,8 @@ from typing import Any
 
 from lightning_prof.capture.spec import Capture
 from lightning_prof.capture.tools import xla
-from lightning_prof.profilers.base import HANG_AFTER_S, Profiler
+from lightning_prof.profilers.base import Profiler
+from lightning_prof.profilers.core import HANG_AFTER_S
 from lightning_prof.stage.stage import Stage
 
 

@@ -6,12 +6,12 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Generator
-from threading import get_ident
 from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof.actions import PHASES
+from lightning_prof.native import get_ident
 from lightning_prof.recording.recorder import Source
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.threads import OtherThreads

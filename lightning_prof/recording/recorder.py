@@ -7,14 +7,14 @@ import contextlib
 import enum
 import functools
 import os
-import threading
 from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 from torch.compiler import is_dynamo_compiling
 
-from lightning_prof.action_names import END, parse
+from lightning_prof import native, signals
+from lightning_prof.action_names import END, GC, parse
 from lightning_prof.actions import Action
 from lightning_prof.faults import Faults
 from lightning_prof.recording.ledger import Ledger
@@ -29,6 +29,7 @@ from lightning_prof.recording.span import (
     ObservedSpan,
     PlainSpan,
     Span,
+    collector_callback,
     edges_of_any_thread,
     edges_of_one_thread,
     new_events,
@@ -62,11 +63,12 @@ class Recorder:
         self.observers: tuple[Observer, ...] = ()
         self.ledger = Ledger(Nesting(root_phase, faults))
         self.other_threads = OtherThreads(self.now_ns)
-        self.lock = threading.RLock()
+        self.lock = native.RLock()
         self.closed = False
-        self.thread = threading.get_ident()
+        self.thread = native.get_ident()
         self._pid = os.getpid()
         self._folding = False
+        self._paused_at_ns: int | None = None
         self._folded_at_ns = clock() if origin_ns is None else origin_ns
         self._any_thread_edges = edges_of_any_thread(self.events, clock, self.fold_unless_busy)
         if origin_ns is None:  # outside a stage no thread is the training thread
@@ -104,6 +106,9 @@ class Recorder:
     def plain_span(self, name: str) -> Span:
         """A span of our own, for any thread, that no observer hears of."""
         return PlainSpan(self.span, name, None, self.kind(name), self._any_thread_edges)
+
+    def callback_for_collector(self) -> Callable[..., object]:
+        return collector_callback(self.events, self.clock, self.plain_span(GC))
 
     def start_and_stop(self, name: str) -> tuple[Callable[..., None], Callable[..., None]]:
         """Two functions that ignore their arguments, for an action of every step that never nests in itself."""
@@ -174,7 +179,25 @@ class Recorder:
             self.notify(observer, observer.close)
 
     def now_ns(self) -> int:
-        return 0 if self.origin_ns is None else self.clock() - self.origin_ns
+        return 0 if self.origin_ns is None else (self._paused_at_ns or self.clock()) - self.origin_ns
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_at_ns is not None
+
+    def pause(self) -> None:
+        """No event may come until `resume`."""
+        with self.lock:
+            self.fold()
+            self._paused_at_ns = self.clock()
+
+    def resume(self) -> None:
+        """The origin moves on by the length of the pause, so that all times go on from where they stood."""
+        with self.lock:
+            if self._paused_at_ns is not None and self.origin_ns is not None:
+                self._folded_at_ns = self.clock()
+                self.origin_ns += self._folded_at_ns - self._paused_at_ns
+                self._paused_at_ns = None
 
     def fold_unless_busy(self) -> None:
         self.fold(wait=False)
@@ -239,7 +262,7 @@ class Recorder:
         self._stop_recording()
         for observer in self.observers:
             self.detach(observer)
-            with contextlib.suppress(Exception):
+            with signals.suppress(Exception):
                 observer.forked()
 
     def snapshot(self, until_now: bool = True) -> State:
@@ -271,6 +294,7 @@ class Recorder:
     def close(self) -> None:
         """Stop what is still open, and take no more events."""
         with self.lock:
+            self.resume()
             self.fold()
             now = self.clock()
             for kind in reversed(self.ledger.open_kinds()):

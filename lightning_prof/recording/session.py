@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from lightning_prof import action_names
+from lightning_prof import action_names, native
 from lightning_prof.actions import LOOPS
 from lightning_prof.faults import Faults
 from lightning_prof.recording.marks import NO_BATCH
@@ -69,7 +68,7 @@ class Session:
     ) -> None:
         """With `starts_now` false, time counts from the first action to the latest."""
         self.rank = rank
-        self.thread = threading.get_ident()
+        self.thread = native.get_ident()
         self.faults = faults or Faults()
         self.started_unix_ns = time.time_ns()
         self.recorder = Recorder(clock, root_phase, self.faults, origin_ns=clock() if starts_now else None)
@@ -100,7 +99,7 @@ class Session:
         return sum(loop.count for loop in self.loops.values())
 
     def on_training_thread(self) -> bool:
-        return threading.get_ident() == self.thread
+        return native.get_ident() == self.thread
 
     def begin_pass(self, loop: Loop) -> None:
         """The loop starts over on its data."""

@@ -9,10 +9,10 @@ from __future__ import annotations
 import array
 import functools
 from collections.abc import Callable
-from threading import get_ident
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar, cast
 
+from lightning_prof.native import get_ident
 from lightning_prof.recording.observer import Hooks, Observer
 from lightning_prof.recording.threads import OtherThreads
 
@@ -90,7 +90,7 @@ class PlainSpan(Span, metaclass=_SlotsAsMethods):
 
 
 def edges_of_any_thread(events: array.array[int], clock: Clock, fold: Fold) -> Edges:
-    """For spans that go into the account whichever thread runs them, as the collector's pauses do."""
+    """For spans that go into the account whichever thread runs them, as the compiler's pauses do."""
 
     def enter(span: Span) -> str:
         events.append(clock() + span.start)
@@ -102,6 +102,20 @@ def edges_of_any_thread(events: array.array[int], clock: Clock, fold: Fold) -> E
             fold()
 
     return Edges(enter, leave)
+
+
+def collector_callback(events: array.array[int], clock: Clock, span: Span) -> Callable[..., object]:
+    """An entry for `gc.callbacks` that is made of calls into C alone.
+
+    In a Python function there, the handler of a signal that came during the collection would run, and what it raised
+    would be dropped. The collector calls `getattr(edges, "start", info)` and then the same with "stop".
+    """
+
+    def appending(event: int) -> property:
+        return property(functools.partial(next, map(events.append, map(event.__add__, iter(clock, None)))))
+
+    edges = type("Edges", (), {"start": appending(span.start), "stop": appending(span.stop)})
+    return functools.partial(getattr, edges())
 
 
 def unchecked_edges(events: array.array[int], clock: Clock) -> Edges:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lightning_prof import native
 from lightning_prof.action_names import TOO_MANY_NAMES
 from lightning_prof.recording.nesting import LONGEST_NAME, MAX_NAMES
 from lightning_prof.store.state import SideAction, State, ThreadSpan
@@ -24,19 +25,19 @@ class _Opened(NamedTuple):
 class OtherThreads:
     def __init__(self, now_ns: Callable[[], int]) -> None:
         self._now_ns = now_ns
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
         self._open: collections.deque[_Opened] = collections.deque(maxlen=_MAX_OPEN)
         self._totals: dict[str, SideAction] = {}
         self._latest: collections.deque[ThreadSpan] = collections.deque(maxlen=_KEPT_SPANS)
 
     def begin(self, name: str) -> None:
         with self._lock:
-            self._open.append(_Opened(threading.get_ident(), str(name)[:LONGEST_NAME], self._now_ns()))
+            self._open.append(_Opened(native.get_ident(), str(name)[:LONGEST_NAME], self._now_ns()))
 
     def end(self, name: str) -> None:
         name = str(name)[:LONGEST_NAME]
         now_ns = self._now_ns()
-        thread = threading.get_ident()
+        thread = native.get_ident()
         with self._lock:
             opened = next((each for each in reversed(self._open) if each.thread == thread and each.name == name), None)
             if opened is None:

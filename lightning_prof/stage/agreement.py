@@ -7,6 +7,7 @@ import time
 
 import torch.distributed
 
+from lightning_prof import native
 from lightning_prof.stage.deadline import run_within
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RUNS, part_name, timestamp
@@ -27,7 +28,7 @@ def agree(rank: int, topic: str, offer: bytes) -> bytes:
     key = f"{prefix}/{turn}"
     end_s = time.monotonic() + WAIT_FOR_RANK_ZERO_S
     while rank and not store.check([key]) and time.monotonic() < end_s:
-        time.sleep(0.01)
+        native.sleep(0.01)
     return bytes(store.compare_set(key, "", offer))  # type: ignore[arg-type]
 
 
@@ -47,7 +48,7 @@ def agree_through_folder(rank: int, root: str, name: str) -> str:
                 if not (runs / candidate / part_name(rank)).entries():
                     found.append(candidate)
                     return
-            time.sleep(pause_s)
+            native.sleep(pause_s)
             pause_s = min(2 * pause_s, 1.0)  # each look lists a folder, on every rank
 
     if rank:

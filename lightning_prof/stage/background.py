@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lightning_prof import native
 from lightning_prof.faults import Faults
 from lightning_prof.probes.sampling.hiding import hidden_thread
 
@@ -27,7 +27,7 @@ class Background:
         self._faults = faults
         self._chores: list[Chore] = []
         self._last_chore: Chore | None = None
-        self._wake = threading.Event()
+        self._wake = native.Event()
         self._stopping = False
         self._thread = hidden_thread(name, self._run)
 
@@ -38,7 +38,7 @@ class Background:
         return self._chores[-1]
 
     def start(self) -> None:
-        if self._thread.ident is None:
+        if not self._thread.has_started:
             self._thread.start()
 
     def hurry(self, chore: Chore) -> None:
@@ -53,8 +53,7 @@ class Background:
 
     def wait(self, timeout_s: float) -> bool:
         """Whether the thread has ended."""
-        if self._thread.ident is not None:
-            self._thread.join(timeout_s)
+        self._thread.join(timeout_s)
         return not self._thread.is_alive()
 
     def _run(self) -> None:

@@ -5,13 +5,14 @@ The parent never runs `setup` and hears nothing from a child that raised, so thi
 
 from __future__ import annotations
 
-import contextlib
+import atexit
 import os
 import tempfile
 import uuid
-import weakref
 from pathlib import Path
 from typing import NamedTuple
+
+from lightning_prof import signals
 
 
 class ChildRunPointer(NamedTuple):
@@ -21,9 +22,10 @@ class ChildRunPointer(NamedTuple):
     @classmethod
     def for_lifetime_of(cls, owner: object) -> ChildRunPointer:
         pointer = cls(f"lightning-prof-{uuid.uuid4().hex}", os.getpid())
-        with contextlib.suppress(OSError):  # there may be no temporary folder at all
+        with signals.suppress(OSError):  # there may be no temporary folder at all
             pointer = pointer._replace(file_name=os.path.join(tempfile.gettempdir(), pointer.file_name))
-        weakref.finalize(owner, pointer.clear)
+        _uncleared.add(pointer)
+        signals.when_freed(owner, pointer.forget)
         return pointer
 
     @property
@@ -39,11 +41,24 @@ class ChildRunPointer(NamedTuple):
 
     def follow(self) -> str | None:
         if not self.in_child:
-            with contextlib.suppress(OSError):
+            with signals.suppress(OSError):
                 return os.fsdecode(Path(self.file_name).read_bytes())
         return None
 
     def clear(self) -> None:
         if not self.in_child:
-            with contextlib.suppress(OSError):
+            with signals.suppress(OSError):
                 os.remove(self.file_name)
+
+    def forget(self) -> None:
+        self.clear()
+        _uncleared.discard(self)
+
+
+_uncleared: set[ChildRunPointer] = set()
+
+
+@atexit.register
+def _clear_all() -> None:
+    for pointer in list(_uncleared):
+        pointer.clear()

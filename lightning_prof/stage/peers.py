@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
 
+from lightning_prof import native, signals
 from lightning_prof.analysis.account import own_work_s
 from lightning_prof.analysis.units import listed
 from lightning_prof.stage.deadline import Deadline, run_within, shared_deadline
@@ -61,7 +61,7 @@ class Peers:
         end_s = time.monotonic() + seconds
         pause_s = 0.05
         while self._refresh(end_s - time.monotonic()) and self._unfinished() and time.monotonic() + pause_s < end_s:
-            time.sleep(pause_s)
+            native.sleep(pause_s)
             pause_s = min(1.5 * pause_s, 0.5)
 
     def read(self, deadline: Deadline) -> tuple[list[Part], list[str]]:
@@ -88,12 +88,12 @@ class Peers:
         return run_within(seconds, [functools.partial(self._read, rank) for rank in self._unfinished()], _THREADS)
 
     def _read(self, rank: int) -> None:
-        with contextlib.suppress(Exception):  # the report names each rank that is missing
+        with signals.suppress(Exception):  # the report names each rank that is missing
             self._parts[rank] = read_part(self._folder, rank)
 
     def _fetch_samples(self, part: Part, samples: dict[int, dict[str, Table]]) -> None:
         found = {}
-        with contextlib.suppress(Exception):  # a note names each rank that has none
+        with signals.suppress(Exception):  # a note names each rank that has none
             for table in filter(part.state.rows.get, TABLES):
                 left = read_left_sample(self._folder, part.rank, table) if part.status in _ENDED else None
                 found[table] = part.sample(table)[0] if left is None else left

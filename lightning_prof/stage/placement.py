@@ -7,6 +7,7 @@ import os
 import time
 from typing import NamedTuple
 
+from lightning_prof import imports
 from lightning_prof.faults import Faults
 from lightning_prof.stage import agreement
 from lightning_prof.stage.deadline import run_within
@@ -42,6 +43,11 @@ def _open(url: str) -> Folder:
     if "://" not in url:
         return Folder.at(url)
     opened: list[Folder] = []
-    if not run_within(_CONNECT_S, [lambda: opened.append(Folder.at(url))]):
+
+    def connect() -> None:
+        with imports.isolated():  # fsspec imports the store's package now
+            opened.append(Folder.at(url))
+
+    if not run_within(_CONNECT_S, [connect]):
         raise TimeoutError(f"its store has not answered in {_CONNECT_S:g} s")
     return opened[0]

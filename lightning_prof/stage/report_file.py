@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable
 
+from lightning_prof import signals
 from lightning_prof.faults import Faults, describe
 from lightning_prof.stage.deadline import run_within, shared_deadline
 from lightning_prof.store.folder import Folder
@@ -46,6 +47,7 @@ def write_files(dirpath: str | os.PathLike[str], write: Callable[[Folder], objec
                 return True
         cause = "it has not answered in time"
     except Exception as error:  # object stores raise their own kinds
+        signals.raise_if_from_a_handler(error)
         cause = describe(error)
     faults.warn(f"Cannot write to {os.fspath(dirpath)} ({cause}). summary() still works.", "writing")
     return False

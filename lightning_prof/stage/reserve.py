@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 
+from lightning_prof import signals
 from lightning_prof.probes.room import RESERVED_BYTES
 
 
@@ -13,7 +14,7 @@ class Reserve:
 
     def __init__(self) -> None:
         self._held = contextlib.ExitStack()
-        with contextlib.suppress(OSError):
+        with signals.suppress(OSError):
             self._held.enter_context(mmap.mmap(-1, RESERVED_BYTES, access=mmap.ACCESS_COPY))
 
     def release(self) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import math
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_prof import native, signals
 from lightning_prof.faults import describe
 from lightning_prof.recording.session import Session
 from lightning_prof.stage.background import Background, Chore
@@ -52,12 +52,13 @@ class Saver:
         self._manifest = manifest
         self._monitor = monitor
         self._writer = None if folder is None else PartWriter(folder, session.rank)
-        self._submitting = threading.Lock()
+        self._submitting = native.Lock()
         self._has_saved = False
         self._has_ended = False
+        self._saved_pause_ns: int | None = None
         self._small_jobs: collections.deque[Callable[[], object]] = collections.deque()
         self._uploads: collections.deque[_Upload] = collections.deque()  # the first may be under way
-        self._uploads_changed = threading.Condition()
+        self._upload_ended = native.Event()
         self._files_thread = Background("files", session.faults)
         self._uploads_thread = Background("uploads", session.faults)
         self._saving = monitor.every(self._save_every_s, self.name, self._save_in_turn)
@@ -132,10 +133,15 @@ class Saver:
 
     def _save(self) -> None:
         with self._submitting:
-            if self._has_ended:
+            recorder = self._session.recorder
+            paused_at_ns = recorder.now_ns() if recorder.is_paused else None
+            if self._has_ended or (paused_at_ns is not None and paused_at_ns == self._saved_pause_ns):
                 return
+            self._saved_pause_ns = paused_at_ns
             state, tables = self._session.take_unsaved()
             self._has_ended = state.status != "running"
+            if paused_at_ns is not None:  # if the process dies now, it is not this stage that has
+                state.status = "finished"
             if self._writer is not None:
                 is_read_by_rank_zero = self._has_ended and self._session.rank != 0
                 samples = [each for each in self._session.rows.samples.values() if len(each) and is_read_by_rank_zero]
@@ -153,7 +159,7 @@ class Saver:
             try:
                 return self._write_waiting()
             except Exception:
-                time.sleep(pause_s)
+                native.sleep(pause_s)
         self._attempt(self._write_waiting)
 
     def _write_waiting(self) -> None:
@@ -169,13 +175,14 @@ class Saver:
     def _upload_all(self) -> None:
         while self._uploads:
             self._attempt(self._uploads[0].job)
-            with self._uploads_changed:
-                self._uploads.popleft()
-                self._uploads_changed.notify_all()
+            self._uploads.popleft()
+            self._upload_ended.set()
 
     def _wait_for_uploads(self, timeout_s: float) -> None:
-        with self._uploads_changed:
-            self._uploads_changed.wait_for(lambda: not self._uploads, timeout_s)
+        end_s = time.monotonic() + timeout_s
+        self._upload_ended.clear()
+        while self._uploads and self._upload_ended.wait(end_s - time.monotonic()):
+            self._upload_ended.clear()
 
     def _is_full(self, waiting: int) -> bool:
         if waiting >= _MAX_WAITING_JOBS:
@@ -186,6 +193,7 @@ class Saver:
         try:
             job(*arguments)
         except Exception as error:  # object stores raise their own kinds
+            signals.raise_if_from_a_handler(error)
             self._cannot_write(describe(error))
 
     def _cannot_write(self, cause: str) -> None:

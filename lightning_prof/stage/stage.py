@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from lightning_prof import action_names, resources
+from lightning_prof import action_names, resources, signals
 from lightning_prof.capture.config import ConfigFile
 from lightning_prof.capture.results import Results
 from lightning_prof.capture.scheduler import Scheduler
-from lightning_prof.faults import Faults, describe, remember_signal_handlers
+from lightning_prof.faults import Faults, describe
 from lightning_prof.probes import registry
 from lightning_prof.probes.probe import P, Probe
 from lightning_prof.probes.training import BatchPart, Look, Training
@@ -69,6 +69,8 @@ class Stage:
         self.main_loop = kind if kind in ("validate", "test", "predict") else "train"
         self.loops = ("train", "validate") if self.main_loop == "train" else (self.main_loop,)  # that it can run
         self.finished = False
+        self._calls = 0  # of fit, validate, test or predict that it has joined
+        self._resumed_ns = 0
         self.faults = faults
         self.session = Session(clock, ranks.rank, root_phase, faults=faults)
         self.session.contributors.append(self)
@@ -96,7 +98,11 @@ class Stage:
                 probe = self._probes[probe_type] = probe_type(self)
                 self.session.contributors.append(probe)
                 if probe_type.tick is not Probe.tick:
-                    self._monitor.every(_TICK_S, probe.name, probe.tick)
+                    self._monitor.every(_TICK_S, probe.name, functools.partial(self._tick, probe))
+
+    def _tick(self, probe: Probe) -> None:
+        if not self.session.recorder.is_paused:
+            probe.tick()
 
     def _tell_probes(self, tell: Callable[[Probe], object]) -> None:
         for probe in self._probes.values():
@@ -105,20 +111,48 @@ class Stage:
 
     # For hosts and profilers
 
+    @property
+    def is_running(self) -> bool:
+        return not self.finished and not self.session.recorder.is_paused
+
+    @property
+    def since_resuming_ns(self) -> int:
+        return self.session.recorder.now_ns() - self._resumed_ns
+
+    def use_training(self, training: Training) -> None:
+        self.training = self.scheduler.training = training
+
     def start(self) -> None:
-        _started.append(self)
-        self.on_unhook(functools.partial(_started.remove, self))
+        """Also after `pause`."""
         ranges.sessions.append(self.session)
         self.on_unhook(functools.partial(ranges.sessions.remove, self.session))
+        self._calls += 1
+        if self._calls > 1:
+            self._resume()
+            return
+        _started.append(self)
         atexit.register(self._at_exit)
-        self.on_unhook(functools.partial(atexit.unregister, self._at_exit))
-        self.on_unhook(self._reserve.release)
         self._tell_probes(lambda probe: probe.start())
         with self.faults.guard("Starting the background threads"):
             self.saver.start()
             self._monitor.start()
             self._poller.start()
         self.scheduler.begin()
+
+    def pause(self) -> None:
+        """Let go of the training and take out all hooks. Until `start`, no time counts."""
+        self._do_all(
+            self.scheduler.pause,
+            functools.partial(self._tell_probes, lambda probe: probe.pause()),
+            self._leave_training,
+            self.session.recorder.pause,
+        )
+
+    def _resume(self) -> None:
+        self._resumed_ns = self.session.recorder.now_ns()
+        self.session.recorder.resume()
+        self.faults.notes["calls"] = f"It joins {self._calls:,} calls of {self.kind}, without the time between them."
+        self._tell_probes(lambda probe: probe.resume())
 
     def use_device(self, device: torch.device) -> None:
         """Call it once the model is on its device, so that nothing is initialised that the job did not."""
@@ -146,7 +180,7 @@ class Stage:
         self._tell_probes(lambda probe: probe.enter_loop())
         with self.faults.guard("Entering a loop"):
             if loop == self.main_loop:  # by now the job's set-up has run
-                remember_signal_handlers()
+                signals.remember_handlers()
             self.scheduler.enter_loop(loop)
         try:
             with self.session.recorder.span(action_names.whole_loop(loop)):
@@ -254,9 +288,12 @@ class Stage:
             self._tell_probes(lambda probe: probe.hear_error(error))
 
     def _take_down(self) -> None:
-        steps = [*reversed(self._at_finish), self._unhook]
+        self._do_all(self._leave_training, self._unhook)
+
+    def _leave_training(self) -> None:
+        steps = [*reversed(self._at_finish), self._undo_hosts_hooks]
         self._at_finish.clear()
-        self.training = Training()  # lets go of the Trainer
+        self.use_training(Training())  # lets go of the Trainer
         self._do_all(*steps)
 
     def _close_observers(self) -> None:
@@ -267,6 +304,13 @@ class Stage:
 
     def _unhook(self) -> None:
         self._tell_probes(lambda probe: probe.unhook())
+        self._undo_hosts_hooks()
+        atexit.unregister(self._at_exit)
+        self._reserve.release()
+        if self in _started:
+            _started.remove(self)
+
+    def _undo_hosts_hooks(self) -> None:
         while self._unhooks:
             self._do_guarded(self._unhooks.pop())
 
@@ -284,7 +328,7 @@ class Stage:
         self._poller.wait(deadline.until(0, least=0.01))
 
     def _at_exit(self) -> None:
-        self.finish(SystemExit("the process ended inside the stage"))
+        self.finish(None if self.session.recorder.is_paused else SystemExit("the process ended inside the stage"))
 
     def _forked(self) -> None:
         self.session.recorder.forked()

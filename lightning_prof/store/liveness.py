@@ -7,6 +7,7 @@ import socket
 import time
 from pathlib import Path
 
+from lightning_prof import signals
 from lightning_prof.store.pace import SAVE_EVERY_S
 from lightning_prof.store.state import Process, State
 
@@ -58,22 +59,19 @@ def _runs_here(stored: Process) -> bool | None:
 
 def _pid_space() -> str:
     """Containers can share a host name and still number their processes apart."""
-    try:
+    with signals.suppress(OSError):
         return os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""
+    return ""
 
 
 def _boot_id() -> str | None:
-    try:
+    with signals.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return None
+    return None
 
 
 def _started_ticks(pid: int) -> int | None:
     """When a process started, counted from the boot."""
-    try:
+    with signals.suppress(OSError):
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[_STARTED_FIELD])
-    except OSError:
-        return None
+    return None

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import collections
 import os
-import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lightning_prof import native
 from lightning_prof.store import arrow, json_files
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import MANIFEST, STATE, part_name, sample_name
@@ -40,7 +40,7 @@ class PartWriter:
         self.flushes = 0  # that succeeded
         self._rank = rank
         self._folder = run / part_name(rank)
-        self._lock = threading.Lock()
+        self._lock = native.Lock()
         self._backlog: collections.deque[_Rows] = collections.deque()
         self._latest: _Snapshot | None = None
         self._has_folder = False
@@ -53,8 +53,7 @@ class PartWriter:
         rows = [_Rows(table.name, arrow.encode(table)) for table in tables if len(table)]
         with self._lock:
             self._latest = _Snapshot(manifest, state, list(samples))
-            if state.status != "running":
-                self._ending = self._latest
+            self._ending = None if state.status == "running" else self._latest  # a paused stage can go on
             self._backlog.extend(rows)
             excess = sum(len(each.message) for each in self._backlog) - BACKLOG_BYTES
             while excess > 0:  # the reader notices the gap, since the state counts the rows

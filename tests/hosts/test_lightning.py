@@ -19,7 +19,7 @@ from synthetic import Clock
 from torch.utils.data import DataLoader, IterableDataset
 from toys import STEP, Manual, Toy, actions, doing, eventually, fit, loader, python, trainer, weights
 
-from lightning_prof import Capture, Profiler, ProfilerCallback, PyTorchProfiler, SimpleProfiler, load
+from lightning_prof import Capture, Profiler, ProfilerCallback, PyTorchProfiler, SimpleProfiler, load, native
 from lightning_prof.recording import durations
 
 
@@ -404,7 +404,7 @@ def test_no_wrapper_stays_behind(fails):
 def test_nothing_stays_hooked_after_many_fits():
     def footprint():
         gc.collect()
-        threads = [thread for thread in threading.enumerate() if "lightning_prof" in thread.name]
+        threads = list(native.running)
         hooks = (
             gc.callbacks,
             torch._dynamo.callback_handler.start_callbacks,

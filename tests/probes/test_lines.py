@@ -13,7 +13,7 @@ import pytest
 import torch
 from toys import Toy, doing, fit, loader, our_warnings, python, script, trainer, until, weights
 
-from lightning_prof import ProfilerCallback, SimpleProfiler, load
+from lightning_prof import ProfilerCallback, SimpleProfiler, load, native
 from lightning_prof.probes.sampling import line_counter
 
 TABLE = {number: list(range(20)) for number in range(500)}
@@ -99,7 +99,7 @@ def test_torch_still_numbers_its_graph_nodes():
 
 def test_it_can_be_turned_off():
     def work(loop, index):
-        assert "lightning_prof lines" not in [thread.name for thread in threading.enumerate()]
+        assert "lines" not in native.running.values()
 
     fit(profiler := SimpleProfiler(lines=False), doing(work))
     assert (profiler.run.to_dict()["lines"], profiler.run.lead.state.lines) == ([], None)

@@ -1,10 +1,8 @@
 """A probe is a small class, its record, and a line in the list."""
 
-import threading
-
 from toys import doing, eventually, fit, our_warnings
 
-from lightning_prof import SimpleProfiler, load
+from lightning_prof import SimpleProfiler, load, native
 from lightning_prof.probes import registry
 from lightning_prof.probes.probe import Probe
 
@@ -17,10 +15,12 @@ def test_a_probe_hears_of_a_stages_life_in_order_and_on_the_right_threads(monkey
             self.listen()
 
     for name in ("use_device", "enter_loop", "begin_step", "stop", "unhook", "tick"):
-        setattr(Listening, name, lambda *_, name=name, **__: heard.append((name, threading.current_thread().name)))
+        setattr(
+            Listening, name, lambda *_, name=name, **__: heard.append((name, native.running.get(native.get_ident())))
+        )
     monkeypatch.setattr(registry, "PROBES", [*registry.PROBES, Listening])
-    fit(SimpleProfiler(), doing(lambda *_: eventually(lambda: ("tick", "lightning_prof monitor") in heard)), batches=2)
-    here = [name for name, thread in heard if thread == threading.current_thread().name]
+    fit(SimpleProfiler(), doing(lambda *_: eventually(lambda: ("tick", "monitor") in heard)), batches=2)
+    here = [name for name, thread in heard if thread is None]
     assert here == ["use_device", "enter_loop", "begin_step", "begin_step", "stop", "unhook"]
 
 

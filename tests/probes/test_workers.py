@@ -1,6 +1,5 @@
 """The sampler in real DataLoader workers."""
 
-import threading
 import time
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from toys import Toy, doing, eventually, our_warnings, python, script, trainer
 
-from lightning_prof import SimpleProfiler, load
+from lightning_prof import SimpleProfiler, load, native
 from lightning_prof.probes.sampling import worker
 
 JOB = """
@@ -79,7 +78,7 @@ class Wrapped:
 
 
 def has_sampler(rows):
-    return torch.stack(rows) * any("lightning_prof" in thread.name for thread in threading.enumerate())
+    return torch.stack(rows) * bool(native.running)
 
 
 def test_an_idle_worker_has_no_lines_and_stops_sampling_after_the_stage():

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from lightning_prof import dynamo
+from lightning_prof import dynamo, native
 from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
 from lightning_prof.probes.graphs import ENGINE
@@ -18,7 +17,7 @@ def around_backward(
     patches: Patches, name: str, before: Callable[[Sequence[Any]], object], after: Callable[[], object]
 ) -> None:
     """`before` gets the losses. By `after` DDP has averaged the gradients, and nothing has yet clipped them."""
-    thread = threading.get_ident()
+    thread = native.get_ident()
     faults = Faults()
 
     @dynamo.uncompiled
@@ -30,7 +29,7 @@ def around_backward(
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not kwargs.get("accumulate_grad"):
                 return run_backward(*args, **kwargs)
-            if threading.get_ident() != thread or is_in_backward():  # checkpointing runs one inside another
+            if native.get_ident() != thread or is_in_backward():  # checkpointing runs one inside another
                 return run_backward(*args, **kwargs)
             act(before, args[0])
             result = run_backward(*args, **kwargs)

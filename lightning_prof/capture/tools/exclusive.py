@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import profiler, profiler_legacy
 
+from lightning_prof import native, signals
 from lightning_prof.capture.tools.tool import Unavailable
 from lightning_prof.patching import Function, Patches
 
@@ -56,18 +55,18 @@ class RightOfWay:
     def __init__(self, stop_ours: Callable[[], None]) -> None:
         self.was_overrun = False  # another thread could wait no longer, and our events are not safe to read
         self._stop_ours = stop_ours
-        self._thread = threading.get_ident()
+        self._thread = native.get_ident()
         self._is_asked = False
-        self._closed = threading.Event()
+        self._closed = native.Event()
         self._patches = Patches()
         for module, name in ENTRANCES:
             if hasattr(module, name):
                 self._patches.function(module, name, self._around_entrance)
 
     def yield_if_asked(self) -> None:
-        if self._is_asked and threading.get_ident() == self._thread:
+        if self._is_asked and native.get_ident() == self._thread:
             self._is_asked = False
-            with contextlib.suppress(Exception):  # this may be inside the user's call; the result shows what is missing
+            with signals.suppress(Exception):  # this may be inside the user's call; the result shows what is missing
                 self._stop_ours()
 
     def close(self) -> None:
@@ -78,7 +77,7 @@ class RightOfWay:
     def _around_entrance(self, enter: Function) -> Function:
         def after_ours(*args: Any, **kwargs: Any) -> Any:
             self._is_asked = True
-            if threading.get_ident() == self._thread:
+            if native.get_ident() == self._thread:
                 self.yield_if_asked()
             elif not self.was_overrun and not self._closed.wait(_LONGEST_WAIT_S):
                 self.was_overrun = True
@@ -123,7 +122,7 @@ def discard_overrun(profile: torch.profiler.profile) -> None:
             return
         waiting.close()
         torch._C._autograd._enable_record_function(True)
-        with contextlib.suppress(RuntimeError):  # in older torch, claiming the backend has stopped it already
+        with signals.suppress(RuntimeError):  # in older torch, claiming the backend has stopped it already
             assert profile.profiler is not None
             profile.profiler._prepare_trace()
             profile.stop()

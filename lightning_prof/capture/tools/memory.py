@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import json
-import threading
 from collections.abc import Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_prof import native
 from lightning_prof.capture.tools.backward_passes import around_backward, is_in_backward
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable
@@ -37,20 +37,20 @@ class _Owners(ModuleHooks):
 
     def __init__(self, names: ModuleNames, types: dict[str, str]) -> None:
         self._types = types
-        self._thread = threading.get_ident()
+        self._thread = native.get_ident()
         self._open = [""]
         self._from_number: list[int] = []
         self._owners: list[str] = []
         super().__init__(names)
 
     def entered(self, module: torch.nn.Module, name: str | None) -> None:
-        if name is not None and threading.get_ident() == self._thread and not is_in_backward():
+        if name is not None and native.get_ident() == self._thread and not is_in_backward():
             self._types[name] = type(module).__name__
             self._open.append(name)
             self._mark()
 
     def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
-        if name == self._open[-1] and threading.get_ident() == self._thread and not is_in_backward():
+        if name == self._open[-1] and native.get_ident() == self._thread and not is_in_backward():
             self._open.pop()
             self._mark()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import fnmatch
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as all_optimizers
 
-from lightning_prof import dynamo
+from lightning_prof import dynamo, native
 from lightning_prof.capture.tools import moments
 from lightning_prof.capture.tools.backward_passes import around_backward, is_in_backward
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
@@ -45,12 +44,12 @@ class _Outputs(ModuleHooks):
 
     def __init__(self, names: ModuleNames, take: Callable[[str, Tensor, bool], None]) -> None:
         self._take = take
-        self._thread = threading.get_ident()
+        self._thread = native.get_ident()
         super().__init__(names)
 
     @dynamo.uncompiled
     def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
-        if name is None or threading.get_ident() != self._thread or is_in_backward() or _is_tracing():
+        if name is None or native.get_ident() != self._thread or is_in_backward() or _is_tracing():
             return
         with moments.unseen():
             found = (each for each in storages.tensors_in(output) if moments.readable(each) is not None)
@@ -79,7 +78,7 @@ class Tensors(Tool):
         self._patterns = list(options.get("names") or ["*"])
         self._is_chosen: dict[str, bool] = {}
         self._names = ModuleNames(model)
-        self._thread = threading.get_ident()
+        self._thread = native.get_ident()
         self._patches = Patches()
         self._undo: list[Callable[[], object]] = []
         self._faults = Faults()
@@ -201,7 +200,7 @@ class Tensors(Tool):
         return _FIRST_UPDATE_TAKES * sum(each.numel() * each.element_size() for each in trained)
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+        if not torch.compiler.is_compiling() and native.get_ident() == self._thread:
             self._keep_gradients(optimizer)
 
     @dynamo.uncompiled

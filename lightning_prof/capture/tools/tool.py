@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_prof import imports
 from lightning_prof.faults import Refusal
 from lightning_prof.recording.observer import Observer
 from lightning_prof.store.results import Result
@@ -78,7 +78,8 @@ class Tool(Observer):
 
 
 def tool_class(name: str) -> type[Tool]:
-    found: type[Tool] = pkgutil.resolve_name(f"{__package__}.{_TOOLS[name]}")
+    module, _, its_class = _TOOLS[name].partition(":")
+    found: type[Tool] = getattr(imports.module(f"{__package__}.{module}"), its_class)
     return found
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ import torch
 from torch.autograd.profiler_util import EventList
 from torch.profiler import ProfilerActivity
 
-from lightning_prof import faults
+from lightning_prof import faults, native
 from lightning_prof.actions import Action
 from lightning_prof.capture.tools import python_slot, trace_files
 from lightning_prof.capture.tools.backward_passes import is_in_backward
@@ -59,7 +58,7 @@ class Trace(Tool):
         self._profile: Any = None
         self._python_hook: object = None  # what `with_stack` gives to sys.setprofile
         self._slot_patches = Patches()
-        self._thread = threading.get_ident()
+        self._thread = native.get_ident()
         self._right_of_way: RightOfWay | None = None
         self._modules: ModuleRanges | None = None
         self._ranges: list[Range] = []
@@ -141,7 +140,7 @@ class Trace(Tool):
 
     def _may_open_range(self) -> bool:
         """The moments at which a trace can end within a step. Only its own thread can stop it."""
-        if self._right_of_way is not None and self._profile is not None and threading.get_ident() == self._thread:
+        if self._right_of_way is not None and self._profile is not None and native.get_ident() == self._thread:
             self._right_of_way.yield_if_asked()
             # Autograd restores the profiler's state when it returns, so a trace must not be stopped inside it.
             if self._limit.is_passed_by_one_more_range() and not is_in_backward():

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from lightning_prof import native
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
 from lightning_prof.capture.tools.tool import tracer_name
 from lightning_prof.traces.names import MODULE
@@ -39,7 +39,7 @@ class ModuleRanges(ModuleHooks):
 
     def close_open_ranges(self) -> None:
         """Those of this thread, for when the trace stops inside a forward pass."""
-        for entered in reversed(self._entered.pop(threading.get_ident(), [])):
+        for entered in reversed(self._entered.pop(native.get_ident(), [])):
             entered.opened.close()
 
     def entered(self, module: torch.nn.Module, name: str | None) -> None:
@@ -48,9 +48,9 @@ class ModuleRanges(ModuleHooks):
         if id(module) not in self._labels:
             self._labels[id(module)] = tracer_name(f"{MODULE}{type(module).__module__}.{type(module).__name__}: {name}")
         entered = _Entered(id(module), Range(self._labels[id(module)]))
-        self._entered.setdefault(threading.get_ident(), []).append(entered)
+        self._entered.setdefault(native.get_ident(), []).append(entered)
 
     def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
-        stack = self._entered.get(threading.get_ident())
+        stack = self._entered.get(native.get_ident())
         if stack and stack[-1].module_id == id(module):
             stack.pop().opened.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import socket
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_prof import signals
 from lightning_prof.action_names import STEP_HOOK_OF_LOOP, STEP_HOOKS
 from lightning_prof.actions import Action
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable, tracer_name
@@ -162,7 +162,7 @@ class XlaTrace(Tool):
     def _around_start_trace(self, start_trace: Function) -> Function:
         def after_ours(*args: Any, **kwargs: Any) -> Any:
             self.ended_early = "it stands back for another XLA trace, since there is room for one."
-            with contextlib.suppress(Exception):  # this is inside the user's call; `finish` reports what is missing
+            with signals.suppress(Exception):  # this is inside the user's call; `finish` reports what is missing
                 self.stop(keep=True)
             return start_trace(*args, **kwargs)
 

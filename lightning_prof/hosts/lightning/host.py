@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_prof import action_names
+from lightning_prof import action_names, signals
 from lightning_prof.actions import Role
 from lightning_prof.analysis.units import listed
 from lightning_prof.hosts.batches import parts_of, show_batch
@@ -55,7 +54,7 @@ class LightningHost(Host):
         # A CSVLogger warns that it deletes old logs if its folder is not empty, so it has to be there before we are.
         for logger in self._trainer.loggers:
             if isinstance(logger, CSV_LOGGERS):
-                with contextlib.suppress(Exception):  # Lightning asks again in a moment, and the error is its to raise
+                with signals.suppress(Exception):  # Lightning asks again in a moment, and the error is its to raise
                     _ = logger.experiment
         return _log_dir(self._trainer)
 

@@ -5,14 +5,16 @@ of torch 2.6 raises if a thread begins a wait in one trace and ends it in the ne
 """
 
 import ctypes
+import functools
 import sys
-import threading
 from collections.abc import Callable
 
+from lightning_prof import native
 
-def hidden_thread(name: str, work: Callable[[], object]) -> threading.Thread:
-    """A daemon thread, not yet started."""
-    return threading.Thread(target=_run_hidden, args=[work], name=f"lightning_prof {name}", daemon=True)
+
+def hidden_thread(name: str, work: Callable[[], object]) -> native.Thread:
+    """Not yet started."""
+    return native.Thread(name, functools.partial(_run_hidden, work))
 
 
 def _run_hidden(work: Callable[[], object]) -> None:

@@ -10,16 +10,15 @@ It uses no signal and no hook, so it interrupts no system call, and leaves those
 from __future__ import annotations
 
 import abc
-import contextlib
 import os
 import random
 import sys
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from lightning_prof import native, signals
 from lightning_prof.probes.sampling import snapshot
 from lightning_prof.probes.sampling.hiding import hidden_thread
 from lightning_prof.probes.sampling.snapshot import Snapshot, later
@@ -59,9 +58,9 @@ class Sampler(abc.ABC):
     """Samples the thread that made it. Subclasses say how often, and take the samples, on the sampler's thread."""
 
     def __init__(self) -> None:
-        self._target = threading.get_ident()
+        self._target = native.get_ident()
         self._random = random.Random()  # the module's own generator is the user's
-        self._running = threading.Lock()  # held until `stop`; waiting for it is a sleep that can be cut short
+        self._running = native.Lock()  # held until `stop`; waiting for it is a sleep that can be cut short
         self._thread = hidden_thread("lines", self._run)
 
     @abc.abstractmethod
@@ -85,7 +84,7 @@ class Sampler(abc.ABC):
         self._thread.start()
 
     def ask_to_stop(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it has been asked before
+        with signals.suppress(RuntimeError):  # it has been asked before
             self._running.release()
 
     def stop(self) -> None:
@@ -111,7 +110,7 @@ class Sampler(abc.ABC):
                 if self._stops_within(spare_s):
                     return
             _shorten_wait()
-            sleep = later(time.sleep, max(0.0, moment_s - time.monotonic()))
+            sleep = later(native.sleep, max(0.0, moment_s - time.monotonic()))
             stack = snapshot.take(self._target, chain(sleep, self.at_each_sample()))
             taken_s = time.monotonic()
             _restore_wait()

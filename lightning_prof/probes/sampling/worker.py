@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import threading
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 from torch.utils.data._utils import worker as torch_worker
 
-from lightning_prof import resources
+from lightning_prof import resources, signals
 from lightning_prof.probes.sampling.sampler import Sampler
 from lightning_prof.probes.sampling.snapshot import Snapshot
 from lightning_prof.probes.sampling.tally import Tally
@@ -68,14 +67,14 @@ def run_sampled(orders: Orders | None, loop: Callable[..., Any] | None, *args: A
     """A worker's whole life. `loop` is None for torch's own. Nothing that fails here may reach the job."""
     sampler = None
     if orders is not None and not ranges.in_worker:  # else the stage is over, or another's sampler is here
-        with contextlib.suppress(Exception):
+        with signals.suppress(Exception):
             sampler = _WorkerSampler(orders)
             sampler.start()
     try:
         return (loop or worker_loop())(*args, **kwargs)
     finally:
         if sampler is not None:
-            with contextlib.suppress(Exception):
+            with signals.suppress(Exception):
                 sampler.stop()
                 sampler.send()
 

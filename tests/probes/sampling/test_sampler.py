@@ -9,6 +9,7 @@ import pytest
 from toys import eventually
 
 from lightning_prof.probes.sampling import snapshot
+from lightning_prof.probes.sampling.line_counter import LineCounter
 from lightning_prof.probes.sampling.sampler import Sampler
 
 
@@ -104,3 +105,23 @@ def test_it_ends_with_its_thread():
     thread.join()
     eventually(lambda: not made[0]._thread.is_alive())
     assert made[0].errors == []
+
+
+def test_lines_are_counted_while_greenlets_switch():
+    gevent = pytest.importorskip("gevent")
+
+    def work(rounds):
+        for _ in range(rounds):
+            gevent.sleep(0)
+
+    earlier = gevent.spawn(work, 50)
+    gevent.sleep(0)
+    for _ in range(2):  # each time one begins before the count, and one goes on after it
+        counter = LineCounter([work.__code__])
+        counter.start()
+        later = gevent.spawn(work, 50)
+        gevent.joinall([gevent.spawn(work, 10), gevent.spawn(work, 10)], raise_error=True)
+        counter.stop()
+    gevent.joinall([earlier, later], raise_error=True)
+    assert sys.gettrace() is None
+    assert max(line.runs for line in counter.result("train", 0)) >= 20

@@ -1,0 +1,91 @@
+"""Under `run` and `tune`, import what the profiler needs without running, or hiding, a file of the user's project.
+
+The script's folder comes first on `sys.path`, so its `html.py` would be taken for the standard library's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import importlib
+import os
+import pkgutil
+import random
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+_state = threading.local()
+_start_up_path: list[str] = []
+
+
+class _LibraryFinder(PathFinder):
+    """Stands in for Python's own finder. Other threads notice no difference."""
+
+    @classmethod
+    def find_spec(cls, fullname: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(fullname, getattr(_state, "libraries", None) if path is None else path, target)
+
+
+def remember_path() -> None:
+    """At the start of Python, before the script's folder is on the path."""
+    _start_up_path[:] = sys.path
+
+
+def module(name: str) -> Any:
+    if name in sys.modules:
+        return importlib.import_module(name)
+    with isolated():
+        return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Afterwards the script imports what it would have, and draws the random numbers that it would have."""
+    if not _start_up_path or getattr(_state, "libraries", None):
+        yield
+        return
+    project = [each for each in sys.path if _is_of_the_project(each)]
+    libraries = [each for each in sys.path if each not in project]
+    contested = _contested(project, libraries)
+    # A copy of a package that the script has imported is the one in use. No script means to replace `html`, though.
+    scripts = _take_out(name for name in contested & sys.stdlib_module_names if _lies_in(name, project))
+    absent = contested - sys.modules.keys()
+    drawn = random.getstate()
+    _state.libraries = libraries
+    sys.meta_path[:] = [_LibraryFinder if each is PathFinder else each for each in sys.meta_path]
+    try:
+        yield
+    finally:
+        sys.meta_path[:] = [PathFinder if each is _LibraryFinder else each for each in sys.meta_path]
+        _state.libraries = None
+        random.setstate(drawn)
+        _take_out(absent)
+        sys.modules.update(scripts)
+
+
+def _is_of_the_project(folder: str) -> bool:
+    """It was added since the start, or PYTHONPATH names the working directory; and pip has installed nothing in it."""
+    is_added = folder not in _start_up_path or os.path.realpath(folder) == os.path.realpath(".")
+    return is_added and not glob.glob(os.path.join(glob.escape(str(folder)), "*.dist-info"))
+
+
+def _contested(project: list[str], libraries: list[str]) -> set[str]:
+    """The modules that both have, where the script would get the project's."""
+    names = {each.name for each in pkgutil.iter_modules(map(str, project))} - {"lightning_prof", "__main__"}
+    return {name for name in names if _origin(name, libraries) not in (None, _origin(name, sys.path))}
+
+
+def _origin(name: str, path: list[str]) -> str | None:
+    return getattr(PathFinder.find_spec(name, path), "origin", None)
+
+
+def _lies_in(name: str, project: list[str]) -> bool:
+    return bool(getattr(sys.modules.get(name), "__file__", "") == _origin(name, project))
+
+
+def _take_out(names: Iterable[str]) -> dict[str, Any]:
+    packages = set(names)
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}

@@ -1,0 +1,114 @@
+"""Threads of the operating system, which the user's job does not see.
+
+`threading` will not do. gevent and eventlet turn its threads into greenlets and its identifiers into theirs, and a
+script that joins all of `threading.enumerate()` would wait for ours for ever.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import types
+from collections.abc import Callable
+from importlib.machinery import BuiltinImporter
+from typing import Any
+
+
+def _unpatched(name: str, function: str) -> Any:
+    module = importlib.import_module(name)
+    if isinstance(getattr(module, function), types.BuiltinFunctionType):
+        return module
+    spec = BuiltinImporter.find_spec(name)
+    assert spec is not None
+    fresh = importlib.util.module_from_spec(spec)
+    BuiltinImporter.exec_module(fresh)
+    return fresh
+
+
+_thread = _unpatched("_thread", "get_ident")
+get_ident: Callable[[], int] = _thread.get_ident
+sleep: Callable[[float], None] = _unpatched("time", "sleep").sleep
+Lock = _thread.allocate_lock
+RLock = _thread.RLock
+_start = _thread.start_new_thread
+
+running: dict[int, str] = {}  # the name of each thread of ours, by its identifier
+_first_thread = get_ident()
+
+
+def is_first_thread() -> bool:
+    """The one that imported this module, or has forked. Under `run` that is the main thread."""
+    return get_ident() == _first_thread
+
+
+def _after_fork() -> None:
+    global _first_thread
+    _first_thread = get_ident()
+    running.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Event:
+    def __init__(self) -> None:
+        self._is_set = False
+        self._waiters: list[Any] = []
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters[:]:
+            with contextlib.suppress(RuntimeError):  # another thread has woken it
+                waiter.release()
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        waiter = Lock()
+        waiter.acquire()
+        self._waiters.append(waiter)
+        try:
+            return self._is_set or bool(waiter.acquire(timeout=-1 if timeout_s is None else max(0.0, timeout_s)))
+        finally:
+            self._waiters.remove(waiter)
+
+
+class Thread:
+    """Python does not wait for it at exit."""
+
+    def __init__(self, name: str, work: Callable[[], object]) -> None:
+        self._name = name
+        self._work = work
+        self._ended = Event()
+        self._pid: int | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._pid is not None
+
+    def start(self) -> None:
+        _start(self._run, ())
+        self._pid = os.getpid()
+
+    def is_alive(self) -> bool:
+        return self._pid == os.getpid() and not self._ended.is_set()
+
+    def join(self, timeout_s: float | None = None) -> None:
+        if self.is_alive():
+            self._ended.wait(timeout_s)
+
+    def _run(self) -> None:
+        running[get_ident()] = self._name
+        try:
+            self._work()
+        finally:
+            del self._work
+            running.pop(get_ident(), None)
+            self._ended.set()

@@ -1,0 +1,447 @@
+"""What every profiler does: it begins and ends stages, and writes their reports. It imports no Lightning."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from lightning_prof import logs
+from lightning_prof.actions import WORKING_LOOPS
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.capture.config import VARIABLE, ConfigFile, files_named_by_variable
+from lightning_prof.capture.spec import Capture, as_captures, positive_seconds, unknown
+from lightning_prof.capture.window import Window
+from lightning_prof.faults import Faults, Refusal
+from lightning_prof.hosts.alone import AloneHost
+from lightning_prof.hosts.found_loops import LoopFinder
+from lightning_prof.hosts.host import Host
+from lightning_prof.hosts.hugging_face import follow_trainers
+from lightning_prof.hosts.plain import PlainHost, Stopped
+from lightning_prof.probes.collector import settle_imports
+from lightning_prof.recording.session import Session
+from lightning_prof.recording.start_stop import StartedActions
+from lightning_prof.report import text
+from lightning_prof.report.notebook import Text
+from lightning_prof.run import Run, load
+from lightning_prof.stage import joining
+from lightning_prof.stage.between_stages import BetweenStages
+from lightning_prof.stage.child_run import ChildRunPointer
+from lightning_prof.stage.deadline import shared_deadline
+from lightning_prof.stage.placement import Ranks, run_folder
+from lightning_prof.stage.report_file import report_name, write_report
+from lightning_prof.stage.stage import Stage
+from lightning_prof.store.format import RunError
+
+HANG_AFTER_S = 300.0
+T = TypeVar("T")
+P = TypeVar("P", bound="ProfilerCore")
+
+settle_imports()
+
+
+class _EnclosingStage(NamedTuple):
+    """What a profiler goes back to when a Trainer that ran inside another's stage is done."""
+
+    stage: Stage
+    host: Host
+    guests: list["ProfilerCore"]
+    rank: int | None
+    local_rank: int | None
+    dirpath: str | Path | None
+    default_dirpath: str | None
+
+
+class ProfilerCore:
+    """`Profiler` describes the arguments. Under `lightning-prof run`, a script without Lightning gets this class."""
+
+    # `_reset` makes them anew.
+    _not_pickled: tuple[str, ...] = (
+        "_current",
+        "_host_of_stage",
+        "_session",
+        "_guests",
+        "_enclosing",
+        "_plain_host",
+        "_between_stages",
+        "_started_actions",
+        "profile",
+    )
+    _joins_short_stages = False
+    thresholds = Thresholds()
+    _clock = staticmethod(time.perf_counter_ns)
+
+    def __init__(
+        self,
+        dirpath: str | Path | None = None,
+        filename: str | None = None,
+        *,
+        captures: list[Capture] | None = None,
+        config: str | Path | None = None,
+        hang_after_s: float | None = HANG_AFTER_S,
+        save: bool = True,
+        lines: bool = True,
+    ) -> None:
+        for name, value in {"dirpath": dirpath, "filename": filename, "config": config}.items():
+            if not isinstance(value, (str, os.PathLike, type(None))):
+                raise TypeError(f"{name} must be a string or a path; it is {value!r}.")
+        super().__init__()
+        self.dirpath = dirpath
+        self.filename = filename
+        self._stage: str | None = None
+        self._local_rank: int | None = None
+        self.captures = as_captures(captures)
+        self.config = config
+        self._config_files = files_named_by_variable() if config is None else [ConfigFile(config)]
+        self.hang_after_s = positive_seconds("hang_after_s", hang_after_s)
+        self.save = save
+        if not isinstance(lines, bool):
+            raise TypeError(f"lines must be True or False; it is {lines!r}.")
+        self._samples_lines = lines
+        self._default_dirpath: str | None = None
+        self._child_run = ChildRunPointer.for_lifetime_of(self)
+        self._has_had_a_stage = False
+        self._reset()
+
+    def _reset(self) -> None:
+        """Make all that belongs to this process and is left out of a pickle.
+
+        The names are long because users' subclasses have attributes such as `_host` and `_started` of their own.
+        """
+        self._current: Stage | None = None  # the stage that is running, or else the last one
+        self._host_of_stage: Host = AloneHost()
+        self._guests: list[ProfilerCore] = []  # those of callbacks, which share the stage
+        self._enclosing: list[_EnclosingStage] = []
+        self._plain_host: PlainHost | None = None
+        self._between_stages = BetweenStages(self._clock)
+        self._started_actions = StartedActions()
+        self._rank: int | None = None
+        self._logger = self._host_of_stage.report_logger
+        self._record_in(self._between_stages.session)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in self._not_pickled}
+        return {**state, "_child_run": tuple(self._child_run)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_has_had_a_stage": False, "_samples_lines": True, **state})
+        if vars(self).pop("_trail", None) is None:
+            self._child_run = ChildRunPointer(*state["_child_run"])
+        else:  # pickled by 0.1.0
+            self._child_run = ChildRunPointer.for_lifetime_of(self)
+        self._reset()
+
+    # Actions
+
+    def _record_in(self, session: Session) -> None:
+        self._session = session
+        if all(getattr(type(self), name) is getattr(ProfilerCore, name) for name in ("start", "stop", "profile")):
+            # The hot path: no Python frame to find a span.
+            self.profile = session.recorder.span  # type: ignore[method-assign,assignment]
+
+    @contextlib.contextmanager
+    def profile(self, action_name: str) -> Iterator[str]:  # type: ignore[override]
+        """Time the enclosed code as an action. Actions nest and recurse."""
+        with self._started_actions.recursion_allowed():
+            self.start(action_name)
+        try:
+            yield action_name
+        finally:
+            self.stop(action_name)
+
+    def start(self, action_name: str) -> None:
+        self._started_actions.start(action_name, self._session.recorder.span(action_name), self._misuse)
+
+    def stop(self, action_name: str) -> None:
+        self._started_actions.stop(action_name, self._misuse)
+
+    def _misuse(self, problem: str, mended: str) -> None:
+        if not self._host_of_stage.is_training:
+            raise ValueError(problem)
+        self._session.faults.note(f"{problem} {mended}")
+
+    # Stages
+
+    @property
+    def _running_stage(self) -> Stage | None:
+        return None if self._current is None or not self._current.is_running else self._current
+
+    def _begin(self, kind: str, host: Host, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        """Raises only a `Refusal`. After any other fault there is a warning, and the job runs without a stage."""
+        if self._running_stage is not None and self._host_of_stage.is_training:
+            self._enclosing.append(self._as_enclosing(self._running_stage))
+        else:
+            self._finish(None)
+        self._current = None
+        self._guests = []
+        self._host_of_stage = host
+        faults = Faults()
+        try:
+            self._start_stage(str(getattr(kind, "value", kind)), local_rank, log_dir, faults)
+        except BaseException as error:
+            self._abandon_stage()
+            if isinstance(error, Refusal) or not isinstance(error, Exception):
+                self._leave_host()
+                raise
+            self._session.faults.fail("Starting the stage", error)
+        self._has_had_a_stage = True
+
+    def _start_stage(self, kind: str, local_rank: int | None, log_dir: str | None, faults: Faults) -> None:
+        host = self._host_of_stage
+        with faults.guard("Finding the run folder"):
+            hosts_dir = host.prepare()
+            log_dir = log_dir or hosts_dir
+        self._name_stage(kind, local_rank, log_dir, host.report_logger)
+        ranks = host.ranks()
+        self._rank = ranks.rank if ranks.world_size > 1 or local_rank is not None else None
+        paused = joining.take_paused(kind, host.model()) if self._joins_short_stages else None
+        stage = self._current = paused or self._new_stage(kind, ranks, faults)
+        stage.use_training(host)
+        self._enter_stage(stage)
+        with stage.faults.guard("Attaching to the training loop"):
+            host.attach(stage, functools.partial(self._end_stage, stage))
+        stage.start()
+
+    def _new_stage(self, kind: str, ranks: Ranks, faults: Faults) -> Stage:
+        folder = None
+        if self.save and self.dirpath:
+            folder = run_folder(kind, ranks, self.dirpath, self.dirpath == self._default_dirpath, faults)
+        return Stage(
+            kind,
+            ranks,
+            folder,
+            self._host_of_stage,
+            clock=self._clock,
+            root_phase=self._host_of_stage.root_phase,
+            hang_after_s=self.hang_after_s,
+            samples_lines=self._samples_lines,
+            faults=faults,
+        )
+
+    def _name_stage(self, kind: str, local_rank: int | None, log_dir: str | None, logger: str) -> None:
+        self._stage = kind
+        self._local_rank = local_rank
+        self._logger = logger
+        if not self.dirpath or self.dirpath == self._default_dirpath:  # a second Trainer has a log_dir of its own
+            self.dirpath = self._default_dirpath = log_dir
+
+    def _join(self, recording: "ProfilerCore", stage: Stage) -> None:
+        """Add this profiler's captures to a stage that another is recording, and share its run."""
+        log_dir = recording._default_dirpath or str(recording.dirpath)
+        self._name_stage(stage.kind, recording._local_rank, log_dir, recording._logger)
+        self._current = stage
+        self._host_of_stage = recording._host_of_stage
+        self._rank = recording._rank
+        recording._guests.append(self)
+        self._enter_stage(stage)
+        self._has_had_a_stage = True
+
+    def _enter_stage(self, stage: Stage) -> None:
+        self._point_parent_to(stage)
+        with self._refusable(stage):
+            self._equip(stage)
+        open_before = self._started_actions.names()
+
+        def leave() -> None:
+            self._record_in(self._between_stages.session)
+            self._host_of_stage = AloneHost()  # lets go of the Trainer
+            self._started_actions.forget_frameworks(except_for=open_before)
+            self._between_stages.end_stage()
+
+        stage.on_finish(leave)
+        self._between_stages.begin_stage()
+        self._record_in(stage.session)
+
+    def _point_parent_to(self, stage: Stage) -> None:
+        with stage.faults.guard("Telling the parent process where the run is"):
+            self._child_run.clear()
+            if stage.folder is not None:
+                self._child_run.point_to(str(stage.folder))
+
+    @contextlib.contextmanager
+    def _refusable(self, stage: Stage) -> Iterator[None]:
+        """A tool or a port that cannot work ends the job before its first stage. Later it costs a warning."""
+        try:
+            yield
+        except Refusal as refusal:
+            if not self._has_had_a_stage:
+                raise
+            stage.faults.warn(str(refusal))
+        except Exception as error:
+            stage.faults.fail("Setting up captures", error)
+
+    def _equip(self, stage: Stage) -> None:
+        """Add what this profiler carries to a stage."""
+        for capture in self.captures:
+            if missing := [rank for rank in capture.ranks or () if rank >= stage.world_size]:
+                stage.faults.warn(f"{capture} names rank {missing[0]}, but the job has {stage.world_size}.")
+            with self._refusable(stage):
+                stage.scheduler.add(Window.of(capture))
+        with self._refusable(stage):
+            if not self._config_files and (path := os.environ.get(VARIABLE)):
+                self._config_files.append(ConfigFile(path, under_way=self._has_had_a_stage))
+            for file in self._config_files:
+                stage.follow(file)
+
+    def _abandon_stage(self) -> None:
+        host = self._host_of_stage
+        if self._current is not None:
+            self._current.abandon()
+        self._current = None
+        self._host_of_stage = host
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self._running_stage is not None:
+            self._running_stage.finish(error)
+
+    def _end_stage(self, stage: Stage, error: BaseException | None) -> None:
+        """For a host that sees its stage end without a call of `describe`."""
+        if stage.is_running:
+            with shared_deadline(), stage.faults.guard("Writing the report"):
+                stage.finish(error)
+                self.describe()
+
+    def _as_enclosing(self, stage: Stage) -> _EnclosingStage:
+        return _EnclosingStage(
+            stage, self._host_of_stage, self._guests, self._rank, self._local_rank, self.dirpath, self._default_dirpath
+        )
+
+    def _leave_host(self) -> None:
+        self._host_of_stage = AloneHost()
+        if not self._enclosing:
+            return
+        outer = self._enclosing.pop()
+        self._current = outer.stage
+        self._stage = outer.stage.kind
+        self._host_of_stage = outer.host
+        self._guests = outer.guests
+        self._rank = outer.rank
+        self._local_rank = outer.local_rank
+        self.dirpath = outer.dirpath
+        self._default_dirpath = outer.default_dirpath
+        self._record_in(outer.stage.session)
+
+    def teardown(self, stage: str | None = None) -> None:
+        self._finish(None)
+
+    # Fabric and plain PyTorch
+
+    def __enter__(self: P) -> P:
+        """Record the block as a fit. The run goes below `dirpath`, or else the working directory."""
+        if self._running_stage is not None:
+            raise RuntimeError("This profiler is already recording a stage.")
+        host = PlainHost()
+        self._begin("fit", host)
+        self._plain_host = host
+        if (stage := self._running_stage) is not None:
+            with stage.faults.guard("Looking for the loop"):
+                follow_trainers(host, LoopFinder(host))
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
+        was_stopped = isinstance(error, Stopped)
+        if self._plain_host is not None:
+            self._plain_host.close(error)
+            self._plain_host = None
+        if self._current is not None:
+            self._end_stage(self._current, None if was_stopped else error)
+        self._leave_host()
+        return was_stopped
+
+    def iterate(self, loader: Iterable[T], loop: str = "train") -> Iterator[T]:
+        """A loader's batches, each of which makes one step of `loop`: train, validate, test or predict."""
+        if loop not in WORKING_LOOPS:
+            raise unknown("loop", loop, WORKING_LOOPS)
+        if self._plain_host is None:
+            raise RuntimeError("iterate() works inside `with profiler:`.")
+        return self._plain_host.iterate(loader, loop)
+
+    # Results
+
+    @property
+    def active_capture(self) -> Capture | None:
+        """The Capture whose window is open now."""
+        return None if self._current is None else self._current.scheduler.active
+
+    @property
+    def run(self) -> Run:
+        """The stage that is running, or else the last one. After a spawned fit, the one that the children made."""
+        run = self._run_of_stage()
+        if run is None:
+            run = self._between_stages.run()
+        else:
+            run.lead.outside_actions = self._between_stages.unreported()
+        run.thresholds = self.thresholds
+        return run
+
+    def _run_of_stage(self) -> Run | None:
+        if folder := self._child_run.follow():
+            with contextlib.suppress(RunError):
+                return load(folder)
+        return None if self._current is None else self._current.run()
+
+    def summary(self) -> str:
+        with self._raising_only_alone():
+            return Text(self._render(self.run))
+        return "The report failed. The warning says why.\n"
+
+    def _render(self, run: Run) -> str:
+        return run.summary()
+
+    def describe(self) -> None:
+        """Write the report. The Trainer calls this last; a call in mid-run does not end profiling."""
+        is_last = True
+        with shared_deadline():
+            with self._raising_only_alone():
+                is_last = self._running_stage is None or self._host_of_stage.is_last_report()
+                if not (is_last and self._pauses_its_stage()):
+                    self._report(is_last)
+            if is_last:
+                with self._raising_only_alone():
+                    self.teardown(stage=self._stage)
+                self._leave_host()
+
+    def _pauses_its_stage(self) -> bool:
+        stage = self._running_stage
+        if stage is None or not self._joins_short_stages or self._guests:
+            return False
+        with stage.faults.guard("Joining short stages"):
+            return joining.pause_if_short(stage, self._logger)
+        return False
+
+    def _report(self, is_last: bool) -> None:
+        if is_last:
+            self._finish(None)
+        self._publish()
+        for guest in self._guests:
+            if guest.filename:
+                guest.describe()
+
+    def _raising_only_alone(self) -> contextlib.AbstractContextManager[None]:
+        """Where a job may still have a stage to come, a report that fails must not end it."""
+        if self._has_had_a_stage or self._host_of_stage.is_training:
+            return self._faults_to_report.guard("Writing the report")
+        return contextlib.nullcontext()
+
+    @property
+    def _faults_to_report(self) -> Faults:
+        """Those that the next report discloses."""
+        return self._between_stages.session.faults if self._current is None else self._current.faults
+
+    def _publish(self) -> None:
+        has_own_summary = type(self).summary is not ProfilerCore.summary
+        run = self.run
+        summary = self.summary() if has_own_summary else self._render(run)
+        if self._current is None and self.dirpath and self.save:
+            self._between_stages.save(self.dirpath)
+        if summary and self.filename and self.dirpath:
+            report = summary if has_own_summary else f"{summary}\n{text.all_actions(run)}"
+            if write_report(self.dirpath, self._prepare_filename(), report, self._faults_to_report):
+                return
+        if summary and not self._rank:
+            logs.report(self._logger, summary)
+
+    def _prepare_filename(self, action_name: str | None = None, extension: str = ".txt", **_: Any) -> str:
+        return report_name(self._stage, self.filename, self._rank, action_name) + extension
