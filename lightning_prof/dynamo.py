@@ -154,3 +154,10 @@ def _code_in(thing: object, module_name: str) -> Iterator[types.CodeType]:
         inside = list(vars(thing).values())
     for each in inside:
         yield from _code_in(each, module_name)
+
+
+def replace_call(module: Any, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Callable[[], None]:
+    """Where `Module.compile` puts its work, which pickles, copies and scripts leave out. Returns what undoes it."""
+    before = module._compiled_call_impl
+    module._compiled_call_impl = around(before or module._call_impl)
+    return functools.partial(setattr, module, "_compiled_call_impl", before)

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "actions": [],
     "action_names": ["actions"],
     **dict.fromkeys(PLUMBING, ("logs", "signals")),
-    "store": [*NAMES, "native", "signals"],
+    "store": [*NAMES, "imports", "native", "signals"],
     "traces": [*NAMES, "store"],
     "analysis": [*NAMES, "store"],
     "report": [*NAMES, "logs", "store", "analysis"],

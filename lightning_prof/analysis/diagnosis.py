@@ -76,7 +76,7 @@ def _run_check(check: Check, job: Job, diagnosis: Diagnosis) -> list[Finding]:
 def _urgency(finding: Finding) -> tuple[int, float]:
     """What ends the job comes first, and then what saves most. Advice that gives something up counts half."""
     place = _ENDS_THE_JOB.index(finding.kind) if finding.kind in _ENDS_THE_JOB else len(_ENDS_THE_JOB)
-    return place, -(finding.saving_s or 0) / (2 if finding.effect == "trade-off" else 1)
+    return place, -(finding.saving_s or 0) / (2 if finding.effect in ("trade-off", "changed") else 1)
 
 
 def _same_cause(one: Finding, other: Finding) -> bool:

@@ -20,7 +20,7 @@ from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.state import Call
 
 # What following a finding's first advice does to training.
-Effect = Literal["none", "rounding", "numerics", "trade-off"]
+Effect = Literal["none", "rounding", "numerics", "trade-off", "changed"]
 
 
 @dataclass(frozen=True)

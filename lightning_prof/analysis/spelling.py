@@ -24,6 +24,7 @@ _TERMS = {
         r'(Trainer\(strategy="ddp"\), or )?DDPStrategy\((\w+=\w+)\)': r"ddp_\2",
         r"\b(num_workers|persistent_workers|pin_memory|prefetch_factor)\b": r"dataloader_\1",
         r" on the (train|validate|train and validate) DataLoaders?| on the DataLoader": "",
+        r"\bbatch_size=(\d+ \(it is \d+\)) in the validate loader": r"per_device_eval_batch_size=\1",
         r"\bbatch_size=": "per_device_train_batch_size=",
         r"every_n_train_steps": "save_steps",
         r"log_every_n_steps": "logging_steps",
@@ -58,7 +59,7 @@ _CODE_OF_ANY_OTHER = {
     r"Trainer\(\.\.\., benchmark=(\w+)\)": r"torch.backends.cudnn.benchmark = \1",
     r"Trainer\(\.\.\., detect_anomaly=(\w+)\)": r"torch.autograd.set_detect_anomaly(\1)",
     r"^self\b": "model",
-    r"before trainer\.fit|at the end of __init__": "before training",
+    r"at the end of __init__": "before training",
 }
 _CODE = {
     "transformers": {

@@ -47,6 +47,8 @@ def apply_to_loop(settings: str, profiler: Any, model: torch.nn.Module | None) -
     controls = LoopControls(model, msgspec.json.decode(settings, type=Options), on_misfit)
     controls.at_end(functools.partial(os.environ.setdefault, APPLIED_TO, name))
     controls.apply()
+    if profiler is not None and profiler._plain_host is not None:
+        profiler._plain_host.listener = controls
     return controls.undo
 
 

@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--out", default="tuned.yaml", metavar="FILE", help="for run --apply (default: %(default)s)")
     tune.add_argument(
         "--effect",
-        choices=("none", "rounding", "numerics"),
+        choices=("none", "rounding", "numerics", "changed"),
         default="numerics",
         help="the most that a change may do to training (default: %(default)s, which allows mixed precision)",
     )

@@ -16,7 +16,7 @@ _HEADINGS += "|Trace report|Traces|Why it was idle|Steps|Kernels|Arithmetic|Oper
 _HEADINGS += "|Trials|Lines to paste|Or leave|Effect on training"
 _STYLES = {
     rf"(?m)^(?:{_HEADINGS}).*$": "bold",
-    r"(?m)^\d+\. .*$|^B is slower|THIS CHANGES THE NUMERICS": "yellow",
+    r"(?m)^\d+\. .*$|^B is slower|THIS CHANGES THE NUMERICS|THIS MAY CHANGE WHAT IS TRAINED": "yellow",
     r"Saves\s+about[\s\w.]+?of[\s\w.]+?(?:s|min)\.|Nothing stands out\.|^B is faster|^Tuned: \S+": "green",
     r"[█▏▎▍▌▋▊▉]+": "blue",
     r"(?m)^(?:Note|Run|Warning): ": "dim",

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lightning_prof import signals
 from lightning_prof.faults import Faults
+from lightning_prof.probes.attributes import own_attributes
 from lightning_prof.probes.training import BatchPart, Look
 from lightning_prof.store.format import UNMEASURED
 
@@ -127,12 +128,3 @@ def _name_of_member(outer: str, key: object) -> str:
     if type(key) is str:
         return f"{outer}.{key[:_LONGEST_KEY]}" if outer else key[:_LONGEST_KEY]
     return f"{outer or 'batch'}[{key if type(key) is int else '?'}]"
-
-
-def own_attributes(thing: object) -> dict[str, Any]:
-    """Without going through its `__getattribute__` or `__getattr__`."""
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(thing, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes

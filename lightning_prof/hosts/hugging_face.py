@@ -128,6 +128,7 @@ def _add_settings(settings: Settings, trainer: Any) -> None:
     state = trainer.state
     settings.host = "transformers"
     settings.precision = "bf16-mixed" if arguments.bf16 else "16-mixed" if arguments.fp16 else "32-true"
+    settings.batches_per_step = int(arguments.gradient_accumulation_steps)
     settings.clips_gradients = bool(arguments.max_grad_norm)
     settings.log_every_n_steps = int(state.logging_steps) if arguments.logging_strategy == "steps" else None
     saves_every = int(state.save_steps) if arguments.save_strategy == "steps" else None

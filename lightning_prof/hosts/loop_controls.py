@@ -12,12 +12,13 @@ from torch.optim import optimizer as all_optimizers
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
+from lightning_prof import dynamo
 from lightning_prof.hosts.loaders import data_loader_in, prefetching_loaders
-from lightning_prof.patching import Function, Patches
+from lightning_prof.patching import Around, Function, Patches
 from lightning_prof.tuning.changes.change import Change
 from lightning_prof.tuning.changes.ddp import DataParallel
 from lightning_prof.tuning.changes.every import KINDS
-from lightning_prof.tuning.changes.loading import MicroBatches
+from lightning_prof.tuning.changes.loading import MicroBatches, Workers
 from lightning_prof.tuning.controls import Misfit
 from lightning_prof.tuning.options import Options
 from lightning_prof.weak import WeakObjects
@@ -25,18 +26,21 @@ from lightning_prof.weak import WeakObjects
 _ONLY_WITH_LIGHTNING = "only Lightning's Trainer lets that be changed from outside"
 OUT_OF_REACH = (
     "Without Lightning's Trainer, tune cannot change the batch size, DDP's arguments, or the precision other than to "
-    "bf16, and with several ranks not the model's layout. `lightning-prof run` says whether those would help."
+    "bf16. `lightning-prof run` says whether those would help."
 )
 
 
 def can_apply(options: Options) -> bool:
     is_set_up_already = options.given(*MicroBatches.names, *DataParallel.names)
-    has_laid_out_buckets = options.channels_last and torch.distributed.is_initialized()
-    return not is_set_up_already and not has_laid_out_buckets and options.precision in (None, "bf16-mixed")
+    return not is_set_up_already and options.precision in (None, "bf16-mixed")
 
 
 class LoopControls:
-    """The script has made its loaders and optimisers, so each is changed in place when it is first used."""
+    """The script has made its loaders and optimisers, so each is changed when it is first used.
+
+    Any pass over the data may be the script's last. So when one ends, all that the rest of the script could notice is
+    put back, until training goes on.
+    """
 
     accumulation = 1
     ddp = None
@@ -52,8 +56,11 @@ class LoopControls:
         self._on_misfit = on_misfit
         self._wanted = [change for change in self.changes if change.given]
         self._patches = Patches()
-        self._changed: WeakObjects[object] = WeakObjects()
-        self._has_changed_a_loader = False
+        self._of_the_pass = Patches()
+        self._undoing = self._patches  # where `at_end` puts its work
+        self._is_between_passes = False
+        self._changed: WeakObjects[object] = WeakObjects()  # loaders
+        self._training_loaders: WeakObjects[object] = WeakObjects()
 
     def apply(self) -> None:
         for change in list(self._wanted):
@@ -61,7 +68,8 @@ class LoopControls:
                 if not can_apply(Options(**change.given)):
                     self._wanted.remove(change)
                     raise Misfit(_ONLY_WITH_LIGHTNING)
-        self._each("at_start")
+        self._patches.also(self._of_the_pass.remove)
+        self._set_switches()
         self._each("on_model")
         for loader_class in (DataLoader, *prefetching_loaders()):
             self._patches.function(loader_class, "__iter__", self._before_a_pass)
@@ -69,6 +77,31 @@ class LoopControls:
 
     def undo(self) -> None:
         self._patches.remove()
+
+    def pass_began(self, loader: object, loop: str) -> None:
+        if loop == "train":
+            self._resume()
+
+    def step_ended(self, loop: str) -> None:
+        pass
+
+    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+        if loop == "train" or self._is_between_passes:
+            self._is_between_passes = True
+            self._of_the_pass.remove()
+            self._changed.clear()
+
+    def _resume(self) -> None:
+        if self._is_between_passes:
+            self._is_between_passes = False
+            self._set_switches()
+
+    def _set_switches(self) -> None:
+        self._undoing = self._of_the_pass
+        try:
+            self._each("at_start")
+        finally:
+            self._undoing = self._patches
 
     def _each(self, moment: str) -> None:
         for change in self._wanted:
@@ -86,18 +119,26 @@ class LoopControls:
         def call(given: Any) -> Any:
             loader = data_loader_in(given)
             if loader is not None and loader not in self._changed and torch.utils.data.get_worker_info() is None:
-                is_training = torch.is_grad_enabled() and not self._has_changed_a_loader
-                self._has_changed_a_loader = True
+                if torch.is_grad_enabled() and not self._training_loaders.values():
+                    self._training_loaders.add(loader)
                 self._changed.add(loader)
+                settings = {name: value for name, value in vars(loader).items() if name in Workers.names}
+                self._of_the_pass.also(
+                    functools.partial(vars(loader).update, settings, timeout=vars(loader)["timeout"])
+                )
                 for change in self._wanted:
                     with self._trying(change):
-                        vars(loader).update(vars(change.on_loader(loader, is_training)))
+                        changed = change.on_loader(loader, loader in self._training_loaders)
+                        vars(loader).update(vars(changed), _iterator=vars(loader).get("_iterator"))
             return start(given)
 
         return call
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and optimizer not in self.optimizers:
+        if torch.compiler.is_compiling():
+            return
+        self._resume()
+        if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
             self._each("on_optimizers")
             self.has_trained = True
@@ -110,13 +151,25 @@ class LoopControls:
         return next((each.device for each in (*self.model.parameters(), *trained)), torch.device("cpu"))
 
     def at_end(self, undo: Callable[[], object]) -> None:
-        self._patches.also(undo)
+        self._undoing.also(undo)
+
+    def around_calls(self, module: torch.nn.Module, around: Around) -> None:
+        def in_training(plain: Function) -> Function:
+            changed = around(plain)
+            return lambda *args, **kwargs: (changed if self._is_training() else plain)(*args, **kwargs)
+
+        self.at_end(dynamo.replace_call(module, in_training))
+
+    def _is_training(self) -> bool:
+        """A loop without a DataLoader has no passes, so the call itself has to tell."""
+        is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return not is_exported and not self._is_between_passes and (self.model.training or torch.is_grad_enabled())
 
     def set_precision(self, precision: str) -> None:
         """As Fabric and Accelerate do it: forward runs under autocast, and what it returns is float32 again."""
         if not self._has_model:
             raise Misfit("no module holds the optimiser's parameters")
-        self._patches.method(self.model, "forward", functools.partial(_in_bf16, self.device.type))
+        self.around_calls(self.model, functools.partial(_in_bf16, self.device.type))
 
     def set_anomaly_mode(self, is_on: bool) -> None:
         self.at_end(functools.partial(torch.set_anomaly_enabled, torch.is_anomaly_enabled()))

@@ -24,6 +24,7 @@ from lightning_prof.hosts.loop_controls import OUT_OF_REACH, LoopControls, can_a
 from lightning_prof.hosts.losses import heard_by
 from lightning_prof.hosts.plain import PlainHost
 from lightning_prof.patching import Patches
+from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.store.parts import RunData
 from lightning_prof.tuning import projection
 from lightning_prof.tuning.answering import COMPARED_LOSSES, at_the_next_line, end_trial, failure_of, when_done
@@ -126,6 +127,7 @@ class LoopTrial:
             validation=_NO_VALIDATION,
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
         )
+        self._host.stage.probe(DependenceProbe).settle()
         run = self._run()
         job = Job(run, run.lead, Thresholds())
         found = projection.measurement(job, self._pace, progress, self._controls.changes, self._controls.device)

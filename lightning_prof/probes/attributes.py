@@ -221,3 +221,12 @@ def _lines_of(code: CodeType) -> list[int]:
 
 def _lines_of_file(file: str) -> list[Call]:
     return [Call("", "", file, line, text.strip()[:160]) for line, text in enumerate(linecache.getlines(file), 1)]
+
+
+def own_attributes(thing: object) -> dict[str, Any]:
+    """Without going through its `__getattribute__` or `__getattr__`."""
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes

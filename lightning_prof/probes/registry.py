@@ -5,6 +5,7 @@ from lightning_prof.probes.batches import BatchProbe
 from lightning_prof.probes.collector import CollectorProbe
 from lightning_prof.probes.compiles import CompileProbe
 from lightning_prof.probes.cuda import CudaProbe
+from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.probes.failure import FailureProbe
 from lightning_prof.probes.footprint import FootprintProbe
 from lightning_prof.probes.holders import HolderProbe
@@ -40,6 +41,7 @@ PROBES: list[type[Probe]] = [
     HookProbe,
     BatchProbe,
     ModelProbe,
+    DependenceProbe,
     LossProbe,
     FootprintProbe,
     HolderProbe,

@@ -16,6 +16,7 @@ _EFFECTS = {
     "rounding": "Results may differ by rounding.",
     "numerics": "Results will differ, so check your metrics.",
     "trade-off": "This is a trade-off.",
+    "changed": "As it stands, this may change what is trained.",
 }
 
 

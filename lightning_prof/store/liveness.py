@@ -7,7 +7,7 @@ import socket
 import time
 from pathlib import Path
 
-from lightning_prof import signals
+from lightning_prof import imports, signals
 from lightning_prof.store.pace import SAVE_EVERY_S
 from lightning_prof.store.state import Process, State
 
@@ -19,8 +19,7 @@ _STARTED_FIELD = 19  # of /proc/<pid>/stat, counted from the one after the progr
 
 
 def this_process() -> Process:
-    import psutil  # it would slow the start of every report on a finished run
-
+    psutil = imports.module("psutil")  # it would slow the start of every report on a finished run
     return Process(
         host=socket.gethostname(),
         pid=os.getpid(),
@@ -41,8 +40,7 @@ def is_alive(state: State) -> bool:
 
 def _runs_here(stored: Process) -> bool | None:
     """None if we may not look."""
-    import psutil
-
+    psutil = imports.module("psutil")
     try:
         process = psutil.Process(stored.pid)
         if process.status() == psutil.STATUS_ZOMBIE:
@@ -50,7 +48,7 @@ def _runs_here(stored: Process) -> bool | None:
         # The number may have gone to a new process. Linux's start time in seconds moves when the clock is set.
         if stored.pid_started_ticks is not None:
             return stored.pid_started_ticks == _started_ticks(stored.pid)
-        return abs(process.create_time() - stored.pid_started) < _SAME_START_S
+        return bool(abs(process.create_time() - stored.pid_started) < _SAME_START_S)
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:

@@ -68,6 +68,7 @@ class Settings(Struct, omit_defaults=True):
     tf32: bool = False  # for products of matrices
     cudnn_benchmark: bool = False
     host: str | None = None  # "transformers", or "loop" for one that was found
+    batches_per_step: int | None = None  # where a step is a whole update, as for transformers
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -409,6 +410,17 @@ class ModelFacts(Struct, frozen=True):
     without_gradient: int | None = None  # trained tensors after a step, at most; None if gradients were never seen
 
 
+class Dependence(Struct, frozen=True, omit_defaults=True):
+    """What workers, or another size of batch, would change. None is not known. Each text names a line or attribute."""
+
+    draws_in_loading: bool | None = None  # random numbers
+    draws_in_step: bool | None = None
+    has_read_source: bool = False  # else an empty text below means little
+    changed_between_passes: str = ""  # the dataset is
+    changed_within_pass: str = ""
+    counts_batches: str = ""
+
+
 class BatchValues(Struct, frozen=True, omit_defaults=True):
     """What is odd about one tensor of a batch."""
 
@@ -581,6 +593,7 @@ class State(Process, kw_only=True):
     forward_hooks: ForwardHooks | None = None
     batches: dict[str, Batches] = field(default_factory=dict)  # by loop
     model: ModelFacts | None = None
+    dependence: Dependence | None = None
     losses: Losses | None = None
     footprint: Footprint | None = None
     room: Room | None = None  # on the host

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from lightning_prof.patching import Around
+
 
 class Misfit(Exception):
     """A setting cannot be applied to this script. The message completes "It does not fit, because"."""
@@ -41,5 +43,8 @@ class Controls(Protocol):
         """Once the schedulers are made and a checkpoint is restored: whether they can take that change."""
 
     def set_ddp(self, arguments: dict[str, Any]) -> None: ...
+
+    def around_calls(self, module: torch.nn.Module, around: Around) -> None:
+        """In training. Nothing of it is in a pickle, a copy or an export of the module."""
 
     def at_end(self, undo: Callable[[], object]) -> None: ...

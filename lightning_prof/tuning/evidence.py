@@ -84,6 +84,9 @@ class Evidence:
         usual = self.of(before)[0].losses
         if any(old is not None and new is None for old, new in zip(usual, losses, strict=False)):
             return LossCheck(None, "numerics", "the loss is not finite")
+        rates = zip(self.of(before)[0].rates, self.of(after)[0].rates, strict=False)
+        if not all(math.isclose(old, new, rel_tol=1e-9) for old, new in rates):
+            return LossCheck(None, "changed")
         changes = _changes(usual, losses)
         if not changes:
             return LossCheck()

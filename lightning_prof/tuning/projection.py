@@ -38,6 +38,7 @@ class Progress:
     batches_per_pass: float
     validation: Validation
     losses: list[float]
+    rates: tuple[float, ...] = ()
 
 
 def measurement(job: Job, pace: Pace, progress: Progress, changes: list[Change], device: torch.device) -> Measurement:
@@ -61,6 +62,7 @@ def measurement(job: Job, pace: Pace, progress: Progress, changes: list[Change],
         batches=round(batches),
         is_length_known=math.isfinite(progress.batches_left),
         losses=tuple(loss if math.isfinite(loss) else None for loss in progress.losses),
+        rates=progress.rates,
         peak_bytes=_peak_bytes(device),
         proposals=tuple(proposals),
         lines=tuple(line for change in changes if change.given for line in change.lines()),

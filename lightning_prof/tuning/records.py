@@ -13,7 +13,7 @@ from msgspec import Struct
 from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.options import Options
 
-EFFECTS: tuple[Effect, ...] = ("none", "rounding", "numerics")  # from the least
+EFFECTS: tuple[Effect, ...] = ("none", "rounding", "numerics", "changed")  # from the least
 Span = Literal["fit", "model", "optimizer"]  # each holds the next
 
 
@@ -33,6 +33,7 @@ class Measurement(Struct, frozen=True, tag=True):
     batches: int = 0  # of the whole fit
     is_length_known: bool = True
     losses: tuple[float | None, ...] = ()  # of the first updates; None is one that is not finite
+    rates: tuple[float, ...] = ()  # the learning rates of those updates, where the size of a batch can be changed
     peak_bytes: int = 0
     proposals: tuple[Proposal, ...] = ()
     lines: tuple[str, ...] = ()  # the code that does what the trial's options did

@@ -102,7 +102,9 @@ class Search:
         if self._allows(proposal.effect):
             self._try(proposal, is_final=False)
         else:
-            self.trials[proposal.options] = Trial(proposal, "not allowed", proposal.effect, self.best)
+            self.trials[proposal.options] = Trial(
+                proposal, "not allowed", proposal.effect, self.best, problem=proposal.caveat
+            )
         return True
 
     def _settle_an_open_one(self) -> bool:
@@ -118,7 +120,10 @@ class Search:
     def _try(self, proposal: Proposal, is_final: bool) -> None:
         before = self.best
         after = before.and_then(proposal.options)
-        trial = self._judged(proposal) if self._measure(after) else self._failed(proposal)
+        is_measured = self._measure(after)
+        if is_measured and len(self.evidence.of(BASELINE)) < 2 and self._has_time_for(1):
+            self._measure(BASELINE)  # it shows what the script does not repeat by itself
+        trial = self._judged(proposal) if is_measured else self._failed(proposal)
         while trial.verdict == "within noise" and (more := self._to_repeat(trial, is_final)) is not None:
             self.trials[proposal.options] = trial  # in case of Ctrl-C
             if not self._has_time_for(1) or not self._measure(more):
@@ -154,6 +159,8 @@ class Search:
         speed_up = evidence.speed_up(before, after, proposal.touches)
         loss = evidence.loss_check(before, after)
         effect = max(proposal.effect, loss.effect, key=EFFECTS.index)
+        if proposal.effect == "none" and loss.effect != "none":  # it does something that nothing has explained
+            effect = "changed"
         problem = loss.problem or evidence.loss_check(BASELINE, after).problem
         is_plain = evidence.speed_up_within(before, after, proposal.touches).low > _PLAIN_GAIN
         is_repeated = is_plain or len(evidence.of(after)) > 1

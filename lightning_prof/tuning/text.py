@@ -13,6 +13,7 @@ EFFECT_MEANS = {
     "none": "The model trains as before.",
     "rounding": "The arithmetic is the same, but is rounded otherwise, so the weights differ in their last digits.",
     "numerics": "THIS CHANGES THE NUMERICS: the model should learn as well as before, but ends with other weights.",
+    "changed": "THIS MAY CHANGE WHAT IS TRAINED: the data or the schedule may not be the same. Check the script.",
 }
 
 

@@ -79,9 +79,10 @@ def _small_batches(job: Job, steps_s: float) -> Iterator[Finding]:
     evidence = f"The GPU finishes the kernels of {culprit} and of backward as fast as the host launches them"
     evidence += "." if idle is None else f", and is busy only {1 - idle:.0%} of the time."
     advice = (
-        f"Raise the batch size{f' (it is {batch})' if batch else ''}, or use torch.compile to launch fewer kernels."
+        f"Raise the batch size{f' (it is {batch})' if batch else ''}, or use torch.compile to launch fewer kernels. "
+        "A larger batch makes fewer updates, so the learning rate and its schedule must follow."
     )
-    yield Finding("device_idle", culprit, evidence, advice, None if idle is None else idle * steps_s, effect="numerics")
+    yield Finding("device_idle", culprit, evidence, advice, None if idle is None else idle * steps_s, effect="changed")
 
 
 def xla(job: Job) -> Iterator[Finding]:

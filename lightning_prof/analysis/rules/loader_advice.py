@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from lightning_prof.analysis import cores, item_parts, lines
+from lightning_prof.analysis import cores, effects, item_parts, lines
 from lightning_prof.analysis.batch_making import BatchMaking
 from lightning_prof.analysis.job import Effect
 from lightning_prof.analysis.lines import Stack
@@ -81,7 +81,7 @@ def _sampler(making: BatchMaking, waited_s: float) -> Remedy | None:
         )
     else:
         text += "Write one that yields whole batches of indices, such as slices of one torch.randperm."
-    return Remedy(text, min(1, share), stacks=tuple(stacks))
+    return Remedy(text, min(1, share), "numerics", tuple(stacks))  # it may draw in another order
 
 
 def _large_photos(making: BatchMaking) -> Remedy | None:
@@ -174,7 +174,7 @@ def _workers(making: BatchMaking, waited_s: float) -> Remedy:
     loader = making.loader
     workers = loader.num_workers
     if workers is None:
-        return Remedy("Load through a DataLoader with num_workers above 0, or prefetch.", 1)
+        return Remedy("Load through a DataLoader with num_workers above 0, or prefetch.", 1, "numerics")
     if workers and making.usual_wait_s * making.steps.count < waited_s / 2:
         return Remedy(
             "More workers would not help: the wait is for each pass's first batch, which none makes ahead.", 0
@@ -192,13 +192,18 @@ def _workers(making: BatchMaking, waited_s: float) -> Remedy:
     if wanted <= workers or wait_s <= 0:
         return Remedy(f"More workers would not help: {has}, and {_who_takes_the_cores(making, waited_s)}.", 0)
     text = f"Set num_workers={wanted} (it is {workers}; {has})"
+    effect, reason = effects.of_workers(job)
     if not loader.persistent_workers and making.passes > 1:
-        text += ", with persistent_workers=True"
+        of_persistent = effects.of_persistent_workers(job)
+        if of_persistent.effect != "changed":
+            text += ", with persistent_workers=True"
+            effect = effects.worst(effect, of_persistent.effect)
     if loader.method == "__iter__" and not workers:
         text += ", and split the stream by get_worker_info()"
     if not needs_a_core and batch_s / rest_s > cores.of_rank(job):
         text += ". Loading mostly waits, so more workers than cores do no harm, though torch warns of them"
-    return Remedy(f"{text}.", 1 - min(1, max(0, batch_s / wanted - rest_s) / wait_s))
+    text += f". {reason}" if effect == "changed" else "."
+    return Remedy(text, 1 - min(1, max(0, batch_s / wanted - rest_s) / wait_s), effect)
 
 
 def _who_takes_the_cores(making: BatchMaking, waited_s: float) -> str:

@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from lightning_prof.actions import Role
-from lightning_prof.analysis import batch_making, lines
+from lightning_prof.analysis import batch_making, effects, lines
 from lightning_prof.analysis.batch_making import BatchMaking
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.job import Effect, Finding, Job
 from lightning_prof.analysis.units import duration
 
 _LEAST_START_S = 0.01
@@ -56,15 +56,19 @@ def loader_startup(job: Job) -> Iterator[Finding]:
         f"started {making.passes:,} times, at {duration(worst.total_s / worst.times)} each."
     )
     stack = lines.blame(job.stacks_in(index for index in worst.nodes if index in making.starts), worst.total_s)
+    effect: Effect = "none"
     if (making.loop == "train" or is_built_anew) and (every := job.settings.reload_dataloaders_every_n_epochs):
         advice = f"reload_dataloaders_every_n_epochs={every} builds it anew: set that to 0 if the data stays the same."
+        effect = "changed"  # nothing shows whether it does
     elif loader.num_workers and not loader.persistent_workers and not stack:
         loops = [each.making.loop for each in found if each.making.loader.persistent_workers is False]
         advice = f"Set persistent_workers=True on the {' and '.join(loops)} DataLoader{'s' if loops[1:] else ''}."
+        effect, reason = effects.of_persistent_workers(job)
+        advice += f" {reason}" * (effect == "changed")
     else:
         advice = f"Move what {culprit} or its sampler does at the start of a pass into setup(), or make passes longer."
     causes = job.causes(index for each in found for index in each.nodes)
-    yield Finding("loader_startup", culprit, evidence, advice, saving_s, causes=causes, stack=stack)
+    yield Finding("loader_startup", culprit, evidence, advice, saving_s, causes=causes, stack=stack, effect=effect)
 
 
 def first_batch(job: Job) -> Iterator[Finding]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_prof.analysis import memory
+from lightning_prof.analysis import effects, memory
 from lightning_prof.analysis.job import Effect, Job
 from lightning_prof.analysis.shortages import Need
 from lightning_prof.analysis.units import listed
@@ -47,7 +46,7 @@ def _batch(job: Job, shortage: Shortage, need: Need) -> Iterator[Change]:
     size = job.tree.loader(loop).batch_size
     if size == 1:
         return
-    divisors = [each for each in range(2, min(size or 2, 4096) + 1) if size is None or size % each == 0 or each == 2]
+    divisors = [each for each in range(2, min(size or 2, 4096) + 1) if size is None or size % each == 0] or [size or 2]
     tried = [Change("", round(in_batch_bytes * (1 - 1 / each)), "none") for each in divisors]
     # If none is enough, the batch is not the trouble, and half of it says as much as any.
     divisor, change = next(
@@ -57,16 +56,20 @@ def _batch(job: Job, shortage: Shortage, need: Need) -> Iterator[Change]:
     if loop != "train":
         yield change._replace(text=f"{text} in the {loop} loader")
         return
-    accumulated = math.ceil(divisor * (job.settings.accumulate_grad_batches or 1))
-    if job.settings.strategy is None or job.settings.manual_optimization:
-        text += f", and add up the gradients of {accumulated} batches for each update"
+    present = int(job.settings.batches_per_step or job.settings.accumulate_grad_batches or 1)
+    if job.settings.batches_per_step:
+        text += f", with gradient_accumulation_steps={divisor * present} (it is {present})"
+    elif job.settings.strategy is None or job.settings.manual_optimization:  # its own accumulation is not known
+        text += f", and add up the gradients of {divisor} times as many batches for each update"
     else:
-        text += f", with accumulate_grad_batches={accumulated}"
+        text += f", with accumulate_grad_batches={divisor * present}"
+    effect, reason = effects.of_other_batches(job, effects.is_last_update_full(job))
     model = job.part.state.model
-    if model is not None and model.batch_norms:
-        yield change._replace(text=f"{text} (batch norm then sees less at once)", effect="numerics")
-    else:
-        yield change._replace(text=text, effect="rounding")
+    if effect == "changed":
+        text += f". {reason.removesuffix('.')}"
+    elif model is not None and model.batch_norms:
+        text += " (batch norm then sees less at once)"
+    yield change._replace(text=text, effect=effect)
 
 
 def _checkpointing(job: Job, shortage: Shortage, need: Need) -> Iterator[Change]:

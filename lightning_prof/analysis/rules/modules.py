@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lightning_prof.actions import Role
-from lightning_prof.analysis import captures, lines
+from lightning_prof.analysis import captures, effects, lines
 from lightning_prof.analysis.job import Effect, Finding, Job
 from lightning_prof.analysis.rules import hot_lines
 from lightning_prof.analysis.units import duration, number, plural
@@ -74,7 +74,7 @@ def _finding(job: Job, entry: CaptureEntry, module: Module, step_s: float, savin
     effect: Effect = "none"
     if operators > _SWARM_OPERATORS:
         advice = "Replace its Python loop with operators on whole tensors, or torch.compile it."
-        effect = "rounding"
+        effect = effects.of_reordering(job)
         stack = _loop_in(job, entry.loop, module)
     else:
         advice = f"Look in its {side} for Python work, I/O or a wait."

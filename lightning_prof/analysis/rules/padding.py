@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lightning_prof.analysis import batches, model_time
+from lightning_prof.analysis import batches, effects, model_time
 from lightning_prof.analysis.batches import Tokens
 from lightning_prof.analysis.job import Effect, Finding, Job
 
@@ -35,7 +35,7 @@ def padding(job: Job) -> Iterator[Finding]:
     if removable >= _TO_LONGEST and job.matters(to_longest_s):
         advice = _to_longest(job, tokens, culprit)
         saving_s = to_longest_s
-        effect = "rounding"
+        effect = effects.of_reordering(job)
         if job.matters(in_buckets_s - to_longest_s):
             advice += " Batching by length would save more, but changes which sequences are trained together."
     elif tokens.padding_share >= _FOR_BUCKETS and job.matters(in_buckets_s):

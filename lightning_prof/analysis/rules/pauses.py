@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_prof import action_names
-from lightning_prof.analysis import lines
+from lightning_prof.analysis import effects, lines
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.units import duration, listed, plural
 
@@ -87,7 +87,9 @@ def compiling(job: Job) -> Iterator[Finding]:
     )
     evidence += f"; this run has {steps.count:,}."
     causes = frozenset([action_names.COMPILE])
-    yield Finding("compile", "torch.compile", evidence, advice, saving_s, causes=causes, effect="rounding")
+    yield Finding(
+        "compile", "torch.compile", evidence, advice, saving_s, causes=causes, effect=effects.of_reordering(job)
+    )
 
 
 def recompile(job: Job) -> Iterator[Finding]:

@@ -115,7 +115,8 @@ def _loading(trace: _Trace) -> Iterator[Finding]:
         )
     else:
         advice = "Make the next batch while the device works, as a DataLoader with num_workers does."
-    yield Finding("data", "DataLoader", evidence, advice, seconds, stack=_stack(places) if places else ())
+    stack = _stack(places) if places else ()
+    yield Finding("data", "DataLoader", evidence, advice, seconds, stack=stack, effect="numerics")  # workers' draws
 
 
 def _launching(trace: _Trace) -> Iterator[Finding]:
@@ -137,14 +138,14 @@ def _launching(trace: _Trace) -> Iterator[Finding]:
     if phase not in ("", "other"):
         evidence += f" The largest part, {duration(places[0].idle_s)}, is in {phase}."
     advice = (
-        'Launch fewer and larger kernels: a larger batch, or torch.compile(mode="reduce-overhead"), which replays '
-        "them as a CUDA graph."
+        'Launch fewer and larger kernels: torch.compile(mode="reduce-overhead") replays them as a CUDA graph. '
+        "Or take a larger batch, with a learning rate and a schedule to match."
     )
     if any(each.what == "optimizer" and each.idle_s >= seconds / 5 for each in places):
         advice += " Give the optimiser fused=True or foreach=True."
     advice += " Tracing itself slows the host" + (", most of all with stacks," if figures.has_stacks else ",")
     advice += " so an untraced job gains less."
-    yield Finding("device_idle", "small kernels", evidence, advice, seconds, effect="rounding")
+    yield Finding("device_idle", "small kernels", evidence, advice, seconds, effect="numerics")
 
 
 def _queued(trace: _Trace) -> Iterator[Finding]:
@@ -157,7 +158,7 @@ def _queued(trace: _Trace) -> Iterator[Finding]:
         "Gaps of microseconds are its own, and fewer kernels have fewer: fuse them with torch.compile. Longer ones "
         "mean that another process shares the GPU, or that the stream waits for an event."
     )
-    yield Finding("device_idle", "queued kernels", evidence, advice, seconds / 2, effect="rounding")
+    yield Finding("device_idle", "queued kernels", evidence, advice, seconds / 2, effect="numerics")
 
 
 def _host_work(trace: _Trace) -> Iterator[Finding]:
@@ -299,7 +300,7 @@ def _layout(trace: _Trace) -> Iterator[Finding]:
         return
     evidence = f"Kernels that only reorder the channels of images for convolutions take {trace.share(seconds)}."
     advice = "Move the model and its inputs with .to(memory_format=torch.channels_last)."
-    yield Finding("setting", "channels_last", evidence, advice, seconds, effect="rounding")
+    yield Finding("setting", "channels_last", evidence, advice, seconds, effect="numerics")
 
 
 def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], limits: Thresholds) -> Finding | None:

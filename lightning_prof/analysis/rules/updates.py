@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from lightning_prof.actions import Role
-from lightning_prof.analysis import batches, model_time
+from lightning_prof.analysis import effects, model_time
 from lightning_prof.analysis.job import Effect, Finding, Job
 from lightning_prof.analysis.model_time import MODEL
 from lightning_prof.analysis.units import duration, listed, number, plural
@@ -131,14 +131,6 @@ def cost_of_a_batch_s(job: Job) -> float:
     return min(fixed_s, _AT_MOST * model_time.own_s(job)) + model_time.steady_s(job, "other")
 
 
-def effect_of_larger_batches(job: Job) -> Effect:
-    """Batch norm sees other samples, and a mean over tokens weighs the lines otherwise."""
-    model = job.part.state.model
-    tokens = batches.tokens_of(job.part, "train")
-    is_uneven = tokens is not None and (tokens.padding_share > 0 or not tokens.has_one_width)
-    return "numerics" if is_uneven or model is None or model.batch_norms else "rounding"
-
-
 def micro_batches(job: Job) -> Iterator[Finding]:
     together = int(job.settings.accumulate_grad_batches or 1)
     size = job.tree.loader("train").batch_size
@@ -153,5 +145,5 @@ def micro_batches(job: Job) -> Iterator[Finding]:
         f"Set DataLoader(batch_size={size * together}) and Trainer(accumulate_grad_batches=1), which is the same "
         f"effective batch. Activations then need {together} times the memory: if that is too much, go part of the way."
     )
-    effect = effect_of_larger_batches(job)
-    yield Finding("setting", "accumulate_grad_batches", evidence, advice, seconds, effect=effect)
+    effect, reason = effects.of_other_batches(job, effects.is_last_update_full(job))
+    yield Finding("setting", "accumulate_grad_batches", evidence, f"{advice} {reason}".strip(), seconds, effect=effect)

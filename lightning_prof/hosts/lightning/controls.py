@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_prof import dynamo
 from lightning_prof.hosts.lightning import private_names as names
 from lightning_prof.hosts.lightning.packages import TUNERS, package_of
-from lightning_prof.patching import Function
+from lightning_prof.patching import Around, Function
 from lightning_prof.tuning.changes.change import Change
 from lightning_prof.tuning.changes.every import KINDS
 from lightning_prof.tuning.controls import Misfit
@@ -116,6 +117,9 @@ class TrainerControls:
 
     def at_end(self, undo: Callable[[], object]) -> None:
         self._undo.callback(undo)
+
+    def around_calls(self, module: torch.nn.Module, around: Around) -> None:
+        self.at_end(dynamo.replace_call(module, around))
 
     def set_precision(self, precision: str) -> None:
         plugins = self._package.plugins

@@ -21,6 +21,7 @@ from lightning_prof.hosts.lightning import silence
 from lightning_prof.hosts.lightning.controls import TrainerControls
 from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, quiet_hooks
 from lightning_prof.patching import Function
+from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.tuning import projection
 from lightning_prof.tuning.answering import COMPARED_LOSSES, end_trial, failure_of, when_done
 from lightning_prof.tuning.pace import Batch, Pace
@@ -73,6 +74,7 @@ class _Meter(AnyCallback):
         self._batch_index = -1
         self._batches_per_pass = math.inf
         self._losses: list[list[torch.Tensor]] = [[]]
+        self._rates: list[float] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AnyCallback, ()
@@ -93,6 +95,10 @@ class _Meter(AnyCallback):
         if not trainer.sanity_checking:
             self._validations_s.append(when_done(self._controls.device) - self._validation_started_s)
             self._last_s += self._validations_s[-1]
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if len(self._losses) <= COMPARED_LOSSES:
+            self._rates += [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         pace = self._pace
@@ -152,7 +158,9 @@ class _Meter(AnyCallback):
             batches_per_pass=self._batches_per_pass,
             validation=self._validation(trainer),
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
+            rates=tuple(map(float, self._rates)),
         )
+        trainer.profiler._current.probe(DependenceProbe).settle()
         run = trainer.profiler.run
         job = Job(run, run.lead, Thresholds())
         controls = self._controls

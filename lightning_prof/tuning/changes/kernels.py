@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_prof.analysis import model_time
+from lightning_prof.analysis import effects, model_time
 from lightning_prof.analysis.rules import arithmetic, updates
+from lightning_prof.patching import Function
 from lightning_prof.probes.model import could_fuse
 from lightning_prof.tuning.changes.change import Account, Change
 from lightning_prof.tuning.controls import Misfit
 from lightning_prof.tuning.options import Options
 from lightning_prof.tuning.records import Proposal
+from lightning_prof.weak import WeakObjects
 
 _LEAST_COMPILING_S = 20  # even a small model takes this long
 _COMPILING_SAVES = 0.2  # of the model's time, typically
@@ -22,7 +25,10 @@ _LEAST_CONVOLUTIONS = 0.01  # of the parameters: a small convolution can do most
 
 
 class ChannelsLast(Change):
-    """Only the weights are converted. A convolution then gives its output in their layout."""
+    """Each convolution gets its input in that layout, and gives its output in it.
+
+    The weights keep theirs, since safetensors and `view` refuse any other, and a script may save at any moment.
+    """
 
     names = ("channels_last",)
 
@@ -33,30 +39,34 @@ class ChannelsLast(Change):
         if any(not each.is_contiguous(memory_format=torch.channels_last) for each in self._kernels()):
             saves = 0.2 if arithmetic.half_type(account.job, model) is None else 0.4
             promise = saves * account.share(model_time.arithmetic_s(account.job))
-            yield Proposal(Options(channels_last=True), "rounding", promise, touches=account.narrowed_to("model"))
+            effect = effects.of_reordering(account.job)
+            yield Proposal(Options(channels_last=True), effect, promise, touches=account.narrowed_to("model"))
 
     def on_model(self) -> None:
         if not self.options.channels_last:
             return
-        if not self._kernels():
+        if not self._convolutions():
             raise Misfit("the model has no 2-D convolution")
-        if any(nn.parameter.is_lazy(each) or each.ndim == 5 for each in self.controls.model.parameters()):
-            raise Misfit("the model has lazy or 3-D layers, which torch does not convert")
-        self.controls.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def on_optimizers(self) -> None:
-        """A fused kernel takes it for granted that a restored state is laid out as its parameter is."""
-        for optimizer in self.controls.optimizers:
-            for parameter, state in optimizer.state.items():
-                for name, value in state.items():
-                    if isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape == parameter.shape:
-                        state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        for convolution in self._convolutions():
+            self.controls.around_calls(convolution, _with_channels_last)
 
     def lines(self) -> list[str]:
-        return ["model.to(memory_format=torch.channels_last)  # before trainer.fit"]
+        return ["images = images.contiguous(memory_format=torch.channels_last)  # before the first convolution"]
+
+    def _convolutions(self) -> list[nn.Module]:
+        return [each for each in self.controls.model.modules() if isinstance(each, (nn.Conv2d, nn.ConvTranspose2d))]
 
     def _kernels(self) -> list[nn.Parameter]:
         return [each for each in self.controls.model.parameters() if not nn.parameter.is_lazy(each) and each.ndim == 4]
+
+
+def _with_channels_last(convolve: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is torch.Tensor and args[0].ndim == 4:
+            args = (args[0].contiguous(memory_format=torch.channels_last), *args[1:])
+        return convolve(*args, **kwargs)
+
+    return call
 
 
 class CudnnBenchmark(Change):
@@ -90,8 +100,10 @@ class FusedOptimizer(Change):
             return
         if not self.controls.allows_fused_optimizer:
             raise Misfit("Lightning refuses a fused optimiser together with mixed precision and gradient clipping")
-        for optimizer in filter(could_fuse, self.controls.optimizers):
-            _fuse(optimizer)
+        for optimizer in self.controls.optimizers:
+            if could_fuse(optimizer) and optimizer not in self._optimizers:
+                self._optimizers.add(optimizer)
+                self.controls.at_end(_FusedUpdates(optimizer).remove)
         if not self._fused():
             kinds = " and ".join(type(each).__name__ for each in self.controls.optimizers) or "missing"
             raise Misfit(
@@ -102,15 +114,40 @@ class FusedOptimizer(Change):
         return [f"torch.optim.{name}(..., fused=True)" for name in self._fused()]
 
     def _fused(self) -> list[str]:
-        return sorted({type(each).__name__ for each in self.controls.optimizers if each.param_groups[0].get("fused")})
+        optimizers = self.controls.optimizers
+        fused = [each for each in optimizers if each in self._optimizers or each.param_groups[0].get("fused")]
+        return sorted({type(each).__name__ for each in fused})
+
+    @functools.cached_property
+    def _optimizers(self) -> WeakObjects[torch.optim.Optimizer]:
+        return WeakObjects()
 
 
-def _fuse(optimizer: torch.optim.Optimizer) -> None:
-    for group in (optimizer.defaults, *optimizer.param_groups):
-        group.update(fused=True, foreach=None)
-    for parameter, state in optimizer.state.items():  # a fused kernel counts its steps on the device
-        if "step" in state:
-            state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
+class _FusedUpdates:
+    """The optimiser is fused only inside `step`, so what a script saves of it has the script's own settings."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._before: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._hooks = [optimizer.register_step_pre_hook(self._fuse), optimizer.register_step_post_hook(self._restore)]
+        for parameter, state in optimizer.state.items():  # a fused kernel counts its steps on the device
+            if "step" in state:
+                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
+
+    def remove(self) -> None:
+        self._restore()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _fuse(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._restore()  # an update that raised never reached the second hook
+        for group in optimizer.param_groups:
+            self._before.append((group, {"fused": group.get("fused"), "foreach": group.get("foreach")}))
+            group.update(fused=True, foreach=None)
+
+    def _restore(self, *_: object) -> None:
+        while self._before:
+            group, settings = self._before.pop()
+            group.update(settings)
 
 
 class Compile(Change):
@@ -127,7 +164,7 @@ class Compile(Change):
             "" if account.is_length_known else "Compiling takes time at each start, which a short fit does not repay."
         )
         if saving_s > 0:  # halved, so that it comes after the trials that take less of the budget
-            yield Proposal(Options(compile=True), "rounding", saving_s / account.fit_s / 2, caveat)
+            yield Proposal(Options(compile=True), effects.of_reordering(job), saving_s / account.fit_s / 2, caveat)
 
     def on_model(self) -> None:
         if not self.options.compile:
@@ -136,7 +173,7 @@ class Compile(Change):
         if not parts:
             raise Misfit("the model has no submodule with parameters")
         for part in parts.values():
-            part.compile()
+            self.controls.around_calls(part, torch.compile)
 
     def lines(self) -> list[str]:
         return [f"{name}.compile()  # at the end of __init__" for name, _ in _parts(self.controls.model, "self")]

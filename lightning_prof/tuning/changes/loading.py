@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from lightning_prof.analysis import cores, model_time
+from lightning_prof.analysis import cores, effects, model_time
 from lightning_prof.analysis.rules import updates
 from lightning_prof.tuning.changes.change import Account, Change, as_arguments
 from lightning_prof.tuning.controls import Misfit
@@ -22,8 +22,6 @@ _MOST_WORKERS = 16
 _WAITING_WORKERS_PER_CORE = 4
 _USUAL_PREFETCH = 2
 _MANY_THREADS = 8
-_OTHER_DRAWS = "Shuffling and random augmentation may draw other numbers, as with another seed."
-_OWN_COPIES = "Each worker has a copy of the dataset, so it does not see what the script changes in the dataset later."
 
 
 def is_data_loader(loader: Any) -> bool:
@@ -50,12 +48,12 @@ class Workers(Change):
         loader = min(loaders, key=lambda each: each.num_workers)
         loading = account.loading
         waiting = account.share(loading.usual_wait_s * loading.steps.count)
-        may_persist = account.passes > 1 and not any(hasattr(each.dataset, "set_epoch") for each in loaders)
+        counts = []
         if not any(isinstance(each.dataset, IterableDataset) for each in loaders):
-            yield from self._other_counts(account, loader.num_workers, waiting, may_persist)
-        if loader.num_workers and may_persist and not loader.persistent_workers:
-            promise = account.pass_start_s * (account.passes - 1) / account.fit_s
-            yield Proposal(Options(persistent_workers=True), "none", promise, f"{_OTHER_DRAWS} {_OWN_COPIES}")
+            counts = list(self._other_counts(account, loader.num_workers, waiting))
+        yield from counts
+        if account.passes > 1 and not loader.persistent_workers:
+            yield from _with_persistence(account, counts, has_workers=bool(loader.num_workers))
         if all(each.num_workers for each in loaders) and loader.prefetch_factor <= _USUAL_PREFETCH:
             yield Proposal(Options(prefetch_factor=4 * _USUAL_PREFETCH), "none", waiting / 4)
         if self.controls.device.type == "cuda" and not loader.pin_memory:
@@ -63,7 +61,7 @@ class Workers(Change):
                 Options(pin_memory=True), "none", account.share(model_time.steady_s(account.job, "transfer"))
             )
 
-    def _other_counts(self, account: Account, present: int, waiting: float, may_persist: bool) -> Iterator[Proposal]:
+    def _other_counts(self, account: Account, present: int, waiting: float) -> Iterator[Proposal]:
         job = account.job
         loading = account.loading
         has = cores.of_rank(job)
@@ -71,24 +69,24 @@ class Workers(Change):
         needs_a_core = cores.loading_needs_a_core(job, "train", present, waited_s)
         most = min(_MOST_WORKERS, has if needs_a_core else _WAITING_WORKERS_PER_CORE * has)
         count = min(most, math.ceil(loading.batch_s / loading.rest_s) + 1)
-        beside = Options(persistent_workers=may_persist or None, pin_memory=self.controls.device.type == "cuda" or None)
-        caveat = f"{_OTHER_DRAWS} {_OWN_COPIES}" if may_persist else _OTHER_DRAWS
+        beside = Options(pin_memory=self.controls.device.type == "cuda" or None)
+        effect, caveat = effects.of_workers(job)
         is_crowded = needs_a_core and not cores.spare(job, waited_s)
         promise = waiting
         if is_crowded:  # then only the cores that are idle while a batch is made can be gained, and not all of them
             promise *= (1 - 1 / has) / 2
         if count > present:
-            yield Proposal(Options(num_workers=count).and_then(beside), "none", promise, caveat)
+            yield Proposal(Options(num_workers=count).and_then(beside), effect, promise, caveat)
         if is_crowded and job.settings.device == "cpu" and has > 1:  # the model's threads give way
             loading_share = loading.batch_s / (loading.batch_s + loading.rest_s)
             count = min(has - 1, _MOST_WORKERS, max(1, round(has * loading_share)))
             if (count, has - count) != (present, job.settings.torch_threads):
                 shared_out = Options(num_workers=count, threads=has - count).and_then(beside)
-                yield Proposal(shared_out, "rounding", 0.9 * promise, caveat)
+                yield Proposal(shared_out, effects.worst(effect, "rounding"), 0.9 * promise, caveat)
         if present > most:
-            yield Proposal(Options(num_workers=most), "none", 0.1)
+            yield Proposal(Options(num_workers=most), effect, 0.1, caveat)
         if present and 0 < loading.batch_s < 2 * loading.usual_wait_s:  # handing a batch over may cost more than it
-            yield Proposal(Options(num_workers=0), "none", waiting / 3)
+            yield Proposal(Options(num_workers=0), effect, waiting / 3, caveat)
 
     def on_loader(self, loader: Any, is_training: bool) -> Any:
         try:
@@ -117,6 +115,18 @@ class Workers(Change):
         if self.options.num_workers == 0:
             remark += "; remove persistent_workers and prefetch_factor"
         return [f"DataLoader(..., {as_arguments(self.given)})  # {remark}"]
+
+
+def _with_persistence(account: Account, counts: list[Proposal], has_workers: bool) -> Iterator[Proposal]:
+    """Each comes just before the same without persistence, which does less to training."""
+    effect, caveat = effects.of_persistent_workers(account.job)
+    persistent = Options(persistent_workers=True)
+    for each in counts:
+        if each.options.num_workers and not has_workers:
+            options = each.options.and_then(persistent)
+            yield Proposal(options, effects.worst(effect, each.effect), 1.01 * each.promise, caveat)
+    if has_workers:
+        yield Proposal(persistent, effect, account.pass_start_s * (account.passes - 1) / account.fit_s, caveat)
 
 
 class Threads(Change):
@@ -160,11 +170,9 @@ class MicroBatches(Change):
             return
         together = self.controls.accumulation
         fixed = max(0.1, account.share(updates.cost_of_a_batch_s(account.job)))
-        effect = updates.effect_of_larger_batches(account.job)
-        caveat = (
-            "Larger batches need more memory, and the largest batch of the data may not have been among the trial's. "
-            "An epoch's last update, if it is not full, is weighted otherwise, and drop_last drops all of it."
-        )
+        effect, reason = effects.of_other_batches(account.job, _has_whole_updates(loaders[0], together))
+        caveat = "Larger batches need more memory, and the data's largest may not have been among the trial's."
+        caveat = reason if effect == "changed" else f"{caveat} {reason}".strip()
         factors = [factor for factor in range(2, together + 1) if together % factor == 0]
         for factor in factors[-2:]:  # the smaller is for when the larger runs out of memory
             options = Options(batch_size=loaders[0].batch_size * factor, accumulate_grad_batches=together // factor)
@@ -198,3 +206,10 @@ class MicroBatches(Change):
 
 def _has_plain_batches(loader: Any) -> bool:
     return is_data_loader(loader) and bool(loader.batch_size) and type(loader.batch_sampler) is BatchSampler
+
+
+def _has_whole_updates(loader: DataLoader[Any], together: int) -> bool:
+    try:
+        return not len(loader.sampler) % ((loader.batch_size or 1) * together)  # type: ignore[arg-type]
+    except TypeError:  # a stream
+        return False

@@ -28,7 +28,9 @@ class Precision(Change):
             yield Proposal(Options(precision="32-true"), "numerics", promise)
         if half is not None or arithmetic.main_dtype(account.model) != "float32":
             return
-        is_fused = any(group.get("fused") for each in self.controls.optimizers for group in each.param_groups)
+        is_fused = self.options.fused_optimizer or any(
+            group.get("fused") for each in self.controls.optimizers for group in each.param_groups
+        )
         if is_fused and settings.clips_gradients:  # which Lightning refuses together with mixed precision
             return
         caveat = "A few steps cannot show how the model converges in mixed precision: check it on a whole run."
