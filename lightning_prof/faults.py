@@ -7,9 +7,10 @@ import logging
 import warnings
 from collections.abc import Iterator
 
-from lightning_prof import logs, signals
+from lightning_prof import logs, masking, signals
 
 _MAX_NOTES = 50
+_LONGEST_MESSAGE = 20_000
 
 
 class Refusal(Exception):
@@ -23,13 +24,13 @@ class Faults:
         self.notes: dict[str, str] = {}
 
     def note(self, text: str, subject: str | None = None) -> None:
-        if len(self.notes) < _MAX_NOTES:
-            self.notes.setdefault(subject or text, text)
+        if len(self.notes) < _MAX_NOTES and (subject or text) not in self.notes:
+            self.notes[subject or text] = masking.masked(text)
 
     def warn(self, text: str, subject: str | None = None) -> None:
         if (subject or text) in self.notes or len(self.notes) >= 2 * _MAX_NOTES:
             return
-        self.notes[subject or text] = text
+        self.notes[subject or text] = masking.masked(text)
         warn(text)
 
     def fail(self, component: str, error: Exception) -> None:
@@ -47,7 +48,7 @@ class Faults:
 
 def warn(text: str) -> None:
     """Never raises: not under "-W error", nor with a closed stream or a broken `showwarning`."""
-    message = f"lightning_prof: {text}"
+    message = f"lightning_prof: {masking.masked(text)}"
     try:
         warnings.warn(message, stacklevel=2)
     except Exception as error:
@@ -60,4 +61,4 @@ def describe(error: BaseException) -> str:
     message = ""
     with signals.suppress(Exception):
         message = str(error)
-    return f"{type(error).__name__}: {message}".rstrip(": ")
+    return f"{type(error).__name__}: {masking.masked(message[:_LONGEST_MESSAGE])}".rstrip(": ")

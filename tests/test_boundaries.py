@@ -10,13 +10,14 @@ from toys import ROOT, python
 import lightning_prof
 
 PACKAGE = ROOT / "lightning_prof"
-NAMES = ["actions", "action_names"]
+NAMES = ["actions", "action_names", "masking"]
 PLUMBING = ["faults", "logs", "patching", "dynamo", "resources", "signals", "weak", "imports", "native"]
 READING = [*NAMES, "store", "traces", "analysis", "report", "run", "trace", "comparing"]
 MAY_IMPORT = {
     "actions": [],
+    "masking": [],
     "action_names": ["actions"],
-    **dict.fromkeys(PLUMBING, ("logs", "signals")),
+    **dict.fromkeys(PLUMBING, ("logs", "masking", "signals")),
     "store": [*NAMES, "imports", "native", "signals"],
     "traces": [*NAMES, "store"],
     "analysis": [*NAMES, "store"],

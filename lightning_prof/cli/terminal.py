@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_prof import logs
+from lightning_prof import logs, masking
 from lightning_prof.report.layout import clean
 
 _HEADINGS = ".*Profiler Report|Where the|Steady|Actions|Phases|Ranks|XLA|A step on|Capture:|Beside|What diff|Findings"
@@ -25,7 +25,7 @@ _STYLES = {
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError):  # nobody is listening
-        print("\n".join(map(clean, message.split("\n"))), file=sys.stderr, flush=True)
+        print("\n".join(map(clean, masking.masked(message).split("\n"))), file=sys.stderr, flush=True)
 
 
 def flush() -> None:

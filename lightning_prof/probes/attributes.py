@@ -19,7 +19,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from lightning_prof import signals
+from lightning_prof import masking, signals
 from lightning_prof.probes import graphs, storages
 from lightning_prof.probes.frames import is_library
 from lightning_prof.probes.sampling.trimming import own_call
@@ -205,7 +205,7 @@ def _line_that_adds(attribute: _Attribute) -> Call | None:
         calls = _lines_of_file(str(_own_values(attribute.owner).get("__file__")))
     else:
         calls = [own_call(code, line, "") for code in _methods(type(attribute.owner)) for line in _lines_of(code)]
-    found = [call for call in calls if writes.search(call.source)]
+    found = [call._replace(source=masking.shown_source(call.source)) for call in calls if writes.search(call.source)]
     return min(found, key=lambda call: (bool(_RESETS.search(call.source)), "__init__" in call.function), default=None)
 
 
@@ -220,7 +220,7 @@ def _lines_of(code: CodeType) -> list[int]:
 
 
 def _lines_of_file(file: str) -> list[Call]:
-    return [Call("", "", file, line, text.strip()[:160]) for line, text in enumerate(linecache.getlines(file), 1)]
+    return [Call("", "", file, line, text.strip()) for line, text in enumerate(linecache.getlines(file), 1)]
 
 
 def own_attributes(thing: object) -> dict[str, Any]:

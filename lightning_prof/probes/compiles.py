@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import CodeType
 from typing import Any
 
-from lightning_prof import action_names, dynamo, native
+from lightning_prof import action_names, dynamo, masking, native
 from lightning_prof.probes.cuda import CudaProbe
 from lightning_prof.probes.frames import is_library
 from lightning_prof.probes.probe import Probe, Surroundings
@@ -58,7 +58,9 @@ class CompileProbe(Probe):
 
     def add(self, duration_ns: int, again: bool, reason: str = "", function: str = "") -> None:
         at = self.session.position()
-        event = CompileEvent(at.loop, at.step, at.in_step, duration_ns, again, reason[:_LONGEST_REASON], function)
+        event = CompileEvent(
+            at.loop, at.step, at.in_step, duration_ns, again, masking.masked(reason)[:_LONGEST_REASON], function
+        )
         events = [*self._log.events, event]
         if len(events) > MAX_EVENTS:
             del events[MAX_EVENTS // 2]

@@ -8,12 +8,14 @@ import math
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
+from types import FrameType
 
 from msgspec.structs import replace
 
-from lightning_prof import logs, native
+from lightning_prof import logs, masking, native
 from lightning_prof.action_names import parse
 from lightning_prof.probes import whereabouts
 from lightning_prof.probes.frames import stack_of
@@ -196,9 +198,15 @@ def _all_stacks(training_thread: int) -> str:
     frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != training_thread)
     return "\n".join(
         f"Thread {names.get(ident, ident)}{' (training)' * (ident == training_thread)}, innermost call last:\n"
-        + "".join(traceback.format_stack(frame))
+        + "".join(_with_masked_source(frame))
         for ident, frame in frames
     )
+
+
+def _with_masked_source(innermost: FrameType) -> Iterator[str]:
+    for each in traceback.extract_stack(innermost):
+        source = masking.shown_source(each.line or "")
+        yield f'  File "{each.filename}", line {each.lineno}, in {each.name}\n    {source}\n'
 
 
 def _of_worker(worker: BusyWorker) -> str:

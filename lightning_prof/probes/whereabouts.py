@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import sys
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from lightning_prof import signals
+from lightning_prof import masking, signals
 from lightning_prof.action_names import STEP_HOOKS
 from lightning_prof.probes import flight_recorder
 from lightning_prof.probes.frames import Frame, is_library, own_frames
@@ -19,7 +18,6 @@ from lightning_prof.probes.probe import Surroundings
 from lightning_prof.store.state import Position, Standstill
 
 _SHOWN_FRAMES = 12
-_LONGEST_SOURCE = 160
 _MOST_METRICS = 200
 _NOWHERE = (Frame("?", 0, "?"),)
 
@@ -44,7 +42,7 @@ def describe(
         duration_ns=duration_ns,
         since_ns=since_ns,
         own_frames=list(own),
-        sources=[linecache.getline(each.file, each.line).strip()[:_LONGEST_SOURCE] for each in own],
+        sources=[masking.source_line(each.file, each.line) for each in own],
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 from torch.compiler import is_dynamo_compiling
 
-from lightning_prof import native, signals
+from lightning_prof import masking, native, signals
 from lightning_prof.action_names import END, GC, parse
 from lightning_prof.actions import Action
 from lightning_prof.faults import Faults
@@ -135,7 +135,7 @@ class Recorder:
         return start, stop
 
     def _make_span(self, action_name: str, phase: str | None, source: Source) -> Span:
-        name = "".join(str(action_name))  # of exactly the type str, even for a subclass
+        name = masking.masked_name("".join(str(action_name)))  # of exactly the type str, even for a subclass
         is_range = source is Source.RANGE
         if parse(name).is_batch or (is_range and parse(name).is_of_a_loop):
             name = f"'{name}'"  # as it is, it would be taken for the edge of a step

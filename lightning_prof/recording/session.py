@@ -234,6 +234,7 @@ class Session:
             state.rank = self.rank
             state.status = self.status
             state.error = self.error
+            state.is_masked = True
             state.started_unix_ns = self.started_unix_ns
             state.updated_unix_ns = time.time_ns()
             state.rows = dict(self.rows.counts)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lightning_prof import native
+from lightning_prof import masking, native
 from lightning_prof.action_names import TOO_MANY_NAMES
 from lightning_prof.recording.nesting import LONGEST_NAME, MAX_NAMES
 from lightning_prof.store.state import SideAction, State, ThreadSpan
@@ -32,10 +32,12 @@ class OtherThreads:
 
     def begin(self, name: str) -> None:
         with self._lock:
-            self._open.append(_Opened(native.get_ident(), str(name)[:LONGEST_NAME], self._now_ns()))
+            self._open.append(
+                _Opened(native.get_ident(), masking.masked_name(str(name))[:LONGEST_NAME], self._now_ns())
+            )
 
     def end(self, name: str) -> None:
-        name = str(name)[:LONGEST_NAME]
+        name = masking.masked_name(str(name))[:LONGEST_NAME]
         now_ns = self._now_ns()
         thread = native.get_ident()
         with self._lock:

@@ -7,6 +7,9 @@ import os
 import re
 from collections.abc import Iterator
 
+import msgspec
+
+from lightning_prof import masking
 from lightning_prof.store import arrow, json_files
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import (
@@ -105,6 +108,8 @@ def read_part(run: Folder, rank: int) -> Part:
     state = _read_record(folder, STATE, State)
     if state.rank != rank:
         raise RunError(f"{folder} is left out: it holds the data of rank {state.rank}.")
+    if not state.is_masked:
+        state = msgspec.convert(masking.masked_within(json_files.to_plain(state)), State)
     if state.status == "running" and not is_alive(state):
         state.status = "died"
     try:

@@ -566,6 +566,7 @@ class State(Process, kw_only=True):
     rank: int = 0
     status: Status = "running"
     error: str = ""
+    is_masked: bool = False  # else an earlier release stored it, and its secrets are masked when it is read
     started_unix_ns: int = 0
     updated_unix_ns: int = 0
     save_every_s: float | None = None

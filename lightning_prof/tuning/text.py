@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 
+from lightning_prof import masking
 from lightning_prof.analysis.units import duration, plural, size
 from lightning_prof.report.layout import clean, paragraph, table
 from lightning_prof.tuning.result import Result, TrialRow
@@ -18,6 +19,7 @@ EFFECT_MEANS = {
 
 
 def render(result: Result, command: list[str], file: str) -> str:
+    command = masking.masked_command(command)
     sections = [_verdict(result), _trials(result), _what_to_do(result, command, file), _method(result)]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_prof import imports
+from lightning_prof import imports, masking
 from lightning_prof.faults import Refusal
 from lightning_prof.recording.observer import Observer
 from lightning_prof.store.results import Result
@@ -85,5 +85,5 @@ def tool_class(name: str) -> type[Tool]:
 
 def tracer_name(name: str) -> str:
     """A name as C++ tracers can take it. They refuse lone surrogates, and torch's writes JSON without escaping."""
-    name = _NOT_FOR_TRACERS.sub("?", name)
+    name = _NOT_FOR_TRACERS.sub("?", masking.masked_name(name))
     return name.replace('"', "'").replace("\\", "/")

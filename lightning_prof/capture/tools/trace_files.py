@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import gzip
 import json
+import mmap
 import os
 from pathlib import Path
 from typing import Any
 
+from lightning_prof import masking
 from lightning_prof.capture.tools.tool import Options
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.results import TraceResult
@@ -35,11 +37,27 @@ def _save_again(trace: bytes, path: str | os.PathLike[str], *_: Any, **__: Any) 
 
 def read(whole: Path | None, options: Options, table: str | None) -> TraceResult:
     """It makes no call into torch, so any thread can do it."""
+    if whole is not None and is_kept(options):
+        _mask_header(whole)
     result = windows.result_of(None if whole is None else Folder.at(str(whole)), options)
     result.table = table
     if whole is not None and not is_kept(options):
         whole.unlink()
     return result
+
+
+def _mask_header(file: Path) -> None:
+    """What stands before and after the events can hold the job's environment and command line."""
+    if not file.stat().st_size:
+        return
+    with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as trace:
+        start = max(0, trace.find(b'"traceEvents"'))
+        last_event = max(start, trace.rfind(b'"ph"'))
+        around = [trace[:start], trace[last_event:]]
+        masked = [masking.masked(each.decode("latin-1")).encode("latin-1") for each in around]
+        events = trace[start:last_event] if masked != around else None
+    if events is not None:
+        file.write_bytes(events.join(masked))
 
 
 def joined(pieces: list[Path]) -> Path:

@@ -8,12 +8,12 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
+from lightning_prof import masking
 from lightning_prof.probes import frames
 from lightning_prof.probes.sampling import bytecode
 from lightning_prof.probes.sampling.snapshot import Snapshot, frames_in
 from lightning_prof.store.state import PLAIN_PYTHON, Call
 
-_LONGEST_SOURCE = 160
 _MOST_REMEMBERED = 5000
 _MOST_CALLS = 32
 _OUTER_LIBRARY_CALLS = 8  # of an unbroken run of them; the first say what was asked for, and the last what was done
@@ -140,7 +140,7 @@ def _shortened(library: list[Call]) -> list[Call]:
 
 
 def own_call(code: CodeType, line: int, module: str) -> Call:
-    source = linecache.getline(code.co_filename, line).strip()[:_LONGEST_SOURCE]
+    source = masking.source_line(code.co_filename, line)
     decodes_small = any(name == "draft" or name.startswith("IMREAD_REDUCED") for name in code.co_names)
     return Call(module, _qualified_name(code), code.co_filename, line, source, decodes_small)
 

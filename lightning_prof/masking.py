@@ -1,0 +1,138 @@
+"""Hide passwords, tokens and keys in the text that is stored or shown. People attach reports to bug reports."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+MASK = "***"
+_LONGEST_SOURCE = 160
+_LONGEST_READ = 4000  # of a line; far more than is kept, so that the cut leaves no half of a secret
+_SHORTEST_VALUE = 8  # of a variable that is looked for in other text
+
+_TOKENS = re.compile(
+    r"""(?<![A-Za-z0-9])(?:
+        (?:hf|api_org|gh[pousr]|github_pat|npm|wandb_v1|[sr]k_live|gsk|r8)_(?=\w*[A-Z0-9])\w{20,}
+      | (?:sk|glpat|xox[a-z]|xapp|pypi|nvapi)-(?=[\w-]*[A-Z0-9])[\w-]{20,}
+      | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35} | ya29\.[\w.-]{20,} | dapi[a-f0-9]{32}
+      | eyJ[\w=-]{10,}(?:\.[\w=-]+){0,2}
+      | -----BEGIN[A-Z ]*PRIVATE\ KEY-----[^-]*
+    )
+    | (?<=[Bb]earer\ )[\w.~+/=-]{8,} | (?<=Basic\ )(?=\S*[0-9=])[A-Za-z0-9+/=]{12,}
+    | (?<=hooks\.slack\.com/services/)[\w/]+ | (?<=/api/webhooks/)[\w/-]+ | (?<=/bot)\d{6,}:[\w-]{30,}""",
+    re.VERBOSE,
+)
+_IN_URL = re.compile(r"""(://[^\s/:@"']{0,200}:)(?!\d{1,5}/)([^\s"']{1,500})(?=@)|(://)([^\s/:@"']{16,500})(?=@)""")
+_NAME = r"(?<![\w-])(?P<name>[\w-]{1,80})"
+_LITERAL = r"""(?P<quote>\\?["'])(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n]))+)"""
+# name = "...", name: str = "...", ["name"] = "...", "name": "...", get("NAME", "..."), auth=("user", "...")
+_GIVEN = r"""(?:\\?["']\]?)?\s*(?::\s*[\w\[\]| ]{1,30}=|==?|:|(?<=["']),|(?<=login)\()\s*(?:\(["'][^"']*["'],\s*)?"""
+_GIVEN_A_LITERAL = re.compile(rf"{_NAME}(?P<how>{_GIVEN})[bfru]{{0,2}}(?:\"\"(?=\")|''(?='))?{_LITERAL}")
+_GIVEN_A_WORD = re.compile(rf"""{_NAME}(?P<how>=|: | (?!-))(?P<value>[^\s"'&;,)\\]+)""")
+_ANY_LITERAL = re.compile(r"""(["'])(?:(?!\1)(?:\\.|[^\\]))*\1?|#.*""")
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ALWAYS_SECRET = {"password", "passwd", "passphrase", "secret", "apikey", "authorization", "credential", "credentials"}
+_SECRET_AT_THE_END = {"key", "token", "auth", "pass", "pwd", "pw", "sig", "signature", "cookie", "login"}
+_NO_SECRETS = {"pad", "eos", "bos", "unk", "sep", "cls", "mask", "special", "sort", "by", "forward", "backward"}
+
+
+def masked(text: str) -> str:
+    """For an error's message, a command's output or a trace's header."""
+    for value in _known_values():
+        text = text.replace(value, MASK)
+    return _given(_GIVEN_A_WORD, _masked_by_form(text))
+
+
+@functools.lru_cache(maxsize=4096)
+def masked_name(name: str) -> str:
+    """Of a range or an action, which may be timed in every step."""
+    return _given(_GIVEN_A_WORD, _masked_by_form(name[:_LONGEST_READ]))
+
+
+def masked_source(line: str) -> str:
+    """Only literals and comments can hold a secret, so `key=len` stays as it is."""
+    return _ANY_LITERAL.sub(lambda literal: masked(literal[0]), _masked_by_form(line))
+
+
+def masked_within(data: Any) -> Any:
+    """Each text in plain data, of which it is not known which is source."""
+    if isinstance(data, dict):
+        return {key: masked_within(value) for key, value in data.items()}
+    if isinstance(data, (list, tuple)):
+        return [each if type(each) is int else masked_within(each) for each in data]
+    return masked_source(data) if isinstance(data, str) else data
+
+
+def masked_command(command: Sequence[str]) -> list[str]:
+    shown = []
+    for before, argument in zip(["", *command], command, strict=False):
+        name, equals, _ = argument.partition("=")
+        if _takes_a_secret(before) and not argument.startswith("--"):
+            shown.append(MASK)
+        else:
+            shown.append(f"{name}={MASK}" if equals and _is_secret(name) else masked(argument))
+    return shown
+
+
+def source_line(file: str, line: int) -> str:
+    return shown_source(linecache.getline(file, line))
+
+
+def shown_source(text: str) -> str:
+    return masked_source(text.strip()[:_LONGEST_READ])[:_LONGEST_SOURCE]
+
+
+def _masked_by_form(text: str) -> str:
+    text = _IN_URL.sub(_masked_in_url, _TOKENS.sub(MASK, text))
+    return _given(_GIVEN_A_LITERAL, text)
+
+
+def _masked_in_url(match: re.Match[str]) -> str:
+    return match[0] if (match[2] or match[4]).startswith(("{", "$")) else (match[1] or match[3]) + MASK
+
+
+def _given(pattern: re.Pattern[str], text: str) -> str:
+    """Mask each value that is given to a secret's name. A value that is passed over may hold the next name."""
+    start = 0
+    while match := pattern.search(text, start):
+        start = match.end("name")
+        if _is_given_a_secret(match["name"], match["how"], match["value"], is_quoted="quote" in pattern.groupindex):
+            text = text[: match.start("value")] + MASK + text[match.end("value") :]
+            start = match.start("value") + len(MASK)
+    return text
+
+
+def _is_given_a_secret(name: str, how: str, value: str, is_quoted: bool) -> bool:
+    if not _is_secret(name) or re.fullmatch(r"\{[^}]*\}|\$\{?\w+\}?|None|True|False|Bearer|Basic", value):
+        return False
+    if how == " ":
+        return name.startswith("--")
+    if how.rstrip().endswith(","):  # else each of a list of names would hide the next
+        return name.isupper() or name.startswith("--")
+    is_prose = how == ": " and not is_quoted and name.lower() in _SECRET_AT_THE_END  # "missing key: bias"
+    return not is_prose
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_secret(name: str) -> bool:
+    words = [word.lower() for word in _WORDS.findall(name)]
+    return bool(_ALWAYS_SECRET.intersection(words) or _SECRET_AT_THE_END.intersection(words[-1:])) and not (
+        _NO_SECRETS.intersection(words)
+    )
+
+
+def _takes_a_secret(argument: str) -> bool:
+    return argument.startswith("-") and "=" not in argument and _is_secret(argument)
+
+
+def _known_values() -> Iterator[str]:
+    """The secrets of this process's environment and arguments, which an error may repeat without their names."""
+    given = [*os.environ.copy().items(), *(each.partition("=")[::2] for each in sys.argv)]
+    given += [pair for pair in zip(sys.argv, sys.argv[1:], strict=False) if _takes_a_secret(pair[0])]
+    values = (value for name, value in given if len(value) >= _SHORTEST_VALUE and _is_secret(name))
+    return (value for value in values if not os.path.exists(value))
