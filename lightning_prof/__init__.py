@@ -7,7 +7,7 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from lightning_prof.analysis.thresholds import Thresholds as Thresholds

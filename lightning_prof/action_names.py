@@ -161,6 +161,4 @@ def _phase_of_hook(prefix: str, owner: str, hook: str) -> str | None:
         return None
     if prefix == "Callback" and owner == "ProfilerCallback":
         return "other"
-    if prefix == "Callback" and owner.endswith("Checkpoint"):
-        return "checkpoint"
     return "callbacks"

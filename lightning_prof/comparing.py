@@ -69,7 +69,8 @@ def compare(
     if a_runs or b_runs or len(traces) > 2:
         raise ValueError("Compare runs with runs, or one trace or folder of traces with another.")
     figures = [[file.figures for file in each._files] for each in traces]
-    return Comparison(trace_comparison.compare([[each.path] for each in traces], figures, fail_above))
+    left_out = next((f"A file of {each.path} cannot be read" for each in traces if each._notes), "")
+    return Comparison(trace_comparison.compare([[each.path] for each in traces], figures, fail_above, left_out))
 
 
 def _side(given: Measured | Sequence[Measured]) -> list[Run | Trace]:

@@ -20,7 +20,7 @@ _TOKENS = re.compile(
         (?:hf|api_org|gh[pousr]|github_pat|npm|wandb_v1|[sr]k_live|gsk|r8)_(?=\w*[A-Z0-9])\w{20,}
       | (?:sk|glpat|xox[a-z]|xapp|pypi|nvapi)-(?=[\w-]*[A-Z0-9])[\w-]{20,}
       | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35} | ya29\.[\w.-]{20,} | dapi[a-f0-9]{32}
-      | eyJ[\w=-]{10,}(?:\.[\w=-]+){0,2}
+      | eyJ[\w=-]{8,}(?:\.[\w=-]+){0,2}
       | -----BEGIN[A-Z ]*PRIVATE\ KEY-----[^-]*
     )
     | (?<=[Bb]earer\ )[\w.~+/=-]{8,} | (?<=Basic\ )(?=\S*[0-9=])[A-Za-z0-9+/=]{12,}
@@ -112,7 +112,7 @@ def _is_given_a_secret(name: str, how: str, value: str, is_quoted: bool) -> bool
         return False
     if how == " ":
         return name.startswith("--")
-    if how.rstrip().endswith(","):  # else each of a list of names would hide the next
+    if how.rstrip().endswith(",") and "(" not in how:  # else each of a list of names would hide the next
         return name.isupper() or name.startswith("--")
     is_prose = how == ": " and not is_quoted and name.lower() in _SECRET_AT_THE_END  # "missing key: bias"
     return not is_prose

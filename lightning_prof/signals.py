@@ -79,18 +79,23 @@ def when_freed(thing: object, work: Callable[[], object]) -> None:
 
 
 def _catching(work: Callable[[], object], key: object) -> Generator[_Raising | None, None, None]:
+    errors: list[BaseException] = []
     try:
-        try:
-            yield None
-        finally:
-            _watched.pop(key, None)
-        work()
-        return
+        yield None
     except GeneratorExit:
         return
     except BaseException as error:
-        _undelivered.append(_Raising(error))  # a pending call does not keep its argument alive
-    yield _undelivered[-1]
+        errors.append(error)
+    try:
+        del _watched[key]
+        work()
+    except BaseException as error:
+        if isinstance(error, Exception) and not errors and not is_from_a_handler(error):
+            raise  # Python prints it, and goes on
+        errors.append(error)
+    if errors:
+        _undelivered.append(_Raising(errors.pop(0)))  # a pending call does not keep its argument alive
+        yield _undelivered[-1]
 
 
 class _Raising:

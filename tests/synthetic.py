@@ -9,7 +9,7 @@ from lightning_prof.recording.session import Session
 from lightning_prof.run import Run
 from lightning_prof.stage.own_part import part_of
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.state import Call, Manifest, Settings, Workers, WorkerTime
+from lightning_prof.store.state import Call, Dependence, Manifest, Settings, Workers, WorkerTime
 from lightning_prof.store.writer import PartWriter
 
 FETCH = {"train": "[_TrainingEpochLoop].train_dataloader_next", "validate": "[_EvaluationLoop].val_next"}
@@ -51,7 +51,9 @@ class Script:
         settings = {"model": "Net", "cores": 8, "loaders": loaders, "log_every_n_steps": 50, **settings}
         self.settings = msgspec.convert(settings, Settings)
         self.stage = "fit"
-        self.fields = {"settings": self.settings}  # of the state, in place of what probes would measure
+        # Of the state, in place of what probes would measure.
+        plain = Dependence(draws_in_loading=False, draws_in_step=False, has_read_source=True)
+        self.fields = {"settings": self.settings, "dependence": plain}
         self.session.contributors.append(self)
         self.inside = self.session.recorder.span
 

@@ -16,13 +16,15 @@ import pytest
 import pytorch_lightning as pl
 from toys import Toy, doing, fit, loader, our_warnings, python, trainer, weights
 
-from lightning_prof import AdvancedProfiler, Capture, ProfilerCallback, PyTorchProfiler, SimpleProfiler, load
+from lightning_prof import AdvancedProfiler, Capture, ProfilerCallback, PyTorchProfiler, SimpleProfiler, load, native
 from lightning_prof.faults import Faults
 
 # The guards themselves, the entries that lead to one, and the hot path, where a guard would cost more than the code.
 UNGUARDED = (
     "faults.",
     "logs.",
+    "signals.",
+    "masking.",
     "recording.span.",
     "recording.start_stop.",
     "recording.recorder.Recorder.notify",
@@ -151,7 +153,7 @@ def test_a_working_directory_that_is_gone_costs_nothing(tmp_path, monkeypatch, r
 
 
 def test_a_thread_that_cannot_be_started_does_not_end_the_job(monkeypatch, recwarn):
-    monkeypatch.setattr(threading.Thread, "start", planted)
+    monkeypatch.setattr(native.Thread, "start", planted)
     assert weights(fit(profiler := SimpleProfiler(filename="report"))) == weights(fit(None))
     assert profiler.run.lead.count("train") == 6
     assert "Starting the background threads failed" in " ".join(our_warnings(recwarn))

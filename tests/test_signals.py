@@ -28,10 +28,13 @@ def send():
     def handler(*_):
         raise Preempted
 
+    others = gc.callbacks[:]  # hypothesis has one, which drops signals
+    gc.callbacks.clear()
     before = signal.signal(signal.SIGUSR1, handler)
     raise_in_c = getattr(ctypes.PyDLL(None), "raise")
     yield functools.partial(next, itertools.starmap(raise_in_c, [(signal.SIGUSR1,)]))
     signal.signal(signal.SIGUSR1, before)
+    gc.callbacks.extend(others)
 
 
 def go_on():

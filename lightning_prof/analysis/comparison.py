@@ -1,4 +1,6 @@
-"""Did a change help? The steady steps of two sides, with an interval for the difference.
+"""Did a change help? The time that two sides take for the same work, with an interval for the difference.
+
+The steady steps decide, since they are measured best, unless the time beside them clearly differs.
 
 Only what was measured decides. A step's time cannot tell a slower machine from slower code, so what the probes saw of
 the machine goes into warnings, and noise is cured with more runs.
@@ -18,17 +20,18 @@ from lightning_prof.analysis import line_changes, machine
 from lightning_prof.analysis.diagnosis import diagnose
 from lightning_prof.analysis.intervals import Estimate, t_95
 from lightning_prof.analysis.line_changes import LineChange
-from lightning_prof.analysis.sides import Side
+from lightning_prof.analysis.sides import RUNS_THAT_SHOW_NOISE, Side
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.units import duration
+from lightning_prof.analysis.units import listed
+from lightning_prof.analysis.whole_time import WholeTime
+from lightning_prof.store.format import RunError
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.parts import RunData
 
 Verdict = Literal["slower", "faster", "no clear difference"]
-Measure = Literal["per_step", "per_sample", "per_token"]
+Measure = Literal["per_step", "per_sample", "per_token", "whole"]
 _LEAST_CHANGE = 0.02  # two runs of one job differ by this much, in ways that neither run can show
 _FAR_PAST = 1.5  # times as long as the limit allows
-_RUNS_THAT_SHOW_NOISE = 4  # on both sides together
 _NOT_COMPARABLE = ("model", "device", "strategy", "stage", "world_size", "cores")
 
 
@@ -78,6 +81,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     per_step: Change
     per_sample: Change | None
     per_token: Change | None
+    whole: Change  # all the time that each side takes for the work that A did
     at_equal_speed: None = None  # for the programs that read it
     machine_factor: float
     phases: list[PartChange]
@@ -116,11 +120,22 @@ def compare(
     elif per_sample and by_sample:
         deciding = per_sample
         decided_by = "per_sample"
+    a_work = a.steps * per_step.a_s / deciding.a_s  # in steps, samples or tokens
+    b_work = b.steps * per_step.b_s / deciding.b_s
+    in_all = WholeTime(a, b, a_work / b_work)
+    whole = _change(in_all.a, in_all.b)
+    steady_measure = decided_by
+    if abs(in_all.rest_change_s) > max(in_all.noise_s, _LEAST_CHANGE * whole.a_s):
+        deciding = whole
+        decided_by = "whole"
     regression = fail_above is not None and _is_past(deciding, fail_above)
+    if fail_above is not None and not regression and (gap := next(_gaps(a, b), None)):
+        raise RunError(f"{gap}, so B cannot be shown to be within the limit. Without a limit they can be compared.")
     actions = _action_changes(a, b)
     culprit = None
     if regression or deciding.verdict != "no clear difference":
-        culprit = _main_cause(deciding, per_step, actions)
+        changes_s = in_all.change_by_action_s() if deciding is whole else _by_action_s(deciding, per_step, actions)
+        culprit = (max if deciding.change > 0 else min)(changes_s, key=changes_s.__getitem__, default=None)
     before = _findings(first, limits)
     after = _findings(second, limits)
     differences = _differences(first[0], second[0])
@@ -137,6 +152,7 @@ def compare(
         per_step=per_step,
         per_sample=per_sample,
         per_token=per_token,
+        whole=whole,
         machine_factor=machine.slowness(first, second) or 1.0,
         phases=_ranked([_part_change(name, a.phase(name), b.phase(name)) for name in a.phases | b.phases]),
         actions=actions,
@@ -144,8 +160,22 @@ def compare(
         differences=differences,
         findings_gone=sorted(before - after),
         findings_new=sorted(after - before),
-        warnings=[*_warnings(a, b, decided_by, differences), *machine.warnings(first, second)],
+        warnings=[*_warnings(a, b, steady_measure, differences), *machine.warnings(first, second)],
     )
+
+
+def _gaps(a: Side, b: Side) -> Iterator[str]:
+    """What the runs lack as evidence."""
+    for run in (*b.runs, *a.runs):
+        for part in (each for each in run.data.parts if not each.complete):
+            error = f" ({part.state.error})" if part.state.error else ""
+            yield f"Run {run.label} has the status {part.status!r}{error}"
+        if run.data.missing_ranks:
+            yield f"Run {run.label} lacks rank {listed(run.data.missing_ranks)}"
+        if run.data.lead.damage:
+            yield f"Run {run.label} is damaged"
+        if run.data.main_loop != a.runs[0].data.main_loop:
+            yield f"Run {run.label} has {run.data.main_loop} steps, and A has {a.runs[0].data.main_loop} steps"
 
 
 def _per_token(a: Side, b: Side) -> Change | None:
@@ -178,7 +208,7 @@ def _change(a: Sequence[Estimate], b: Sequence[Estimate], doubt: float = 0.0) ->
     mean_a = Estimate.mean_of(a)
     mean_b = Estimate.mean_of(b)
     half_width = _between_runs(a, b)
-    if len(a) + len(b) < _RUNS_THAT_SHOW_NOISE:
+    if len(a) + len(b) < RUNS_THAT_SHOW_NOISE:
         half_width = max(half_width, math.hypot(mean_a.error / mean_a.value, mean_b.error / mean_b.value))
     spread = math.exp(math.hypot(half_width, doubt))
     ratio = mean_b.value / mean_a.value
@@ -217,14 +247,11 @@ def _ranked(changes: list[PartChange]) -> list[PartChange]:
     return sorted(changes, key=lambda change: (-abs(change.change_s), change.name))
 
 
-def _main_cause(deciding: Change, per_step: Change, actions: list[PartChange]) -> str | None:
-    """The action that moved furthest in the direction of the whole, by the measure that decides."""
-    if not actions:
-        return None
+def _by_action_s(deciding: Change, per_step: Change, actions: list[PartChange]) -> dict[str, float]:
+    """How far each has moved, by the measure that decides."""
     a_scale = deciding.a_s / per_step.a_s
     b_scale = deciding.b_s / per_step.b_s
-    furthest = max if deciding.change > 0 else min
-    return furthest(actions, key=lambda action: action.b_s * b_scale - action.a_s * a_scale).label
+    return {action.label or action.name: action.b_s * b_scale - action.a_s * a_scale for action in actions}
 
 
 def _findings(runs: Sequence[RunData], limits: Thresholds) -> set[FindingName]:
@@ -267,13 +294,6 @@ def _warnings(a: Side, b: Side, decided_by: Measure, differences: list[Differenc
     a_host, b_host = (side.runs[0].data.lead.state.host for side in (a, b))
     if a_host != b_host:
         yield f"The runs are from different hosts: {a_host} and {b_host}."
-    between_s = b.unsteady_s - a.unsteady_s
-    in_all_s = abs(between_s) * b.steps
-    if abs(between_s) > 0.2 * a.working_s and in_all_s > 1:
-        yield (
-            f"B spends {duration(in_all_s)} {'more' if between_s > 0 else 'less'} outside the steady steps "
-            "(warm-up, validation, epoch ends, stalls). The verdict leaves that out; the reports show it."
-        )
     for side in (a, b):
         yield from _warnings_of_side(side)
 

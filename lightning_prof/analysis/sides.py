@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,11 +16,12 @@ from lightning_prof.analysis.intervals import Estimate
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.store.format import RunError
+from lightning_prof.store.format import CAPTURED, RunError
 from lightning_prof.store.parts import RunData
 from lightning_prof.store.table import Array
 
 LEAST_STEPS = 10
+RUNS_THAT_SHOW_NOISE = 4  # on both sides together
 
 
 class KnownAs(NamedTuple):
@@ -66,7 +68,19 @@ class SteadyRun:
             by_action[action.short] = by_action.get(action.short, 0) + seconds
         self.actions = {short: estimate(seconds) for short, seconds in by_action.items()}
         self.steps = steps.count
-        self.working_s = job.working_s / steps.count  # for each step, with all that comes between steps
+        self.totals_s: dict[str, float] = collections.defaultdict(float)  # in the whole run, by each action's label
+        for index, node in enumerate(run.lead.nodes):
+            if not node.action.is_profilers:
+                self.totals_s[job.tree.own_name(index)] += job.tree.self_s([index])
+        beyond_s = (steps.wall_s - self.step.value) * steps.weights
+        is_captured = ~rows & (steps.steady | (steps.rows["flags"] & CAPTURED > 0))
+        once = job.tree.select(lambda node: node.phase in ("setup", "compile") and not node.action.is_profilers)
+        warm_up_s = (beyond_s - steps.time_in(once) * steps.weights)[~rows & ~is_captured].sum()
+        capped_s = (wall_s * (1 - scale) * weights).sum()
+        # Beside the steady steps: what a run pays once, and what grows with its length, such as the edges of epochs.
+        self.once_s = job.tree.self_s(once) + float(warm_up_s)
+        self.between_s = job.working_s - self.step.value * steps.count
+        self.between_s -= float(warm_up_s + capped_s + beyond_s[is_captured].sum())
 
     @property
     def per_sample(self) -> Estimate:
@@ -93,8 +107,6 @@ class Side:
         self.phases = {phase for run in self.runs for phase in run.phases}
         self.names = {short: known_as for run in self.runs for short, known_as in run.names.items()}
         self.steps = statistics.fmean(run.steps for run in self.runs)
-        self.working_s = statistics.fmean(run.working_s for run in self.runs)
-        self.unsteady_s = self.working_s - statistics.fmean(run.step.value for run in self.runs)
         samples = [run.samples for run in self.runs if run.samples]
         self.samples = statistics.fmean(samples) if len(samples) == len(runs) else None
         tokens = [run.tokens for run in self.runs if run.tokens]

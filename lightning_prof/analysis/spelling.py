@@ -21,6 +21,7 @@ _TERMS = {
         r'Trainer\(precision="16-mixed"\)|precision="16-mixed"': "fp16=True",
         r'Trainer\(precision="32-true"\)': "bf16=False and fp16=False",
         r"Trainer\(accumulate_grad_batches=(\d+)\)": r"\1 times the gradient_accumulation_steps",
+        r"forward_sync_buffers": "broadcast_buffers",  # TrainingArguments has only the old name
         r'(Trainer\(strategy="ddp"\), or )?DDPStrategy\((\w+=\w+)\)': r"ddp_\2",
         r"\b(num_workers|persistent_workers|pin_memory|prefetch_factor)\b": r"dataloader_\1",
         r" on the (train|validate|train and validate) DataLoaders?| on the DataLoader": "",

@@ -11,6 +11,8 @@ from msgspec import Struct
 from lightning_prof.analysis import trace_verdict
 from lightning_prof.analysis.intervals import t_95
 from lightning_prof.analysis.trace_windows import main_windows
+from lightning_prof.analysis.units import plural
+from lightning_prof.store.format import RunError
 from lightning_prof.store.trace_figures import TraceFigures, Work
 
 _LEAST_CHANGE = 0.02  # without an interval
@@ -118,8 +120,9 @@ def _error_s(a: _Side, b: _Side) -> float | None:
 
 
 def compare(
-    paths: Sequence[list[str]], sides: Sequence[Sequence[TraceFigures]], fail_above: float | None
+    paths: Sequence[list[str]], sides: Sequence[Sequence[TraceFigures]], fail_above: float | None, left_out: str = ""
 ) -> TraceComparison:
+    """`left_out` tells of a file that could not be read."""
     windows = [[[side[index] for index in window] for window in main_windows(side)] for side in sides]
     latest = [side[-1][0] for side in windows]
     by_step = all(each.steps for side in windows for window in side for each in window)
@@ -133,6 +136,8 @@ def compare(
     is_past_limit = fail_above is not None and (
         change - (error or 0) > fail_above or 1 + change > _FAR_PAST * (1 + fail_above)
     )
+    if fail_above is not None and not is_past_limit and (gap := next(_gaps(sides, windows), None) or left_out):
+        raise RunError(f"{gap}, so B cannot be shown to be within the limit. Without a limit they can be compared.")
     return TraceComparison(
         a_runs=paths[0],
         b_runs=paths[1],
@@ -151,6 +156,20 @@ def compare(
         operators=_changes(a, b, _operators),
         warnings=list(_warnings(latest[0], latest[1], by_step, error is not None)),
     )
+
+
+def _gaps(sides: Sequence[Sequence[TraceFigures]], windows: list[list[list[TraceFigures]]]) -> Iterator[str]:
+    """What the traces lack as evidence."""
+    for name, side in zip("AB", sides, strict=True):
+        if any(each.is_damaged for each in side):
+            yield f"Trace {name} is cut off or has lost events"
+    a, b = (side[-1] for side in windows)
+    if len(a) != len(b):
+        yield f"A has the traces of {plural(len(a), 'rank')}, and B of {len(b)}"
+    if (a[0].time is None) != (b[0].time is None):
+        yield "Only one of the traces has device events"
+    if bool(a[0].steps) != bool(b[0].steps):
+        yield "Only one of the traces marks its steps"
 
 
 def _warnings(a: TraceFigures, b: TraceFigures, by_step: bool, has_interval: bool) -> Iterator[str]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from lightning_prof import imports, native
 from lightning_prof.faults import Faults
+from lightning_prof.profilers.script_end import make_exits_visible
 
 SETTINGS = "LIGHTNING_PROF_RUN"
 LAUNCHED_PID = "LIGHTNING_PROF_RUN_PID"
@@ -33,6 +34,7 @@ def install() -> None:
             "torch": _look_for_a_loop,
             "accelerate.data_loader": _watch_accelerate,
             "transformers.trainer": _extend_transformers,
+            "torchdata.stateful_dataloader": _watch_torchdata,
             **dict.fromkeys(_TRAINERS, _extend_for_a_trial if _TRIAL in os.environ else _extend),
         }
         if _TRIAL in os.environ:
@@ -40,6 +42,7 @@ def install() -> None:
 
             extensions.update(redirection.install())
         imports.remember_path()
+        make_exits_visible()
         sys.meta_path.insert(0, _Finder(extensions))
 
 
@@ -61,8 +64,7 @@ def _look_for_a_loop(torch: Any) -> None:
         processes.begin_trial()
     elif os.environ.get(LAUNCHED_PID) == str(os.getpid()):
         found = native.Event()
-        waiting = f"No training was found in the first {_PATIENCE_S} s. Still looking"
-        native.Thread("patience", lambda: found.wait(_PATIENCE_S) or _say(waiting)).start()
+        native.Thread("patience", functools.partial(_say_unless_soon, found)).start()
         atexit.register(_say_nothing_was_profiled)
         _when_found.extend([found.set, functools.partial(atexit.unregister, _say_nothing_was_profiled)])
 
@@ -75,6 +77,11 @@ def _watch_accelerate(module: Any) -> None:
             lookout.watch_loader(loader_class)
 
 
+def _watch_torchdata(module: Any) -> None:
+    for lookout in _lookouts:
+        lookout.watch_loader(module.StatefulDataLoader)
+
+
 def _found() -> None:
     while _when_found:
         _when_found.pop()()
@@ -84,6 +91,11 @@ def _found_a_trainer() -> None:
     _found()
     while _lookouts:
         _lookouts.pop().stand_back()
+
+
+def _say_unless_soon(found: native.Event) -> None:
+    if not found.wait(_PATIENCE_S):
+        _say(f"No training was found in the first {_PATIENCE_S} s. Still looking")
 
 
 def _say_nothing_was_profiled() -> None:

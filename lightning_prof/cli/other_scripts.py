@@ -38,7 +38,8 @@ class Request:
             return None
         changing = imports.module("lightning_prof.cli.changing")
         if self.settings is not None:
-            return changing.apply_to_loop(self.settings, profiler, model)
+            undo: Callable[[], object] | None = changing.apply_to_loop(self.settings, profiler, model)
+            return undo
         changing.try_loop(profiler, model, trainer)
         return None
 
@@ -91,6 +92,7 @@ class Lookout:
         self._trained: set[int] = set()  # the ids of the first optimiser's parameters
         self._patches.function(torch.optim.Optimizer, "__init__", self._around_optimizer)
         self._begin_before(torch.autograd, "backward")
+        self._begin_before(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
         self.watch_loader(torch.utils.data.DataLoader)
 
     def watch_loader(self, loader_class: type) -> None:
@@ -169,9 +171,10 @@ def _awaits_lightnings_trainer(modules: list[torch.nn.Module]) -> bool:
 def _holder_of(trained: set[int], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
     """The smallest module that has the most of those parameters, which leaves out wrappers such as DDP's."""
 
-    def fit(module: torch.nn.Module) -> tuple[int, int]:
+    def fit(module: torch.nn.Module) -> tuple[int, bool, int]:
         held = sum(id(each) in trained for each in torch.nn.Module.parameters(module))
-        return held, -sum(1 for _ in torch.nn.Module.modules(module))
+        size = sum(1 for _ in torch.nn.Module.modules(module))
+        return held, size > 1, -size  # a lone layer is the model only if nothing holds it
 
     best = max(modules, key=fit, default=None)
     return best if best is not None and fit(best)[0] else None

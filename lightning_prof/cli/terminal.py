@@ -13,7 +13,7 @@ from lightning_prof.report.layout import clean
 
 _HEADINGS = ".*Profiler Report|Where the|Steady|Actions|Phases|Ranks|XLA|A step on|Capture:|Beside|What diff|Findings"
 _HEADINGS += "|Trace report|Traces|Why it was idle|Steps|Kernels|Arithmetic|Operators|Host time|Collectives|Parts"
-_HEADINGS += "|Trials|Lines to paste|Or leave|Effect on training"
+_HEADINGS += "|Time  |Trials|Lines to paste|Or leave|Effect on training"
 _STYLES = {
     rf"(?m)^(?:{_HEADINGS}).*$": "bold",
     r"(?m)^\d+\. .*$|^B is slower|THIS CHANGES THE NUMERICS|THIS MAY CHANGE WHAT IS TRAINED": "yellow",

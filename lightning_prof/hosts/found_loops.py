@@ -15,11 +15,10 @@ from typing import Any
 
 import torch
 from torch.optim import optimizer as all_optimizers
-from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_prof import action_names, signals
-from lightning_prof.hosts.loaders import prefetching_loaders
+from lightning_prof.hosts.loaders import loader_behind, plain_loaders, prefetching_loaders
 from lightning_prof.hosts.modes import Modes
 from lightning_prof.hosts.plain import PlainHost, Stopped
 from lightning_prof.hosts.timed_calls import timed_as
@@ -54,7 +53,8 @@ class LoopFinder:
         self._leading_optimizer = self._last_optimizer = 0  # their ids
         self._last_step_ns = 0
         patches = host.finders
-        patches.function(DataLoader, "__iter__", self._around_start)
+        for loader_class in plain_loaders():
+            patches.function(loader_class, "__iter__", self._around_start)
         patches.function(_BaseDataLoaderIter, "__next__", self._around_fetch)
         for loader_class in prefetching_loaders():
             patches.function(loader_class, "__iter__", self._around_generator)
@@ -124,12 +124,18 @@ class LoopFinder:
         self._pass_was_left(self._passes.get(id(iterator)))
         self._passes[id(iterator)] = begun
 
+    def _adopt(self, iterator: object) -> _Pass | None:
+        """It was made before the profile began, or by a subclass's own `__iter__`."""
+        with self._session.faults.guard(_NAME):
+            self._follow(iterator, self._begin_pass(loader_behind(iterator)))
+        return self._passes.get(id(iterator))
+
     def _iterator_was_freed(self, identity: int) -> None:
         self._pass_was_left(self._passes.pop(identity))
 
     def _around_fetch(self, fetch: Function) -> Function:
         def call(iterator: Any) -> Any:
-            if not self._is_watching() or (its_pass := self._passes.get(id(iterator))) is None:
+            if not self._is_watching() or (its_pass := self._passes.get(id(iterator)) or self._adopt(iterator)) is None:
                 return fetch(iterator)
             return self._next_batch(its_pass, fetch, iterator)
 

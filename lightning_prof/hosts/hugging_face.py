@@ -90,6 +90,7 @@ class _Follower:
         patches = self._host.finders
         self._finder.loop_of_all = "validate"
         self._host.use_model(trainer.model)
+        self._session.recorder.ledger.nesting.checkpoint_callbacks.add(_CHECKPOINTS)
         _add_settings(self._host.stage.settings, trainer)
         for method, actions in _TIMED.items():
             for action in actions if hasattr(trainer, method) else ():

@@ -15,6 +15,7 @@ from lightning_prof.probes.attributes import own_attributes
 from lightning_prof.store.state import Loader
 
 _WRAPPED_AS = ("_dataloader", "_loader", "base_dataloader")  # by Fabric, torch_xla and Accelerate
+_KEPT_BY_ITERATORS = ("dataset", "num_workers", "persistent_workers", "pin_memory", "collate_fn", "prefetch_factor")
 
 
 def describe_loader(given: object) -> Loader:
@@ -39,6 +40,21 @@ def describe_loader(given: object) -> Loader:
 def datasets_of(loaders: Iterable[object]) -> list[object]:
     found = (data_loader_in(each) for each in loaders)
     return [_users_dataset(own_attributes(loader)["dataset"]) for loader in found if loader is not None]
+
+
+def plain_loaders() -> list[type]:
+    """Those whose `__iter__` gives one of torch's iterators."""
+    stateful = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
+    return [DataLoader] if stateful is None else [DataLoader, stateful]
+
+
+def loader_behind(iterator: object) -> DataLoader[Any]:
+    """One with the settings that torch's iterator has kept, for where the loader itself was not seen."""
+    kept = own_attributes(iterator)
+    loader: DataLoader[Any] = DataLoader.__new__(DataLoader)
+    vars(loader).update({name: kept.get(f"_{name}") for name in _KEPT_BY_ITERATORS})
+    vars(loader).update(batch_sampler=kept.get("_index_sampler") if kept.get("_auto_collation") else None)
+    return loader
 
 
 def prefetching_loaders() -> list[type]:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch.optim import optimizer as all_optimizers
 from torch.utils import _pytree
-from torch.utils.data import DataLoader
 
 from lightning_prof import dynamo
-from lightning_prof.hosts.loaders import data_loader_in, prefetching_loaders
+from lightning_prof.hosts.loaders import data_loader_in, plain_loaders, prefetching_loaders
 from lightning_prof.patching import Around, Function, Patches
 from lightning_prof.tuning.changes.change import Change
 from lightning_prof.tuning.changes.ddp import DataParallel
@@ -71,7 +70,7 @@ class LoopControls:
         self._patches.also(self._of_the_pass.remove)
         self._set_switches()
         self._each("on_model")
-        for loader_class in (DataLoader, *prefetching_loaders()):
+        for loader_class in (*plain_loaders(), *prefetching_loaders()):
             self._patches.function(loader_class, "__iter__", self._before_a_pass)
         self._patches.also(all_optimizers.register_optimizer_step_pre_hook(self._before_update).remove)
 
@@ -162,7 +161,7 @@ class LoopControls:
 
     def _is_training(self) -> bool:
         """A loop without a DataLoader has no passes, so the call itself has to tell."""
-        is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         return not is_exported and not self._is_between_passes and (self.model.training or torch.is_grad_enabled())
 
     def set_precision(self, precision: str) -> None:

@@ -59,8 +59,8 @@ class LoopTrial:
         if loop != "train" or self._pace.all:
             return
         found: Any = data_loader_in(loader)
-        self._controls.training_loaders = [found]
-        with contextlib.suppress(TypeError, NotImplementedError):
+        self._controls.training_loaders = [found] if hasattr(found, "timeout") else []  # else it has been started
+        with contextlib.suppress(TypeError, NotImplementedError, AttributeError):
             self._steps_per_pass = math.ceil(len(loader) / self.batches_per_step)
         workers = getattr(found, "num_workers", 0)
         made_ahead = math.ceil(workers * found.prefetch_factor / self.batches_per_step) if workers else 0

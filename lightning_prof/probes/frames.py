@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import sysconfig
 import traceback
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from lightning_prof import signals
 from lightning_prof.probes.sampling import bytecode, snapshot
 
 _MAX_FRAMES = 100
@@ -31,12 +34,27 @@ class Frame(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def is_library(file: str) -> bool:
-    return file.startswith(("<frozen", "<built-in", _PACKAGE, _STDLIB)) or _INSTALLED in file
+    return file.startswith(("<frozen", "<built-in", _PACKAGE, _STDLIB)) or _installed_package(file) is not None
 
 
+@functools.lru_cache(maxsize=4096)
 def _installed_package(file: str) -> str | None:
+    """In site-packages, or wherever else pip has put it and left its record, as with `--target`."""
     _, installed, inside = file.rpartition(_INSTALLED)
-    return inside.partition(os.sep)[0] if installed else None
+    if installed:
+        return inside.partition(os.sep)[0]
+    path = Path(file)
+    return next((each.name for each in (path, *path.parents) if each.name in _recorded_in(each.parent)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _recorded_in(folder: Path) -> frozenset[str]:
+    names: set[str] = set()
+    with signals.suppress(OSError, ValueError):
+        is_on_the_path = any(isinstance(each, str) and Path(each).resolve() == folder.resolve() for each in sys.path[:])
+        for record in folder.glob("*.dist-info/RECORD") if is_on_the_path else ():
+            names.update(re.findall(r"^[^/,\n]+", record.read_text(errors="replace"), re.MULTILINE))
+    return frozenset(names)
 
 
 def _is_framework(file: str) -> bool:

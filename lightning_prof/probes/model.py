@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import inspect
 from collections.abc import Iterator
 
 import torch
@@ -46,6 +48,8 @@ class ModelProbe(Probe):
 
     def _read(self) -> None:
         _read_switches(self.stage.settings)
+        if self.stage.world_size > 1:
+            self.stage.settings.buffers_argument = ddp_buffers_argument()
         model = self.stage.training.model()
         optimizers = self.stage.training.optimizers()
         modules = {} if model is None else dict(nn.Module.named_modules(model))
@@ -71,6 +75,13 @@ def uses_tf32() -> bool:
     products = torch.backends.cuda.matmul
     newer = getattr(products, "fp32_precision", None)
     return bool(products.allow_tf32) if newer is None else bool(newer == "tf32")
+
+
+@functools.cache
+def ddp_buffers_argument() -> str:
+    """Where torch has the new name, the old one warns, is ignored beside it, and also skips the sync at the start."""
+    arguments = inspect.signature(nn.parallel.DistributedDataParallel.__init__).parameters
+    return "forward_sync_buffers" if "forward_sync_buffers" in arguments else "broadcast_buffers"
 
 
 def could_fuse(optimizer: torch.optim.Optimizer) -> bool:

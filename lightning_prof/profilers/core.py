@@ -26,7 +26,7 @@ from lightning_prof.recording.start_stop import StartedActions
 from lightning_prof.report import text
 from lightning_prof.report.notebook import Text
 from lightning_prof.run import Run, load
-from lightning_prof.stage import joining
+from lightning_prof.stage import endings, joining, sigterm
 from lightning_prof.stage.between_stages import BetweenStages
 from lightning_prof.stage.child_run import ChildRunPointer
 from lightning_prof.stage.deadline import shared_deadline
@@ -338,10 +338,19 @@ class ProfilerCore:
         if (stage := self._running_stage) is not None:
             with stage.faults.guard("Looking for the loop"):
                 follow_trainers(host, LoopFinder(host))
+            with stage.faults.guard("Watching for SIGTERM"):
+                if sigterm.can_watch():
+                    stage.on_finish(sigterm.SigtermWatch(functools.partial(self._before_sigterm, stage)).close)
         return self
+
+    def _before_sigterm(self, stage: Stage) -> None:
+        with stage.faults.guard("Writing the report"):
+            if stage.save_before_dying("SIGTERM"):
+                self._publish()
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
         was_stopped = isinstance(error, Stopped)
+        error = None if endings.is_a_regular_exit(error) else error
         if self._plain_host is not None:
             self._plain_host.close(error)
             self._plain_host = None

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 
 from lightning_prof.profilers.core import ProfilerCore
+from lightning_prof.profilers.script_end import ScriptEnd
 
 
 class OpenBlock:
     def __init__(self, profiler: ProfilerCore) -> None:
         self._profiler: ProfilerCore | None = profiler.__enter__()
         self._pid = os.getpid()
-        self._earlier_error = getattr(sys, "last_value", None)
+        self._script_end = ScriptEnd()
         # Unlike atexit's, this also runs in a child of multiprocessing, and while threads still work.
         threading._register_atexit(self.close_after_the_script)  # type: ignore[attr-defined]
 
     def close(self, error: BaseException | None = None) -> None:
         profiler = self._profiler
         self._profiler = None
+        self._script_end.close()
         if profiler is not None and os.getpid() == self._pid:
             profiler.__exit__(None, error, None)
 
     def close_after_the_script(self) -> None:
-        """Or after a notebook's cell. Python keeps the error that ended either."""
-        error = getattr(sys, "last_value", None)
-        self.close(None if error is self._earlier_error else error)
+        """Or after a notebook's cell."""
+        self.close(self._script_end.error())

@@ -86,7 +86,7 @@ class Nesting:
         self.nodes = [Node(-1, -1, root_phase, "", False)]
         self.slot_of_series: list[int] = []
         self.start = OpenActions()
-        self.checkpoint_callbacks: set[str] = set()  # a subclass's name need not tell
+        self.checkpoint_callbacks: set[str] = set()  # by their class: a name can mislead either way
         self._series_ids: dict[tuple[int, str], int] = {}
         self._faults = faults
         self._kind_ids: dict[tuple[str, str | None, bool], int] = {}

@@ -27,7 +27,7 @@ def signed(seconds: float) -> str:
 
 def headline(comparison: Comparison) -> str:
     figures = comparison.deciding
-    unit = comparison.decided_by.replace("_", " ")
+    unit = "for all of the same work" if comparison.decided_by == "whole" else comparison.decided_by.replace("_", " ")
     change = f"{figures.change:+.1%} {unit} (95% interval {figures.low:+.1%} to {figures.high:+.1%})"
     if comparison.verdict != "no clear difference":
         text = f"B is {comparison.verdict}: {change}."
@@ -55,6 +55,7 @@ def headline(comparison: Comparison) -> str:
 def sections(comparison: Comparison) -> list[Section]:
     """For text and HTML alike."""
     measures = {"per step": comparison.per_step, "per sample": comparison.per_sample, "per token": comparison.per_token}
+    measures["all of A's work"] = comparison.whole
     totals = [
         [name, duration(each.a_s), duration(each.b_s), f"{each.change:+.1%}", f"{each.low:+.1%} to {each.high:+.1%}"]
         for name, each in measures.items()
@@ -68,7 +69,7 @@ def sections(comparison: Comparison) -> list[Section]:
     findings = [[f"{each.kind}: {each.culprit}", "gone"] for each in comparison.findings_gone]
     findings += [[f"{each.kind}: {each.culprit}", "new"] for each in comparison.findings_new]
     found = [
-        Section(["Steady state", "A", "B", "change", "95% interval"], totals),
+        Section(["Time", "A", "B", "change", "95% interval"], totals),
         _self_times("Phases", comparison.phases, least_s),
         _self_times("Actions", comparison.actions, least_s),
         _changed_lines(comparison.lines),

@@ -88,9 +88,8 @@ def _start(spec: SandboxSpec, later: contextlib.ExitStack) -> subprocess.Popen[b
 
 
 def _popen(spec: SandboxSpec, stdin: IO[bytes], output: IO[bytes], **more: Any) -> subprocess.Popen[bytes]:
-    streams = {"stdin": stdin, "stdout": output, "stderr": output}
-    place = {"cwd": spec.working_directory, "env": {**spec.environment, "PWD": spec.working_directory}}
-    return subprocess.Popen(spec.command, **streams, **place, start_new_session=True, **more)
+    more.update(cwd=spec.working_directory, env={**spec.environment, "PWD": spec.working_directory})
+    return subprocess.Popen(spec.command, stdin=stdin, stdout=output, stderr=output, start_new_session=True, **more)
 
 
 def _enter_namespaces(spec: SandboxSpec) -> None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import socket
 import time
+from typing import Any
 
+import psutil
 import torch.distributed
 
 from lightning_prof import native
@@ -13,6 +16,8 @@ from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RUNS, part_name, timestamp
 
 WAIT_FOR_RANK_ZERO_S = 5.0
+_ATTEMPT = "lightning_prof/attempt"
+_CLOCKS_DIFFER_S = 10
 
 
 def has_store() -> bool:
@@ -22,14 +27,30 @@ def has_store() -> bool:
 def agree(rank: int, topic: str, offer: bytes) -> bytes:
     """Rank 0's offer, through torch.distributed's key-value store. If rank 0 makes none in time, the first one's."""
     store = torch.distributed.distributed_c10d._get_default_store()
-    # The store outlives a stage, and under torchrun a restart, so each needs a key of its own.
-    prefix = f"lightning_prof/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}"
+    prefix = f"lightning_prof/{_attempt(store, rank)}/{topic}"
     turn = store.add(f"{prefix}/turns-of-{rank}", 1)
     key = f"{prefix}/{turn}"
     end_s = time.monotonic() + WAIT_FOR_RANK_ZERO_S
     while rank and not store.check([key]) and time.monotonic() < end_s:
         native.sleep(0.01)
     return bytes(store.compare_set(key, "", offer))  # type: ignore[arg-type]
+
+
+def _attempt(store: Any, rank: int) -> str:
+    """A name that all processes of this start of the job share. Under torchrun the store outlives a restart.
+
+    TORCHELASTIC_RESTART_COUNT will not do: each node counts only the failures of its own workers. So the first process
+    to find that the stored name is of an earlier start replaces it.
+    """
+    started_s = psutil.Process().create_time()
+    me = f"{socket.gethostname()}-{os.getpid()}"
+    new = f"{time.time():.3f}-{me}"
+    name: str = store.compare_set(_ATTEMPT, "", new).decode()
+    member = store.compare_set(f"lightning_prof/{name}/rank-{rank}", "", me).decode()
+    if member != me or float(name.partition("-")[0]) < started_s - _CLOCKS_DIFFER_S:
+        name = store.compare_set(_ATTEMPT, name, new).decode()
+        store.set(f"lightning_prof/{name}/rank-{rank}", me)
+    return name
 
 
 def agree_through_folder(rank: int, root: str, name: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from lightning_prof import action_names, resources, signals
+from lightning_prof import action_names, native, resources, signals
 from lightning_prof.capture.config import ConfigFile
 from lightning_prof.capture.results import Results
 from lightning_prof.capture.scheduler import Scheduler
@@ -23,7 +23,7 @@ from lightning_prof.recording import ranges
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.span import Clock
 from lightning_prof.run import Run
-from lightning_prof.stage import peers
+from lightning_prof.stage import endings, peers
 from lightning_prof.stage.background import Background
 from lightning_prof.stage.deadline import Deadline, shared_deadline
 from lightning_prof.stage.own_part import part_of, versions
@@ -248,6 +248,7 @@ class Stage:
         if self.finished or os.getpid() != self._pid:
             return
         self.finished = True
+        error = endings.real_error(error)
         self._reserve.release()
         with shared_deadline() as deadline:
             self._do_all(
@@ -262,6 +263,18 @@ class Stage:
                 functools.partial(self._set_status, error),
                 functools.partial(self._write_last, deadline, failed=error is not None),
             )
+
+    def save_before_dying(self, cause: str) -> bool:
+        """On another thread. Nothing is unhooked, and training stands still from its next step on."""
+        if self.finished:
+            return False
+        self.between_steps(native.Event().wait)
+        self._reserve.release()
+        self.session.status = "interrupted"
+        self.session.error = cause
+        with shared_deadline() as deadline:
+            self._do_all(self._monitor.stop, functools.partial(self.saver.close, deadline))
+        return True
 
     def abandon(self) -> None:
         """Undo what was set up for a stage that could not start."""
@@ -318,7 +331,7 @@ class Stage:
         if error is None:
             self.session.status = "finished"
             return
-        self.session.status = "failed" if isinstance(error, Exception) else "interrupted"
+        self.session.status = endings.status_of(error)
         self.session.error = describe(error)[:_LONGEST_ERROR]
 
     def _write_last(self, deadline: Deadline, failed: bool) -> None:
@@ -328,7 +341,9 @@ class Stage:
         self._poller.wait(deadline.until(0, least=0.01))
 
     def _at_exit(self) -> None:
-        self.finish(None if self.session.recorder.is_paused else SystemExit("the process ended inside the stage"))
+        self.finish(
+            None if self.session.recorder.is_paused else endings.ProcessEnded("the process ended inside the stage")
+        )
 
     def _forked(self) -> None:
         self.session.recorder.forked()

@@ -76,6 +76,8 @@ class Folder:
         if self.is_local:
             with open(self.join(name), "rb") as file:
                 return file.read(limit_bytes)
+        if "s3" not in self.fs.protocol:  # gcsfs and adlfs make one request, and raise on a range of an empty file
+            return bytes(self.fs.cat_file(self.join(name)))[:limit_bytes]
         try:
             # One request. Without `start`, as with `fs.open`, s3fs first asks for the size: that lists the folder if
             # the file is missing, and may come from an old listing if it is not.

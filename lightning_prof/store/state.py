@@ -63,6 +63,7 @@ class Settings(Struct, omit_defaults=True):
     clips_gradients: bool = False
     manual_optimization: bool = False
     find_unused_parameters: bool = False
+    buffers_argument: str = "broadcast_buffers"  # what this torch calls the one of DDP that sends buffers in each step
     detect_anomaly: bool = False
     deterministic: bool = False
     tf32: bool = False  # for products of matrices

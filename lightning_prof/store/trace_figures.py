@@ -101,6 +101,7 @@ class TraceFigures(Struct, frozen=True, kw_only=True):
     device: str | None = None
     has_tensor_cores: bool | None = None
     has_stacks: bool = False
+    is_damaged: bool = False  # it is cut off, or some of its events could not be read
     host_s: float = 0  # from the first event on the host to the last
     time: DeviceTime | None = None  # None without device events
     kernels: int = 0

@@ -58,6 +58,7 @@ def measure(path: str, operators: Operators, modules: Modules) -> Measured:
     host_work = _Amounts(operators.self_ns, None, is_in_backward)
     figures = TraceFigures(
         rank=int(rank_in_name[1]) if rank is None and rank_in_name else rank,
+        is_damaged=bool(found.notes),
         world_size=found.header.distributed.world_size,
         has_stacks=host.frames.none > 0,
         host_s=_host_s(host),

@@ -159,7 +159,8 @@ class Search:
         speed_up = evidence.speed_up(before, after, proposal.touches)
         loss = evidence.loss_check(before, after)
         effect = max(proposal.effect, loss.effect, key=EFFECTS.index)
-        if proposal.effect == "none" and loss.effect != "none":  # it does something that nothing has explained
+        keeps_the_samples = proposal.effect == "none" or (proposal.effect == "rounding" and proposal.options.batch_size)
+        if keeps_the_samples and loss.effect == "numerics":  # it does something that nothing has explained
             effect = "changed"
         problem = loss.problem or evidence.loss_check(BASELINE, after).problem
         is_plain = evidence.speed_up_within(before, after, proposal.touches).low > _PLAIN_GAIN

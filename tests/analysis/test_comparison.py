@@ -218,3 +218,54 @@ def test_other_lines_of_the_same_text_do_not_move_the_verdict():
         with_tokens(Script().train(400), lambda step, seed=seed: 400 + 200 * ((step + seed) % 2)) for seed in (0, 1)
     )
     assert versus(a, b)["per_token"]["change"] == pytest.approx(0)
+
+
+EPOCH_START = "[LightningModule]Net.on_train_epoch_start"
+
+
+def with_edges(step_s, epoch_s=0.0, start_s=0.0, epochs=3):
+    script = Script()
+    script.spend("[LightningModule]Net.setup", start_s)
+    return script.train(100, {FORWARD: step_s}, epochs, lambda: script.spend(EPOCH_START, epoch_s)).run()
+
+
+@pytest.mark.parametrize(
+    ("moved", "culprit"), [({"epoch_s": 5}, "Net.on_train_epoch_start"), ({"start_s": 15}, "Net.setup")]
+)
+def test_work_that_is_moved_out_of_the_steps_still_counts(moved, culprit):
+    comparison = compare([with_edges(0.0265)], [with_edges(0.0065, **moved)], Thresholds(), 0.1)
+    assert (comparison.per_step.verdict, comparison.verdict, comparison.decided_by) == ("faster", "slower", "whole")
+    assert (comparison.regression, comparison.culprit) == (True, culprit)
+    assert (comparison.whole.a_s, comparison.whole.b_s) == pytest.approx((12, 21))
+    assert "B is slower: +75.0% for all of the same work" in headline(comparison)
+
+
+def test_work_that_is_moved_into_the_steps_is_no_regression():
+    result = versus(with_edges(0.0065, epoch_s=5), with_edges(0.0265))
+    assert (result["per_step"]["verdict"], result["verdict"], result["regression"]) == ("slower", "faster", False)
+
+
+def test_a_quicker_start_does_not_excuse_slower_steps():
+    assert versus(with_edges(0.0065, start_s=20), with_edges(0.0265))["regression"]
+
+
+def test_a_longer_run_does_the_same_work_in_the_same_time():
+    result = versus(with_edges(0.0065, 2, 5), with_edges(0.0065, 2, 5, epochs=9))
+    assert (result["whole"]["a_s"], result["whole"]["b_s"]) == pytest.approx((17, 17))
+    assert result["verdict"] == "no clear difference"
+
+
+@pytest.mark.parametrize("status", ["failed", "interrupted", "died", "running"])
+def test_a_gate_never_passes_a_run_that_did_not_finish(status):
+    script = Script().train(40)
+    script.fields["status"] = status
+    unfinished = script.run()
+    for sides in ((Script().train().run(), unfinished), (unfinished, Script().train().run())):
+        with pytest.raises(RunError, match=f"has the status '{status}'"):
+            versus(*sides)
+        assert "is not complete" in versus(*sides, fail_above=None)["warnings"][-1]
+
+
+def test_a_gate_never_passes_a_run_that_lacks_a_rank():
+    with pytest.raises(RunError, match="Run B lacks rank 1"):
+        versus(together(*(Script(rank, 2).train() for rank in range(2))), Script(0, 2).train().run())

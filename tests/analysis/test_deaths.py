@@ -158,3 +158,24 @@ def test_a_lone_worker_that_is_left_with_the_old_weights_copies_nothing(workers,
     script.fields["footprint"] = Footprint(parameters_bytes=GB, trained_bytes=GB)
     script.fields["worker_memory"] = WorkerMemory(workers, GB, GB, GB, GB)
     assert [each["kind"] for each in script.findings()] == kinds
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        (
+            {"host": "transformers", "batches_per_step": 4},
+            "per_device_train_batch_size=16 (it is 32), with gradient_accumulation_steps=8 (it is 4)",
+        ),
+        ({"host": "loop"}, "batch_size=16 (it is 32), and add up the gradients of 2 times as many batches"),
+        ({"strategy": "S", "accumulate_grad_batches": 4}, "batch_size=16 (it is 32), with accumulate_grad_batches=8"),
+        ({"strategy": "S", "loader": {"batch_size": 15}}, "batch_size=5 (it is 15), with accumulate_grad_batches=3"),
+    ],
+)
+def test_a_smaller_batch_keeps_the_effective_batch(settings, advice):
+    measured = Footprint(GB, GB, GB, GB, Activations(70 * GB, [], GB // 10, 32 * 512))
+    room = Room("device", 80 * GB, 79 * GB, 78 * GB, 78 * GB)
+    batch = [BatchTensor("ids", [32, 512], "int64")]
+    shortage = Shortage(standing([], step=5), room, True, 4 * GB, "backward", batch, measured)
+    finding = ended({"shortage": shortage, "footprint": measured}, status="failed", device="cuda", **settings)[0]
+    assert f"Set {advice}" in finding["advice"]

@@ -187,7 +187,9 @@ def test_no_fusing_where_it_saves_little_or_lightning_refuses_it(update_s, setti
 @pytest.mark.parametrize(("batch_norms", "effect"), [(0, "rounding"), (3, "numerics")])
 def test_small_micro_batches(batch_norms, effect):
     model = {"layers": 120, "batch_norms": batch_norms}
-    finding = only(job(model=model, accumulate_grad_batches=8, loader={"batch_size": 2}), "setting")
+    finding = only(
+        job(model=model, accumulate_grad_batches=8, batches_per_epoch=200, loader={"batch_size": 2}), "setting"
+    )
     assert "DataLoader(batch_size=16) and Trainer(accumulate_grad_batches=1)" in finding["advice"]
     assert finding["effect"] == effect
 

@@ -99,6 +99,35 @@ def test_a_loop_gets_its_account_and_its_verdict(set_up):
     assert min(report["phases"][phase] for phase in ("forward", "backward", "optimizer")) > 0
 
 
+@pytest.mark.parametrize(
+    "making",
+    [
+        "loader = iter(DataLoader(Slow(), 4))",
+        "from torchdata.stateful_dataloader import StatefulDataLoader\nloader = StatefulDataLoader(Slow(), 4)",
+        "class Own(DataLoader):\n    __iter__ = DataLoader._get_iterator\nloader = Own(Slow(), 4)",
+    ],
+    ids=["an early iterator", "StatefulDataLoader", "an __iter__ of its own"],
+)
+def test_loading_is_data_however_the_iterator_was_made(making):
+    if "torchdata" in making:
+        pytest.importorskip("torchdata")
+    weights_of(making + LOOP.format("").replace("loader = DataLoader", "DataLoader"), True)
+    report = load(".").to_dict()
+    assert (report["steps"]["train"]["count"], report["steps"]["train"]["samples"]) == (50, 200)
+    assert (report["findings"][0]["kind"], report["findings"][0]["culprit"]) == ("data", "Slow.__getitem__")
+    assert "num_workers=" in report["findings"][0]["advice"]
+
+
+def test_a_library_that_pip_has_put_into_a_folder_is_not_the_users_code():
+    Path("deps/slow_library-1.0.dist-info").mkdir(parents=True)
+    Path("deps/slow_library-1.0.dist-info/RECORD").write_text("slow_library.py,,\n")
+    for name in ("slow_library", "helper"):
+        Path(f"deps/{name}.py").write_text("import time\ndef wait():\n    time.sleep(0.01)\n")
+    importing = "import sys; sys.path.append('deps'); import helper, slow_library"
+    weights_of(importing + LOOP.format("") + "    slow_library.wait()\n    helper.wait()", True)
+    assert {Path(each["file"]).name for each in load(".").to_dict()["lines"]} == {"train.py", "helper.py"}
+
+
 def test_a_loop_that_fails_is_a_failed_run():
     Path("train.py").write_text(DATA + LOOP.format("") + "    1 / 0")
     python("-m", "lightning_prof", "run", "train.py", status=1)
@@ -200,12 +229,48 @@ def test_a_trial_of_hugging_faces_trainer_saves_nothing_and_speaks_its_terms():
     assert outcome.lines[1].startswith("TrainingArguments(..., dataloader_num_workers=2)")
 
 
-def test_settings_are_applied_to_a_loop_or_refused():
+LOOKING = """
+def look(when):
+    loaders = (loader, getattr(loader, "base_dataloader", loader))
+    settings = (optimizer.param_groups[0]["fused"], loaders[-1].num_workers, torch.get_num_threads())
+    print(when, *settings, torch.get_float32_matmul_precision(), seen.pop())
+seen = []
+net.layer.register_forward_hook(lambda module, rows, output: seen.append(output.dtype))
+optimizer.optimizer.register_step_post_hook(lambda *_: look("within"))
+"""
+
+
+def test_settings_are_applied_to_a_loop_until_it_ends_or_refused():
     pytest.importorskip("accelerate")
-    Path("train.py").write_text(DATA + LOOP.format(ACCELERATE) + "print(optimizer.param_groups[0]['fused'])")
-    Path("tuned.yaml").write_text(json.dumps({"num_workers": 2, "fused_optimizer": True}))
-    assert python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py").stdout == "True\n"
+    after = "net(torch.ones(8), 1); look('after')"
+    Path("train.py").write_text(DATA + LOOP.format(ACCELERATE + LOOKING) + after)
+    settings = {"num_workers": 2, "fused_optimizer": True, "threads": 3, "matmul_precision": "high"}
+    Path("tuned.yaml").write_text(json.dumps({**settings, "precision": "bf16-mixed"}))
+    *_, within, after = python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py").stdout.splitlines()
+    assert (within, after) == ("within True 2 3 high torch.bfloat16", "after None 0 1 highest torch.float32")
     assert load(".").to_dict()["settings"]["loaders"]["train"][0]["num_workers"] == 2
     Path("tuned.yaml").write_text("find_unused_parameters: false")
     done = python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py", status=2)
     assert ("only Lightning's Trainer" in done.stderr, "Profiler Report" in done.stderr) == (True, False)
+
+
+def test_a_model_can_be_saved_and_exported_in_a_loop_without_a_loader_and_after_it():
+    code = """
+import pickle
+net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3))
+optimizer = torch.optim.Adam(net.parameters())
+for step in range(4):
+    (output := net(torch.ones(2, 3, 8, 8))).sum().backward()
+    optimizer.step()
+    nn.utils.parameters_to_vector(net.parameters())
+    assert b"lightning_prof" not in pickle.dumps([net, optimizer])
+rows = torch.ones(2, 3, 8, 8)
+exported = [torch.jit.trace(net, rows), torch.jit.script(net), torch.export.export(net, (rows,)).module()]
+with torch.no_grad():
+    plain = net.eval()(rows)
+    print(output.is_contiguous(), plain.is_contiguous(), [each(rows).equal(plain) for each in exported])
+"""
+    Path("train.py").write_text(DATA + code)
+    Path("tuned.yaml").write_text("channels_last: true\nfused_optimizer: true\nprecision: bf16-mixed")
+    done = python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py")
+    assert done.stdout == "False True [True, True, True]\n"

@@ -461,3 +461,17 @@ def test_a_wall_clock_that_jumps_changes_no_figure(monkeypatch):
     fit(SimpleProfiler(), doing(work))
     assert load(".").complete
     assert 0 < load(".").lead.wall_s < 600
+
+
+def test_a_callback_is_a_checkpoint_by_its_class_and_not_by_its_name():
+    class EvaluateCheckpoint(pl.Callback):
+        def on_train_batch_end(self, *args):
+            pass
+
+    class Keeper(pl.callbacks.Checkpoint):
+        on_train_batch_end = EvaluateCheckpoint.on_train_batch_end
+
+    fit(profiler := SimpleProfiler(save=False), callbacks=[EvaluateCheckpoint(), Keeper()], enable_checkpointing=True)
+    phases = {node.action.short: node.phase for node in profiler.run.lead.nodes}
+    assert phases["EvaluateCheckpoint.on_train_batch_end"] == "callbacks"
+    assert phases["Keeper.on_train_batch_end"] == "checkpoint"

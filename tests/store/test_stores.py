@@ -169,3 +169,20 @@ def test_a_large_job_that_saves_seldom_is_not_taken_for_dead():
     state.updated_unix_ns -= 100 * 10**9
     state.save_every_s = pace.save_every_s(1024, on_object_store=True)
     assert liveness.is_alive(state)
+
+
+def test_an_empty_index_on_a_store_that_refuses_a_range_of_it():
+    """gcsfs and adlfs pass the server's 416 on, as errors that are no OSError."""
+
+    class Strict(MemoryFileSystem):
+        def cat_file(self, path, start=None, end=None, **kwargs):
+            content = super().cat_file(path)
+            if start is not None and start >= len(content):
+                raise LookupError("416 Request range not satisfiable")
+            return content[start:end]
+
+    mailbox = Mailbox(Folder(Strict(), "/strict/run"))
+    mailbox.post("first", b"{}")
+    mailbox.withdraw("first")
+    mailbox.post("second", b"{}")
+    assert mailbox.indexed() == {"second"}

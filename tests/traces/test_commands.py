@@ -71,3 +71,22 @@ def test_the_pages_show_names_as_text_and_fit_a_phone():
             assert page.locator("img").count() == 0
             assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert errors == []
+
+
+def test_a_gate_passes_no_trace_that_is_incomplete(capsys):
+    whole = Path(training().save("a.json"))
+    Path("cut.json").write_bytes(whole.read_bytes()[: whole.stat().st_size * 2 // 3])
+    for folder in ("two", "one", "broken"):
+        Path(folder).mkdir()
+        for rank in range(1 + (folder != "one")):
+            trace = {"distributedInfo": {"rank": rank, "world_size": 2}}
+            Path(folder, f"rank{rank}.json").write_text(json.dumps({**json.loads(whole.read_text()), **trace}))
+    Path("broken/rank1.json").write_text('{"traceEvents": [')
+    for pair, reason in {
+        ("a.json", "cut.json"): "cut off",
+        ("two", "one"): "and B of 1",
+        ("two", "broken"): "",
+    }.items():
+        assert main(["compare", *pair, "--fail-above", "1000%"]) == 2
+        assert reason in (said := capsys.readouterr().err) and "cannot be shown to be within the limit" in said
+        assert main(["compare", *pair]) == 0

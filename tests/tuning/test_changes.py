@@ -1,6 +1,7 @@
 """A change from outside trains exactly as the lines that it says to paste."""
 
 import functools
+import inspect
 
 import pytest
 import pytorch_lightning as pl
@@ -79,18 +80,23 @@ def test_a_fused_optimizer(kind):
     assert controls.lines == [f"torch.optim.{type(controls.optimizers[0]).__name__}(..., fused=True)"]
 
 
-def test_an_optimizer_is_fused_after_it_is_restored():
+def test_a_restored_optimizer_is_fused_and_keeps_its_own_settings():
     first = trainer()
     first.fit(WithOptimizer(), loader(8))
     first.save_checkpoint("a.ckpt")
     (optimizer,) = applied(Options(fused_optimizer=True), WithOptimizer(), ckpt_path="a.ckpt", max_epochs=2).optimizers
-    assert optimizer.param_groups[0]["fused"]
+    assert optimizer.param_groups[0]["fused"] is None
     assert {int(state["step"]) for state in optimizer.state.values()} == {16}
 
 
 def test_channels_last():
-    model = applied(Options(channels_last=True), convolutional()).model
-    assert model.net[1].weight.is_contiguous(memory_format=torch.channels_last)
+    model = convolutional()
+    layouts = []
+    model.net[1].register_forward_pre_hook(lambda _, images: layouts.append(images[0].is_contiguous()))
+    applied(Options(channels_last=True), model)
+    model.net(torch.ones(4, 8))
+    assert layouts == [False] * 8 + [True]
+    assert model.net[1].weight.is_contiguous()
     assert weights(model) == by_hand(convolutional().to(memory_format=torch.channels_last))
 
 
@@ -111,6 +117,7 @@ def test_compile_names_each_part_and_keeps_the_keys_of_a_checkpoint(monkeypatch)
     keys = list(model.state_dict())
     lines = applied(Options(compile=True), model).lines
     assert [line.split()[0] for line in lines] == ["self.net.compile()", "self.heads[1].compile()"]
+    model.net(torch.ones(3, 5, 8))  # it is no longer compiled
     assert len(graphs) == 1
     assert list(model.state_dict()) == keys
 
@@ -210,3 +217,14 @@ def test_the_private_names_of_lightning_are_there():
     assert trainer(default_root_dir="here")._default_root_dir == "here"
     assert pl.callbacks.LearningRateFinder()._early_exit is False
     assert pl.callbacks.BatchSizeFinder()._early_exit is False
+
+
+def test_buffers_are_turned_off_by_the_name_that_this_torch_takes():
+    its_trainer = trainer(strategy="ddp")
+    controls = TrainerControls(its_trainer, Toy(), Options(broadcast_buffers=False), refuse)
+    with controls.applied():
+        (name,) = its_trainer.strategy._ddp_kwargs
+    arguments = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    assert name in arguments
+    assert (name == "forward_sync_buffers") == ("forward_sync_buffers" in arguments)
+    assert f"{name}=False" in controls.changes[-1].lines()[0]

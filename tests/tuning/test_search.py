@@ -153,12 +153,12 @@ def test_an_effect_that_is_not_allowed_is_not_tried():
     assert search.best.channels_last
 
 
-@pytest.mark.parametrize(("allowed", "verdict"), [("none", "not allowed"), ("numerics", "kept")])
-def test_workers_that_draw_other_random_numbers_have_an_effect(allowed, verdict):
+@pytest.mark.parametrize(("allowed", "verdict"), [("numerics", "not allowed"), ("changed", "kept")])
+def test_a_loss_that_differs_for_no_known_reason_is_the_worst_effect(allowed, verdict):
     job = MadeUp({"num_workers": 0.1}, proposals=(WORKERS,))
     job.losses = {"num_workers": (2.1, 1.4, 1.1, 0.4)}
     (row,) = job.tuned(allowed=allowed).trials
-    assert (row.effect, row.verdict) == ("numerics", verdict)
+    assert (row.effect, row.verdict) == ("changed", verdict)
 
 
 def test_an_interruption_leaves_what_was_found():

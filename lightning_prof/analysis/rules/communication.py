@@ -126,8 +126,9 @@ def _step_too_short(job: Job, steps: Steps) -> Iterator[Finding]:
     evidence = f"Communication takes {job.share(seconds)}: {duration(seconds / steps.count)} in each step."
     if buffers_s > seconds / 2:
         evidence += " Most of it is sending rank 0's buffers to the others."
-        advice = "Set DDPStrategy(broadcast_buffers=False). Each rank then keeps its own batch-norm statistics."
-        yield Finding("communication", "broadcast_buffers", evidence, advice, buffers_s, effect="numerics")
+        argument = job.settings.buffers_argument
+        advice = f"Set DDPStrategy({argument}=False). Each rank then keeps its own batch-norm statistics."
+        yield Finding("communication", argument, evidence, advice, buffers_s, effect="numerics")
         return
     if gradients_s <= seconds / 2 or job.run.main_loop != "train":
         name = job.tree.nodes[job.tree.largest(_nodes(job))].action.short

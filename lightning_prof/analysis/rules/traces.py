@@ -16,6 +16,7 @@ from lightning_prof.store.trace_figures import AcrossRanks, Cause, Idle, TraceFi
 # What mixed precision saves of products in float32. Tensor Cores are several times as fast, and casts cost some.
 _SAVED_BY_HALF = 0.5
 _SAVED_BY_SENDING_LESS = 0.5  # as with bf16, or an update after every second batch
+_NO_BUFFERS = "forward_sync_buffers=False, or on an older torch broadcast_buffers=False"
 _CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose")
 _LONG_GAP_S = 0.001
 _FIXED_STRAGGLER = 0.6  # of all waiting
@@ -23,7 +24,7 @@ _WAITING_DECIDES = 0.5  # of the time in collectives
 MAY_BE_WAITING = " Some of it may be waiting for a slower rank, which a folder with the traces of all ranks shows."
 _ADVICE_OF_COLLECTIVE = {
     "all_reduce": "Send gradients less often, with a larger batch or accumulation, or in bf16 (bf16_compress_hook).",
-    "broadcast": "If these are DDP's buffers, set broadcast_buffers=False.",
+    "broadcast": f"If these are DDP's buffers, set {_NO_BUFFERS}.",
     **dict.fromkeys(
         ("all_gather", "reduce_scatter"),
         "Use a larger batch, shard within a node only, or keep the weights gathered (reshard_after_forward=False).",
@@ -173,7 +174,7 @@ def _host_work(trace: _Trace) -> Iterator[Finding]:
     )
     advice = "Shorten that work on the host, or move it to a thread or a worker." + _for_lines(trace, places)
     if "flatten_dense_tensors" in named[0].what:
-        advice += " DDP flattens the model's buffers to send them before each forward: try broadcast_buffers=False."
+        advice += f" DDP flattens the model's buffers to send them before each forward: try {_NO_BUFFERS}."
     yield Finding("device_idle", named[0].what or "the host", evidence, advice, seconds, stack=_stack(named))
 
 

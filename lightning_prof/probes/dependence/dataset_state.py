@@ -97,6 +97,6 @@ def global_random_state() -> list[object]:
     """Of the generators that torch seeds in each worker."""
     return [
         random.getstate(),
-        _state_of_bits(np.random.get_bit_generator()),
+        _state_of_generator(np.random.mtrand._rand),
         _state_of_generator(torch.default_generator),
     ]

@@ -133,4 +133,4 @@ class Sampler(abc.ABC):
             start_s += slot_s
 
     def _stops_within(self, seconds: float) -> bool:
-        return self._running.acquire(timeout=seconds)
+        return bool(self._running.acquire(timeout=seconds))

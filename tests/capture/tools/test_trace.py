@@ -2,7 +2,6 @@ import copy
 import inspect
 import pickle
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 from toys import QUIET, Toy, capture_file, doing, fit, loader, python, script, trace_names, traced, trainer, windows
 
-from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, Thresholds, load_trace, record
+from lightning_prof import Capture, PyTorchProfiler, SimpleProfiler, Thresholds, load_trace, native, record
 from lightning_prof.report import capture_text
 from lightning_prof.store.state import CaptureEntry
 from lightning_prof.traces.windows import result_of
@@ -376,12 +375,12 @@ def test_a_window_is_read_on_another_thread_and_as_any_trace_is(monkeypatch):
     threads = []
 
     def noting(*arguments):
-        threads.append(threading.current_thread())
+        threads.append(native.running.get(native.get_ident()))
         return result_of(*arguments)
 
     monkeypatch.setattr("lightning_prof.traces.windows.result_of", noting)
     fit(profiler := SimpleProfiler(captures=[Capture("torch", start=1, steps=3)]))
-    assert [thread.name for thread in threads] == ["lightning_prof traces"]
+    assert threads == ["traces"]
     (trace,) = load_trace(capture_file(profiler.run)).to_dict()["traces"]
     assert [each["step"] for each in trace["steps"]] == [1, 2, 3]
     operators = profiler.run.lead.result(profiler.run.lead.captures[0]).operators

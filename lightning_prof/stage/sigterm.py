@@ -1,0 +1,125 @@
+"""Save and report before SIGTERM ends a job that has no handler for it. The job still dies of that signal.
+
+A handler in Python would show in `signal.getsignal`, and would never run while the job is stuck in C. So the handler is
+faulthandler's, which only writes to a pipe, and which the signal itself takes out again. A shell reads the pipe and
+wakes a thread of ours. If the process is still there some seconds later, as when C code keeps the interpreter lock,
+the shell repeats the signal.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+
+from lightning_prof import native
+from lightning_prof.probes.sampling.hiding import hidden_thread
+
+_LONGEST_DELAY_S = 5
+_WAKING_S = 0.5
+_SHELL = f"""trap '' TERM INT HUP QUIT USR1 USR2 PIPE; exec 3<&0
+{{ read line && echo && ! timeout -s KILL {_LONGEST_DELAY_S} cat >/dev/null && kill -TERM $0; }} <&3 &"""
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+
+_faulthandlers: list[int] = []  # the address of its handler, once it is known
+_watches: list[SigtermWatch] = []
+
+
+def can_watch() -> bool:
+    """Process 1 of a container ignores a signal that it has no handler for."""
+    has_tools = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "sysv_signal") and shutil.which("timeout")
+    is_default = _get_handler(signal.SIGTERM) is None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    return bool(has_tools) and is_default and os.getpid() != 1
+
+
+class SigtermWatch:
+    def __init__(self, last_work: Callable[[], object]) -> None:
+        """`last_work` runs on a thread of its own."""
+        self._last_work: Callable[[], object] | None = last_work
+        self._pid = os.getpid()
+        self._is_signalled = native.Event()
+        self._is_forking = False
+        shells_input, self._pipe = os.pipe()
+        self._waking, shells_output = os.pipe()
+        try:
+            streams = {"stdin": shells_input, "stdout": shells_output, "stderr": subprocess.DEVNULL}
+            subprocess.run(["/bin/sh", "-c", _SHELL, str(self._pid)], **streams, cwd="/", check=True)  # type: ignore[call-overload]
+        finally:
+            os.close(shells_input)
+            os.close(shells_output)
+        os.set_blocking(self._pipe, False)
+        self._thread = hidden_thread("SIGTERM", self._wait)
+        self._thread.start()
+        faulthandler.register(signal.SIGTERM, self._pipe, all_threads=True)  # else it may write nothing
+        _faulthandlers[:] = _faulthandlers or [_get_handler(signal.SIGTERM)]
+        _set_for_once(_faulthandlers[0])
+        _watches.append(self)
+
+    def close(self) -> None:
+        """It does not return if the signal has come."""
+        if self not in _watches:
+            return
+        _watches.remove(self)
+        if _is_ours():
+            faulthandler.unregister(signal.SIGTERM)
+        elif _get_handler(signal.SIGTERM) is not None:  # the job has a handler now, which in C might call ours
+            self._last_work = None
+            return
+        os.close(self._pipe)
+        self._thread.join(_WAKING_S)
+        if self._is_signalled.is_set():
+            self._thread.join()
+
+    def _wait(self) -> None:
+        with open(self._waking, "rb", buffering=0) as waking:
+            has_come = waking.read(1)
+        if not has_come:
+            if self in _watches and _is_ours():  # something has killed the shell, so nobody would hear the signal
+                faulthandler.unregister(signal.SIGTERM)
+            return
+        self._is_signalled.set()
+        try:
+            if self._last_work is not None:
+                self._last_work()
+        finally:
+            _set_for_once(None)
+            os.kill(self._pid, signal.SIGTERM)
+            native.sleep(_LONGEST_DELAY_S)
+
+
+def _is_ours() -> bool:
+    return _get_handler(signal.SIGTERM) in _faulthandlers
+
+
+def _set_for_once(handler: int | None) -> None:
+    ctypes.PyDLL(None).sysv_signal(int(signal.SIGTERM), ctypes.c_void_p(handler))
+
+
+def _before_fork() -> None:
+    """A child that is terminated at once would otherwise write to the pipe, and so end its parent."""
+    if _watches and _is_ours():
+        _watches[-1]._is_forking = True
+        _set_for_once(None)
+
+
+def _after_fork_in_parent() -> None:
+    if _watches and _watches[-1]._is_forking:
+        _watches[-1]._is_forking = False
+        _set_for_once(_faulthandlers[0])
+
+
+def _after_fork_in_child() -> None:
+    while _watches:
+        watch = _watches.pop()
+        if watch._is_forking:
+            faulthandler.unregister(signal.SIGTERM)
+        os.close(watch._pipe)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
