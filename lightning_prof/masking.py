@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import os
 import re
 import sys
@@ -77,10 +76,6 @@ def masked_command(command: Sequence[str]) -> list[str]:
         else:
             shown.append(f"{name}={MASK}" if equals and _is_secret(name) else masked(argument))
     return shown
-
-
-def source_line(file: str, line: int) -> str:
-    return shown_source(linecache.getline(file, line))
 
 
 def shown_source(text: str) -> str:

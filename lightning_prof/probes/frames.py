@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import traceback
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from lightning_prof import signals
@@ -27,6 +27,7 @@ class Frame(NamedTuple):
     file: str
     line: int
     function: str
+    code: CodeType | None = None
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} ({self.function})"
@@ -85,7 +86,7 @@ def packages_of_job(frame: FrameType | None, model: object) -> frozenset[str]:
 def stack_of(thread: int) -> tuple[Frame, ...]:
     """Innermost first."""
     found = list(snapshot.frames_in(snapshot.take(thread)))[::-1][:_MAX_FRAMES]
-    return tuple(Frame(code.co_filename, bytecode.line_at(code, offset), code.co_name) for code, offset, _ in found)
+    return tuple(_frame(code, bytecode.line_at(code, offset)) for code, offset, _ in found)
 
 
 def frames_of_error(error: BaseException) -> list[FrameType]:
@@ -96,7 +97,11 @@ def frames_of_error(error: BaseException) -> list[FrameType]:
 def stack_of_error(error: BaseException) -> tuple[Frame, ...]:
     """Innermost first."""
     found = list(traceback.walk_tb(error.__traceback__))[::-1][:_MAX_FRAMES]
-    return tuple(Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in found)
+    return tuple(_frame(frame.f_code, line or 0) for frame, line in found)
+
+
+def _frame(code: CodeType, line: int) -> Frame:
+    return Frame(code.co_filename, line, code.co_name, code)
 
 
 def own_frames(stack: tuple[Frame, ...]) -> list[Frame]:

@@ -15,9 +15,9 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from lightning_prof import logs, masking, native
+from lightning_prof import logs, native
 from lightning_prof.action_names import parse
-from lightning_prof.probes import whereabouts
+from lightning_prof.probes import source_lines, whereabouts
 from lightning_prof.probes.frames import stack_of
 from lightning_prof.probes.probe import Probe, Surroundings
 from lightning_prof.probes.sampling import snapshot
@@ -204,9 +204,10 @@ def _all_stacks(training_thread: int) -> str:
 
 
 def _with_masked_source(innermost: FrameType) -> Iterator[str]:
-    for each in traceback.extract_stack(innermost):
-        source = masking.shown_source(each.line or "")
-        yield f'  File "{each.filename}", line {each.lineno}, in {each.name}\n    {source}\n'
+    for frame, line in reversed(list(traceback.walk_stack(innermost))):
+        code = frame.f_code
+        source = source_lines.text_of(code, line or 0)
+        yield f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {source}\n'
 
 
 def _of_worker(worker: BusyWorker) -> str:

@@ -9,9 +9,9 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from lightning_prof import masking, signals
+from lightning_prof import signals
 from lightning_prof.action_names import STEP_HOOKS
-from lightning_prof.probes import flight_recorder
+from lightning_prof.probes import flight_recorder, source_lines
 from lightning_prof.probes.frames import Frame, is_library, own_frames
 from lightning_prof.probes.graphs import ENGINE
 from lightning_prof.probes.probe import Surroundings
@@ -41,8 +41,8 @@ def describe(
         in_collective=any("/torch/distributed/" in each.file.replace("\\", "/") for each in stack[:3]),
         duration_ns=duration_ns,
         since_ns=since_ns,
-        own_frames=list(own),
-        sources=[masking.source_line(each.file, each.line) for each in own],
+        own_frames=[(each.file, each.line, each.function) for each in own],
+        sources=[source_lines.text_of(each.code, each.line) for each in own],
     )
 
 

@@ -14,14 +14,17 @@ class XLAProfiler(Profiler, xla.MarkerSettings):
     """Drop-in for Lightning's class.
 
     Args:
-        port: Where torch_xla's profiler server listens, on every interface and without authentication.
-            None starts no server; ``Capture("xla")`` works without one. For the rest, see `Profiler`.
+        port: Where torch_xla's profiler server listens. None starts no server; ``Capture("xla")`` works without one.
+        public: Let other machines reach the server, which has no authentication. For the rest, see `Profiler`.
     """
+
+    public = False
 
     def __init__(
         self,
         port: int | None = 9012,
         *,
+        public: bool = False,
         dirpath: str | Path | None = None,
         filename: str | None = None,
         captures: list[Capture] | None = None,
@@ -37,6 +40,7 @@ class XLAProfiler(Profiler, xla.MarkerSettings):
             dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save, lines=lines
         )
         self.port = port
+        self.public = public
 
     def _reset(self) -> None:
         super()._reset()
@@ -54,7 +58,7 @@ class XLAProfiler(Profiler, xla.MarkerSettings):
 
     def _serve(self) -> None:
         if self.server is None and self.port is not None and not self._local_rank:
-            self.server = xla.start_server(self.port)
+            self.server = xla.start_server(self.port, self.public)
 
     def _equip(self, stage: Stage) -> None:
         super()._equip(stage)

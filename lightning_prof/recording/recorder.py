@@ -70,7 +70,7 @@ class Recorder:
         self._folding = False
         self._paused_at_ns: int | None = None
         self._folded_at_ns = clock() if origin_ns is None else origin_ns
-        self._any_thread_edges = edges_of_any_thread(self.events, clock, self.fold_unless_busy)
+        self._any_thread_edges = edges_of_any_thread(self.events, clock, self.fold_unless_busy, self._folded_at_ns)
         if origin_ns is None:  # outside a stage no thread is the training thread
             self._edges = self._any_thread_edges
         else:

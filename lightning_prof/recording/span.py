@@ -23,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Events are told from times by the time of the last fold, which has to be less than 13 days (2**50 ns) back.
 TIME_BITS = 50
+_FOLD_AFTER_NS = 1 << TIME_BITS - 2
 _FOLD_AT_ONCE = 34_000  # events; only code without steps gets this far
 
 
@@ -89,15 +90,28 @@ class PlainSpan(Span, metaclass=_SlotsAsMethods):
         self.__exit__ = MethodType(edges.leave, twin)  # type: ignore[method-assign]
 
 
-def edges_of_any_thread(events: array.array[int], clock: Clock, fold: Fold) -> Edges:
-    """For spans that go into the account whichever thread runs them, as the compiler's pauses do."""
+def edges_of_any_thread(events: array.array[int], clock: Clock, fold: Fold, folded_at_ns: int) -> Edges:
+    """For spans that go into the account whichever thread runs them, as the compiler's pauses do.
+
+    Outside a stage all spans are such, and nothing else folds them in time.
+    """
+    due_ns = folded_at_ns + _FOLD_AFTER_NS
+
+    def fold_when_due(now_ns: int) -> None:
+        nonlocal due_ns
+        fold()
+        due_ns = now_ns + _FOLD_AFTER_NS
 
     def enter(span: Span) -> str:
-        events.append(clock() + span.start)
+        if (now_ns := clock()) > due_ns:
+            fold_when_due(now_ns)
+        events.append(now_ns + span.start)
         return span.name
 
     def leave(span: Span, kind: Any, error: Any, traceback: Any) -> None:
-        events.append(clock() + span.stop)
+        if (now_ns := clock()) > due_ns:
+            fold_when_due(now_ns)
+        events.append(now_ns + span.stop)
         if len(events) > _FOLD_AT_ONCE:
             fold()
 

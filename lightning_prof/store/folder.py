@@ -10,7 +10,7 @@ import re
 import shutil
 import uuid
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -149,7 +149,10 @@ class Folder:
         """False if this file system cannot rename."""
         draft = f".{name}.{uuid.uuid4().hex[:8]}.tmp"  # processes on several hosts can have one pid
         try:
-            self._write_file(draft, data)
+            with open(self.join(draft), "wb") as file:
+                file.write(data)
+                if data:
+                    _sync(file)
             try:
                 os.replace(self.join(draft), self.join(name))
             except OSError as error:
@@ -160,3 +163,13 @@ class Folder:
         finally:
             with contextlib.suppress(OSError):
                 os.remove(self.join(draft))
+
+
+def _sync(file: IO[bytes]) -> None:
+    """Otherwise a machine that dies can leave an empty file in the place of the one that it replaced."""
+    file.flush()
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno in _REAL_FAILURES:
+            raise

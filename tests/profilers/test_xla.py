@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -294,3 +295,31 @@ def test_a_loss_that_is_not_finite_is_seen_in_what_lightning_fetches_and_costs_n
 def test_tools_that_would_change_the_graphs_stand_back(tool):
     with pytest.warns(UserWarning, match="stands back: on XLA"):
         on_xla(SimpleProfiler(captures=[Capture(tool)])).fit(Toy(), loader(4))
+
+
+def interfaces_of_server(port):
+    mine = psutil.Process().net_connections("tcp")
+    found = set()
+    for each in mine:
+        if each.status == psutil.CONN_LISTEN and each.laddr.port == port:
+            with socket.fromfd(each.fd, each.family, each.type) as listener:
+                found.add(listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).rstrip(b"\0"))
+    return found
+
+
+@xla
+@pytest.mark.parametrize(("options", "interface"), [({}, b"lo"), ({"public": True}, b"")])
+def test_the_server_answers_only_this_machine_unless_it_is_public(port, options, interface):
+    seen = []
+    model = doing(lambda *_: seen.append((interfaces_of_server(port), listening(port))))
+    on_xla(XLAProfiler(port, **options)).fit(model, loader(1))
+    assert seen == [({interface}, True)]
+
+
+@xla
+def test_a_server_that_cannot_be_kept_to_this_machine_is_ended_and_training_goes_on(port, monkeypatch):
+    monkeypatch.setattr(socket, "SO_BINDTODEVICE", 9999)
+    up = []
+    with pytest.warns(UserWarning, match="public=True"):
+        on_xla(XLAProfiler(port)).fit(doing(lambda *_: up.append(listening(port))), loader(2))
+    assert up == [False, False]

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from synthetic import BACKWARD, FORWARD, Script
+from synthetic import BACKWARD, FORWARD, Clock, Script
 
 from lightning_prof.action_names import TOO_MANY_NAMES
+from lightning_prof.faults import Faults
 from lightning_prof.recording import nesting
+from lightning_prof.recording.recorder import Recorder
 
 
 def by_name(script):
@@ -262,3 +264,15 @@ def test_ctrl_c_at_any_line_of_the_fold_loses_nothing():
     assert lines > 300
     for interrupt_at in range(1, lines, 7):
         assert run(interrupt_at)[1] == expected, interrupt_at
+
+
+def test_actions_outside_a_stage_keep_their_names_and_times_for_months():
+    clock = Clock()
+    recorder = Recorder(clock, "other", Faults())
+    day_s = 86_400
+    for name, days in [("short", 1), ("long", 40), ("short", 2)]:
+        with recorder.span(name):
+            clock.wait(days * day_s)
+        clock.wait(20 * day_s)
+    totals = {each.name: (each.calls, each.total_ns / 1e9 / day_s) for each in recorder.snapshot().actions}
+    assert totals == {"short": (2, 3), "long": (1, 40)}

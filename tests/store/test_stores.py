@@ -186,3 +186,12 @@ def test_an_empty_index_on_a_store_that_refuses_a_range_of_it():
     mailbox.withdraw("first")
     mailbox.post("second", b"{}")
     assert mailbox.indexed() == {"second"}
+
+
+def test_a_file_is_on_the_disk_before_it_replaces_another(tmp_path, monkeypatch):
+    folder = Folder.at(tmp_path)
+    folder.write("state.json", b"old")
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_size, folder.read("state.json"))))
+    folder.write("state.json", b"newer")
+    assert (synced, folder.read("state.json")) == ([(5, b"old")], b"newer")

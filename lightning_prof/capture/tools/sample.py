@@ -117,7 +117,7 @@ class Sampler(ToolByParts):
         ]
         return {
             "$schema": "https://www.speedscope.app/file-format-schema.json",
-            "shared": {"frames": [{"name": name, "file": file, "line": line} for file, line, name in frames]},
+            "shared": {"frames": [{"name": each.function, "file": each.file, "line": each.line} for each in frames]},
             "profiles": profiles,
         }
 
@@ -136,5 +136,5 @@ def _brief(stack: Stack) -> list[str]:
     frames = list(dict.fromkeys(map(_frame, stack)))
     outer = [frame for frame in frames[:-2] if not frame.file or not is_library(frame.file)]
     return [
-        f"{name} ({os.path.basename(file)}:{line})" if line else name for file, line, name in [*outer, *frames[-2:]]
+        f"{name} ({os.path.basename(file)}:{line})" if line else name for file, line, name, _ in [*outer, *frames[-2:]]
     ]

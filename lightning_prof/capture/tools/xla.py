@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from lightning_prof import signals
 from lightning_prof.action_names import STEP_HOOK_OF_LOOP, STEP_HOOKS
 from lightning_prof.actions import Action
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable, tracer_name
-from lightning_prof.faults import Refusal
+from lightning_prof.faults import Refusal, warn
 from lightning_prof.patching import Function, Patches
 from lightning_prof.recording.observer import Hooks, Observer, do_nothing
 from lightning_prof.store.results import TextResult
@@ -23,6 +24,7 @@ from lightning_prof.store.results import TextResult
 INSTALL = "torch_xla is not installed. Install it with: pip install torch_xla (in the version of your torch)."
 STEP_FUNCTIONS = frozenset(STEP_HOOKS)
 RECORD_FUNCTIONS = STEP_FUNCTIONS | {"backward", "optimizer_step", "batch_to_device", "train_dataloader_next"}
+_NO_SERVER = object()  # in the place of one, so that no other is tried in this stage
 _LEVEL = 1  # the level of detail at which a TraceMe is recorded
 
 
@@ -37,7 +39,7 @@ def profiler_module() -> Any:
         raise ModuleNotFoundError(INSTALL, name="torch_xla") from error
 
 
-def start_server(port: int) -> Any:
+def start_server(port: int, is_public: bool) -> Any:
     """The server runs until its last reference goes. torch_xla says nothing about a busy port, so try it first."""
     with socket.socket() as probe:
         if sys.platform != "win32":
@@ -47,7 +49,24 @@ def start_server(port: int) -> Any:
         except OSError as error:
             advice = "Choose another with XLAProfiler(port=...), or port=None for no server."
             raise PortRefused(error.errno, f"XLAProfiler cannot use port {port}: {error.strerror}. {advice}") from None
-    return profiler_module().start_server(port, only_on_master=False)  # the default would initialise the runtime
+    server = profiler_module().start_server(port, only_on_master=False)  # the default would initialise the runtime
+    try:
+        if not is_public:
+            _keep_to_loopback(port)
+    except OSError as error:  # before Linux 5.7 it takes a privilege
+        signals.raise_if_from_a_handler(error)
+        advice = "XLAProfiler(public=True) starts one that other machines can reach."
+        warn(f"XLAProfiler runs no server, since it cannot keep one to this machine: {error}. {advice}")
+        return _NO_SERVER
+    return server
+
+
+def _keep_to_loopback(port: int) -> None:
+    """torch_xla takes no address: it listens on every interface, without authentication."""
+    for each in psutil.Process().net_connections("tcp"):
+        if each.status == psutil.CONN_LISTEN and each.laddr.port == port:
+            with socket.fromfd(each.fd, each.family, each.type) as listener:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 class Markers(Observer):

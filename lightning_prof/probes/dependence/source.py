@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from lightning_prof import signals
 from lightning_prof.probes.attributes import own_attributes
 from lightning_prof.probes.dependence.dataset_state import DatasetState
 from lightning_prof.probes.frames import Frame, is_library
@@ -71,9 +70,11 @@ class UsersSource:
         texts = {file: "".join(linecache.getlines(file)) for file in sorted(own, key=lambda each: each not in running)}
         # A notebook's cell, or a job that is installed, is not read. Nor is all of a very large project.
         self.is_whole = bool(running & texts.keys()) and sum(map(len, texts.values())) <= _MOST_CHARACTERS
-        for file, text in texts.items() if self.is_whole else ():
-            with signals.suppress(SyntaxError, ValueError, RecursionError):
-                self._collect(file, files[file], ast.parse(text), ())
+        try:
+            for file, text in texts.items() if self.is_whole else ():
+                self._collect(file, files[file], ast.parse(text, file), ())
+        except (SyntaxError, ValueError, RecursionError):  # someone is editing it
+            self.is_whole = False
 
     def _collect(self, file: str, names: dict[str, Any], node: ast.AST, around: tuple[Any, ...]) -> None:
         if isinstance(node, (ast.Call, ast.Name, ast.Attribute, ast.Subscript, ast.AugAssign)):

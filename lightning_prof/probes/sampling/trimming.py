@@ -8,8 +8,7 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from lightning_prof import masking
-from lightning_prof.probes import frames
+from lightning_prof.probes import frames, source_lines
 from lightning_prof.probes.sampling import bytecode
 from lightning_prof.probes.sampling.snapshot import Snapshot, frames_in
 from lightning_prof.store.state import PLAIN_PYTHON, Call
@@ -140,7 +139,7 @@ def _shortened(library: list[Call]) -> list[Call]:
 
 
 def own_call(code: CodeType, line: int, module: str) -> Call:
-    source = masking.source_line(code.co_filename, line)
+    source = source_lines.text_of(code, line)
     decodes_small = any(name == "draft" or name.startswith("IMREAD_REDUCED") for name in code.co_names)
     return Call(module, _qualified_name(code), code.co_filename, line, source, decodes_small)
 
