@@ -6,10 +6,10 @@ of our own, nor dropped, as Python drops those of a finaliser and of a callback 
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each answer, at fifty times the cost
 import ctypes
 import functools
 import itertools
-import signal
 import traceback
 import types
 import weakref
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_SIGNALS = tuple(_signal.valid_signals())
 _handlers: set[types.CodeType | None] = set()
 _watched: dict[object, weakref.ref[Any]] = {}
 _undelivered: list[_Raising] = []
@@ -28,7 +29,7 @@ _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_o
 
 def remember_handlers() -> None:
     """A handler may take itself out before it raises, so as to run only once."""
-    _handlers.update(_code_of(signal.getsignal(number)) for number in signal.valid_signals())
+    _handlers.update(map(_code_of, filter(callable, map(_signal.getsignal, _SIGNALS))))
 
 
 def is_from_a_handler(error: BaseException) -> bool:

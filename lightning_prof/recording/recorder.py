@@ -7,7 +7,7 @@ import contextlib
 import enum
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_prof import masking, native, signals
 from lightning_prof.action_names import END, GC, parse
-from lightning_prof.actions import Action
+from lightning_prof.actions import Action, Role
 from lightning_prof.faults import Faults
 from lightning_prof.recording.ledger import Ledger
 from lightning_prof.recording.marks import Marks
@@ -96,8 +96,9 @@ class Recorder:
 
     def set_parts_of_step(self, *names: str) -> None:
         """Name the actions that run only inside a step, on the training thread. Their spans can then do less."""
-        self._parts_of_step = frozenset(names)
-        self.span.cache_clear()
+        if self._parts_of_step != frozenset(names):
+            self._parts_of_step = frozenset(names)
+            self.span.cache_clear()
 
     def kind(self, name: str, phase: str | None = None, is_range: bool = False) -> int:
         with self.lock:
@@ -188,16 +189,22 @@ class Recorder:
     def pause(self) -> None:
         """No event may come until `resume`."""
         with self.lock:
-            self.fold()
             self._paused_at_ns = self.clock()
 
     def resume(self) -> None:
-        """The origin moves on by the length of the pause, so that all times go on from where they stood."""
+        """The origin and all that waits for a fold move on by the length of the pause, so no time has passed."""
         with self.lock:
-            if self._paused_at_ns is not None and self.origin_ns is not None:
-                self._folded_at_ns = self.clock()
-                self.origin_ns += self._folded_at_ns - self._paused_at_ns
-                self._paused_at_ns = None
+            if self._paused_at_ns is None or self.origin_ns is None:
+                return
+            pause_ns = self.clock() - self._paused_at_ns
+            events = self.events[:]
+            np.frombuffer(events, np.int64)[:] += pause_ns
+            moments = [min(ns, self._paused_at_ns) + pause_ns for ns in self.moments.asked]
+            count = len(moments)
+            times_ns = (self.origin_ns + pause_ns, min(self._folded_at_ns, self._paused_at_ns) + pause_ns, None)
+            # No call stands between these lines, so Ctrl-C cannot part them.
+            self.events[:], self.moments.asked[:count] = events, moments
+            self.origin_ns, self._folded_at_ns, self._paused_at_ns = times_ns
 
     def fold_unless_busy(self) -> None:
         self.fold(wait=False)
@@ -283,6 +290,17 @@ class Recorder:
         with self.lock:
             self.fold()
             return [self.ledger.nesting.kinds[kind].action for kind in self.ledger.open_kinds()]
+
+    def is_any_open(self, roles: Collection[Role]) -> bool:
+        """It spares a short stage the fold, where the events show that all such actions have stopped."""
+        with self.lock:
+            kinds = self.ledger.nesting.kinds
+            events = np.frombuffer(self.events[:], np.int64) - (self._folded_at_ns - _SLACK_NS) >> TIME_BITS
+            counts = np.bincount(events, minlength=2 * len(kinds))
+            starts = counts[::2] + np.bincount(np.array(self.ledger.open_kinds(), int), minlength=len(kinds))
+            if not any(kinds[kind].action.role in roles for kind in np.flatnonzero(starts != counts[1::2])):
+                return False
+            return any(action.role in roles for action in self.open_actions())
 
     def open_since(self) -> dict[str, int]:
         """The clock's reading at the start of each open action."""

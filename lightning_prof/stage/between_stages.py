@@ -29,6 +29,8 @@ class BetweenStages:
         self._reported = self._at_stage_end
 
     def end_stage(self) -> None:
+        if not any(kind.action.is_users for kind in self.session.recorder.ledger.nesting.kinds):
+            return  # without a fold, which a short stage would feel
         still_open = {action.name for action in self.session.recorder.open_actions()}
         self._at_stage_end = {stats.name: stats for stats in self._users_actions() if stats.name not in still_open}
 

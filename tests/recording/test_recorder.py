@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from synthetic import BACKWARD, FORWARD, Clock, Script
 
 from lightning_prof.action_names import TOO_MANY_NAMES
+from lightning_prof.actions import Role
 from lightning_prof.faults import Faults
 from lightning_prof.recording import nesting
 from lightning_prof.recording.recorder import Recorder
@@ -90,6 +91,7 @@ def test_a_range_takes_its_phase_or_that_of_its_parent():
 
 def test_validation_in_a_fit_is_one_phase_but_its_checkpoint_is_not():
     script = Script()
+    script.session.recorder.ledger.nesting.checkpoint_callbacks.add("ModelCheckpoint")
 
     def after_epoch():
         script.validate(10, {"[Callback]ModelCheckpoint.on_validation_batch_end": 0.1})
@@ -276,3 +278,29 @@ def test_actions_outside_a_stage_keep_their_names_and_times_for_months():
         clock.wait(20 * day_s)
     totals = {each.name: (each.calls, each.total_ns / 1e9 / day_s) for each in recorder.snapshot().actions}
     assert totals == {"short": (2, 3), "long": (1, 40)}
+
+
+@pytest.mark.parametrize("folds_in_the_pause", [False, True])
+def test_a_pause_takes_no_time_whenever_the_events_are_folded(folds_in_the_pause):
+    script = Script()
+    recorder = script.session.recorder
+    for _ in range(3):
+        with script.inside("outer"):
+            script.spend("inner", 2)
+        recorder.pause()
+        script.clock.wait(5000)
+        if folds_in_the_pause:
+            recorder.fold()
+        recorder.resume()
+    assert (by_name(script)["inner"]["total_s"], script.part().state.wall_ns) == (6, 6e9)
+
+
+def test_what_is_open_is_known_before_and_after_a_fold():
+    script = Script()
+    recorder = script.session.recorder
+    hook = "[LightningModule]Net.teardown"
+    script.spend(hook, 1)
+    seen = [recorder.is_any_open([Role.HOOK])]
+    with script.inside(hook):
+        seen += [recorder.is_any_open([Role.HOOK]), recorder.is_any_open([Role.HOOK]), recorder.is_any_open([])]
+    assert [*seen, recorder.is_any_open([Role.HOOK])] == [False, True, True, False, False]

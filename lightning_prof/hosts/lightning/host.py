@@ -87,8 +87,7 @@ class LightningHost(Host):
         may_be_over = self._is_tearing_down or not self._internals.has(names.TEARDOWN)
         if not may_be_over or self._loops.depth or not session.on_training_thread():
             return False
-        open_actions = [] if session.recorder.closed else session.recorder.open_actions()
-        return not any(action.role in (Role.HOOK, Role.CALLBACK, Role.LOGGER) for action in open_actions)
+        return session.recorder.closed or not session.recorder.is_any_open((Role.HOOK, Role.CALLBACK, Role.LOGGER))
 
     def model(self) -> torch.nn.Module | None:
         model: torch.nn.Module = self._trainer.lightning_module
