@@ -9,6 +9,7 @@ import numpy as np
 from lightning_prof.analysis.job import Job
 
 _NEARLY_WHOLE = 0.35  # of a core may be missing
+_OF_THE_PROFILER = 0.1  # of a core, at most, goes to its own threads
 _MOSTLY_RUNNING = 0.4  # of the time in which batches are made
 
 
@@ -36,6 +37,11 @@ def used_by_step(job: Job, loading_s: float) -> float:
     beside_s = (np.ptp(system["cpu_ns"]) - np.ptp(system["thread_cpu_ns"])) / 1e9
     helpers = beside_s / max(job.working_s - loading_s, 1e-9)
     return float(min(1 + helpers, job.settings.torch_threads or 1))
+
+
+def leaves_threads_idle(job: Job) -> bool:
+    """Operators below some size run on the calling thread alone, so the number of threads makes no difference."""
+    return len(job.part.sample("system")[0]) > 1 and used_by_step(job, 0) < 1 + _OF_THE_PROFILER
 
 
 def spare(job: Job, loading_s: float) -> int:

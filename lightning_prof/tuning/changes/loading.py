@@ -143,7 +143,8 @@ class Threads(Change):
         computing = account.share(model_time.arithmetic_s(job))
         if present < has:
             yield Proposal(Options(threads=has), "rounding", computing * (1 - present / has) / 2)
-        if present > 1 and computing < 0.5:  # waking the threads can take longer than a small operator
+        # Waking the threads can take longer than a small operator.
+        if present > 1 and computing < 0.5 and not cores.leaves_threads_idle(job):
             yield Proposal(Options(threads=1), "rounding", 0.05)
         if min(present, has) >= _MANY_THREADS:
             yield Proposal(Options(threads=min(present, has) // 2), "rounding", 0.05)
