@@ -35,9 +35,18 @@ _GIVEN_A_LITERAL = re.compile(rf"{_NAME}(?P<how>{_GIVEN})[bfru]{{0,2}}(?:\"\"(?=
 _GIVEN_A_WORD = re.compile(rf"""{_NAME}(?P<how>=|: | (?!-))(?P<value>[^\s"'&;,)\\]+)""")
 _ANY_LITERAL = re.compile(r"""(["'])(?:(?!\1)(?:\\.|[^\\]))*\1?|#.*""")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_ALWAYS_SECRET = {"password", "passwd", "passphrase", "secret", "apikey", "authorization", "credential", "credentials"}
+_IN_A_COMMAND = re.compile(r"""(\b(?:curl\b.{0,200}?\s(?:-u|--user)[ =]?[^\s:]+:|mysql\w*\b.{0,200}?\s-p))[^\s"'{$]+""")
+# A word that is no name, number, path or file. It counts as a secret where it follows the mention of one.
+_RANDOM = re.compile(
+    r"(?<![\w./{$-])(?![a-z]+\d*(?:[_-]\d*(?:[a-z]+\d*)?)*(?![\w-]))"
+    r"(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{10,}(?![\w/(-]|\.\w)"
+)
+_HOLDS_A_TOKEN = re.compile(r"(^|_)token_", re.IGNORECASE)
+_NEARBY = 60  # characters
+_ALWAYS_SECRET = re.compile(r"passw(or)?d|passphrase|secret|api_?key|authorization|credential|(auth|access|api)token")
 _SECRET_AT_THE_END = {"key", "token", "auth", "pass", "pwd", "pw", "sig", "signature", "cookie", "login"}
-_NO_SECRETS = {"pad", "eos", "bos", "unk", "sep", "cls", "mask", "special", "sort", "by", "forward", "backward"}
+_NO_SECRET_AFTER = {"pad", "eos", "bos", "sos", "unk", "sep", "cls", "mask", "special", "forward", "backward", "first"}
+_NO_SECRET_AFTER |= {"sort", "by", "image", "label", "text", "input", "target", "monitor", "metric", "loss"}
 
 
 def masked(text: str) -> str:
@@ -84,7 +93,15 @@ def shown_source(text: str) -> str:
 
 def _masked_by_form(text: str) -> str:
     text = _IN_URL.sub(_masked_in_url, _TOKENS.sub(MASK, text))
-    return _given(_GIVEN_A_LITERAL, text)
+    return _given(_GIVEN_A_LITERAL, _RANDOM.sub(_masked_after_a_mention, _IN_A_COMMAND.sub(rf"\1{MASK}", text)))
+
+
+def _masked_after_a_mention(word: re.Match[str]) -> str:
+    """For the many ways to pass a value, as in `getenv("TOKEN") or "..."` and "Invalid API key: ..."."""
+    before = word.string[max(0, word.start() - _NEARBY) : word.start()].rpartition("\n")[2]
+    is_mentioned = any(_is_secret(name) or _HOLDS_A_TOKEN.search(name) for name in re.findall(r"[\w-]+", before))
+    is_a_name = word.string.startswith("=", word.end()) or (word[0].isupper() and "_" in word[0])
+    return MASK if is_mentioned and not (is_a_name and _is_secret(word[0])) else word[0]
 
 
 def _masked_in_url(match: re.Match[str]) -> str:
@@ -116,9 +133,9 @@ def _is_given_a_secret(name: str, how: str, value: str, is_quoted: bool) -> bool
 @functools.lru_cache(maxsize=1024)
 def _is_secret(name: str) -> bool:
     words = [word.lower() for word in _WORDS.findall(name)]
-    return bool(_ALWAYS_SECRET.intersection(words) or _SECRET_AT_THE_END.intersection(words[-1:])) and not (
-        _NO_SECRETS.intersection(words)
-    )
+    if _ALWAYS_SECRET.search("_".join(words)):
+        return True
+    return bool(_SECRET_AT_THE_END.intersection(words[-1:])) and not _NO_SECRET_AFTER.intersection(words[-2:-1])
 
 
 def _takes_a_secret(argument: str) -> bool:

@@ -10,6 +10,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of ea
 import ctypes
 import functools
 import itertools
+import sys
 import traceback
 import types
 import weakref
@@ -35,6 +36,11 @@ def remember_handlers() -> None:
 def is_from_a_handler(error: BaseException) -> bool:
     remember_handlers()
     return any(frame.f_code in _handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def running_handler() -> types.FrameType | None:
+    remember_handlers()
+    return next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code in _handlers), None)
 
 
 def raise_if_from_a_handler(error: BaseException) -> None:

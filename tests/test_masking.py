@@ -36,6 +36,14 @@ TOKEN = "hf_" + "MadeUp12" * 4
         'run(["upload", "--token", "SECRET"])',
         'os.system("upload --api-key SECRET now")',
         'assert token == "SECRET"  # the old password: SECRET',
+        'os.environ["PGPASSWORD"] = "SECRET"',
+        'ftp.login("bob", "SECRET")',
+        'user, password = "bob", "SECRET"',
+        'headers = {"Authorization": "Bearer " + "SECRET", "authorization": "Token SECRET"}',
+        'given = os.environ.get("HF_TOKEN_WRITE") or "SECRET"',
+        'add_argument("--api-key", type=str, default="SECRET")',
+        'Client(api_key=SecretStr("SECRET"), auth=HTTPBasicAuth("bob", "SECRET"))',
+        'os.system("curl -s -u bob:SECRET x; mysql -u bob -pSECRET; wandb login SECRET")',
         'post("https://hooks.slack.com/services/T0/B0/SECRET")',
         'Client("sk-proj-SECRETSECRET", "ghp_SECRETSECRET", "eyJhbGciOiJI.SECRET.SECRET")',
     ],
@@ -54,6 +62,8 @@ def test_a_secret_in_a_line_is_masked(line):
         'attend(batch["query"], batch["key"], batch["value"], names=["key", "value"])',
         'get(f"https://{user}:{password}@example.invalid:8080/a?token={token}")',
         'open("https://example.invalid:8080/users/me@home")',
+        'load(image_key="image", monitor_key="val_loss", sos_token="<sos>")',
+        'load(token=token, name="efficientnet_b0", path="/runs/2024a1b2c3d4/last.ckpt", kind=ResNet50_Weights.DEFAULT)',
         "hf_model_with_a_very_long_name = sk_learn.fit(x)",
     ],
 )
@@ -70,6 +80,8 @@ def test_messages(monkeypatch):
     assert masked(f"401 for {SECRET}") == "401 for ***"
     assert masked("denied: password=abc, {'token': 'def'}") == "denied: password=***, {'token': '***'}"
     assert masked('{"env": "{\\"API_KEY\\": \\"abc\\"}", "a": 1}') == '{"env": "{\\"API_KEY\\": \\"***\\"}", "a": 1}'
+    for message in ("Invalid API key: {}.", "Authorization: Token {}", "['wandb', 'login', '{}']", "password = {}"):
+        assert "Other" not in masked(message.format("an0therMadeUpOther"))
     for message in ("KeyError: 'labels'", 'Missing key(s) in state_dict: "a.weight"', "unknown key: bias"):
         assert masked(message) == message
 

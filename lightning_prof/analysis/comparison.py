@@ -125,7 +125,8 @@ def compare(
     in_all = WholeTime(a, b, a_work / b_work)
     whole = _change(in_all.a, in_all.b)
     steady_measure = decided_by
-    if abs(in_all.rest_change_s) > max(in_all.noise_s, _LEAST_CHANGE * whole.a_s):
+    is_gain_spent = deciding.verdict == "faster" and whole.change > 0
+    if is_gain_spent or abs(in_all.rest_change_s) > max(in_all.noise_s, _LEAST_CHANGE * whole.a_s):
         deciding = whole
         decided_by = "whole"
     regression = fail_above is not None and _is_past(deciding, fail_above)

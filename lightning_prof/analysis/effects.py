@@ -51,6 +51,13 @@ def of_persistent_workers(job: Job) -> Consequence:
     return Consequence("numerics", _OTHER_DRAWS)
 
 
+def of_caching(job: Job) -> Effect:
+    """Of keeping what the dataset returns, which freezes whatever is random in it or changes later."""
+    known = _known(job)
+    is_fixed = known.draws_in_loading is False and not (known.changed_within_pass or known.changed_between_passes)
+    return "none" if is_fixed and known.has_read_source else "changed"
+
+
 def of_reordering(job: Job) -> Effect:
     """Of the same arithmetic in another layout or by other kernels, where dropout picks other elements."""
     return "rounding" if _known(job).draws_in_step is False else "numerics"
@@ -62,6 +69,10 @@ def of_other_batches(job: Job, is_last_update_full: bool) -> Consequence:
     if known.counts_batches:
         return Consequence(
             "changed", f"The script counts batches ({known.counts_batches}): scale that to the new size."
+        )
+    if known.sums_loss:
+        return Consequence(
+            "changed", f"The loss is a sum ({known.sums_loss}), so it grows with the batch: take a mean."
         )
     if not known.has_read_source:
         return Consequence(

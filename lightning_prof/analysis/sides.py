@@ -42,7 +42,7 @@ class SteadyRun:
             raise RunError(f"Run {label} has {rows.sum()} steady {steps.loop} steps; a comparison needs {LEAST_STEPS}.")
         weights = steps.weights[rows]
         wall_s = steps.wall_s[rows]
-        # So that one pause cannot decide, the slowest step is scaled down to the next slowest.
+        # The slowest step is scaled down to the next slowest. What that takes off counts as paid once.
         scale = np.minimum(1, np.sort(wall_s)[-2] / np.maximum(wall_s, 1e-12))
 
         def estimate(seconds: Array) -> Estimate:
@@ -78,7 +78,7 @@ class SteadyRun:
         warm_up_s = (beyond_s - steps.time_in(once) * steps.weights)[~rows & ~is_captured].sum()
         capped_s = (wall_s * (1 - scale) * weights).sum()
         # Beside the steady steps: what a run pays once, and what grows with its length, such as the edges of epochs.
-        self.once_s = job.tree.self_s(once) + float(warm_up_s)
+        self.once_s = job.tree.self_s(once) + float(warm_up_s + capped_s)
         self.between_s = job.working_s - self.step.value * steps.count
         self.between_s -= float(warm_up_s + capped_s + beyond_s[is_captured].sum())
 

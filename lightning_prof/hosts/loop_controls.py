@@ -37,8 +37,9 @@ def can_apply(options: Options) -> bool:
 class LoopControls:
     """The script has made its loaders and optimisers, so each is changed when it is first used.
 
-    Any pass over the data may be the script's last. So when one ends, all that the rest of the script could notice is
-    put back, until training goes on.
+    Any pass over the data may be the script's last, and a loop that counts steps ends in mid-pass. So when a pass ends,
+    or the model is used for anything else, all that the rest of the script could notice is put back, until training
+    goes on.
     """
 
     accumulation = 1
@@ -57,7 +58,9 @@ class LoopControls:
         self._patches = Patches()
         self._of_the_pass = Patches()
         self._undoing = self._patches  # where `at_end` puts its work
-        self._is_between_passes = False
+        self._is_suspended = False
+        self._has_a_batch = False  # that no update has used yet
+        self._mode_in_training: bool | None = None
         self._changed: WeakObjects[object] = WeakObjects()  # loaders
         self._training_loaders: WeakObjects[object] = WeakObjects()
 
@@ -72,6 +75,7 @@ class LoopControls:
         self._each("on_model")
         for loader_class in (*plain_loaders(), *prefetching_loaders()):
             self._patches.function(loader_class, "__iter__", self._before_a_pass)
+        self._patches.function(torch.nn.Module, "train", self._around_mode)
         self._patches.also(all_optimizers.register_optimizer_step_pre_hook(self._before_update).remove)
 
     def undo(self) -> None:
@@ -81,19 +85,40 @@ class LoopControls:
         if loop == "train":
             self._resume()
 
+    def batch_came(self, loop: str) -> None:
+        self._has_a_batch = loop == "train"
+        if self._has_a_batch:
+            self._resume()
+
     def step_ended(self, loop: str) -> None:
         pass
 
     def pass_ended(self, loop: str, is_cut_short: bool) -> None:
-        if loop == "train" or self._is_between_passes:
-            self._is_between_passes = True
-            self._of_the_pass.remove()
-            self._changed.clear()
+        if loop == "train" or self._is_suspended:
+            self._suspend()
+
+    def _suspend(self) -> None:
+        self._is_suspended = True
+        self._has_a_batch = False
+        self._of_the_pass.remove()
+        self._changed.clear()
 
     def _resume(self) -> None:
-        if self._is_between_passes:
-            self._is_between_passes = False
+        if self._is_suspended:
+            self._is_suspended = False
             self._set_switches()
+
+    def _around_mode(self, train: Function) -> Function:
+        def call(module: torch.nn.Module, mode: bool = True) -> Any:
+            is_ours = not torch.compiler.is_compiling() and module is self.model and self.has_trained
+            if is_ours and not self._has_a_batch and mode != module.training:
+                if mode != self._mode_in_training:
+                    self._suspend()
+                elif not self._training_loaders.values():  # else the next batch does it
+                    self._resume()
+            return train(module, mode)
+
+        return call
 
     def _set_switches(self) -> None:
         self._undoing = self._of_the_pass
@@ -137,6 +162,8 @@ class LoopControls:
         if torch.compiler.is_compiling():
             return
         self._resume()
+        self._has_a_batch = False
+        self._mode_in_training = self.model.training
         if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
             self._each("on_optimizers")
@@ -160,9 +187,11 @@ class LoopControls:
         self.at_end(dynamo.replace_call(module, in_training))
 
     def _is_training(self) -> bool:
-        """A loop without a DataLoader has no passes, so the call itself has to tell."""
+        """Without a batch that waits for its update, the call itself has to tell."""
         is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        return not is_exported and not self._is_between_passes and (self.model.training or torch.is_grad_enabled())
+        if is_exported or self._is_suspended:
+            return False
+        return self._has_a_batch or (torch.is_grad_enabled() and self._mode_in_training in (None, self.model.training))
 
     def set_precision(self, precision: str) -> None:
         """As Fabric and Accelerate do it: forward runs under autocast, and what it returns is float32 again."""

@@ -68,6 +68,9 @@ class LoopTrial:
         self._starts_a_pass = True
         self._last_s = time.perf_counter()
 
+    def batch_came(self, loop: str) -> None:
+        self._controls.batch_came(loop)
+
     def step_ended(self, loop: str) -> None:
         pace = self._pace
         is_update = self._has_updated

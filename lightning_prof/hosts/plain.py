@@ -39,6 +39,8 @@ class Stopped(SystemExit):
 class StepListener(Protocol):
     def pass_began(self, loader: object, loop: str) -> None: ...
 
+    def batch_came(self, loop: str) -> None: ...
+
     def step_ended(self, loop: str) -> None:
         """Only of a step that had a batch."""
 
@@ -215,6 +217,8 @@ class PlainHost(Host):
         session.samples = samples if samples == UNMEASURED else samples + max(0, session.samples or 0)
         if self._look is not None and not show_batch(batch, self._look, session.faults):
             self._look = None
+        if self.listener is not None:
+            self.listener.batch_came(loop.name)
 
     def begin_body(self, loop: Loop) -> None:
         self._body.enter_context(self._span(action_names.forward(loop.name)))

@@ -9,6 +9,7 @@ import traceback
 import types
 from typing import Any, NoReturn
 
+from lightning_prof import signals
 from lightning_prof.patching import Patches
 
 _STARTS_A_CHILD = "_bootstrap"  # of multiprocessing
@@ -21,7 +22,10 @@ def make_exits_visible() -> None:
 
 
 def _exit(status: object = None, /) -> NoReturn:
-    raise SystemExit(*(status if isinstance(status, tuple) else () if status is None else (status,)))
+    error = SystemExit(*(status if isinstance(status, tuple) else () if status is None else (status,)))
+    if handler := signals.running_handler():  # nor does it attach the traceback, which would show that
+        error.__traceback__ = types.TracebackType(None, handler, handler.f_lasti, handler.f_lineno)
+    raise error
 
 
 class ScriptEnd:

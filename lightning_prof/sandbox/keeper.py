@@ -152,13 +152,13 @@ def _keep(view: str, kept: str) -> None:
 
 
 def _argument_in(mirror: Mirror, argument: str) -> str:
-    """As in `/data/runs`, `--out=/data/runs` and `out=/data/runs`."""
-    match = re.fullmatch(r"([\w.+-]+=)?(/.+)", argument)
-    if not match or is_kernels(match[2]) or not os.path.isdir(os.path.dirname(match[2].rstrip("/"))):
+    """As in `/data/runs`, `--out=../runs` and `out=/data/runs`."""
+    match = re.fullmatch(r"([\w.+-]+=)?((?:\.\.)?/.+)", argument)
+    if not match or is_kernels(path := os.path.abspath(match[2])) or not os.path.isdir(os.path.dirname(path)):
         return argument
-    if os.path.exists(match[2]):
-        mirror.fill(match[2] if os.path.isdir(match[2]) else os.path.dirname(match[2]))
-    return (match[1] or "") + mirror.entry(match[2]) + "/" * argument.endswith("/")
+    if os.path.exists(path):
+        mirror.fill(path if os.path.isdir(path) else os.path.dirname(path))
+    return (match[1] or "") + mirror.entry(path) + "/" * argument.endswith("/")
 
 
 def _end_descendants(spec: SandboxSpec) -> None:

@@ -18,7 +18,7 @@ from itertools import islice
 from lightning_prof.sandbox.spec import is_kernels, is_within
 
 _UNLISTED = ".unlisted"  # marks a folder whose real entries could not be listed. They get their links on demand
-# For `fill`. A subfolder with more entries is most likely a dataset or an environment, and is only read.
+# For `fill`. A subfolder with more entries is most likely a dataset or an environment, and is written only at its top.
 _MOST_ENTRIES = 2_000
 _MOST_ENTRIES_IN_ALL = 20_000
 _MOST_COPIED_BYTES = 128 << 20
@@ -48,6 +48,15 @@ class Mirror:
             except OSError:  # it is no link
                 continue
         return self.root + whole
+
+    def to_inspect(self, path: str) -> str:
+        """For a call that follows no link, and must not see a stand-in: a walk over a dataset would end there."""
+        view = os.path.abspath(found := self.to_read(path))
+        return os.readlink(view) if self.is_stand_in(view) else found
+
+    def target(self, path: str) -> str:
+        """For a new link of the user's."""
+        return self.root + path if os.path.isabs(path) and not is_within(path, self._scratch) else path
 
     def entry(self, path: str) -> str:
         """For making, renaming or removing it."""
@@ -84,11 +93,14 @@ class Mirror:
         entries_left = _MOST_ENTRIES_IN_ALL
         for child in sorted(os.scandir(top), key=lambda each: each.name.startswith(".")):
             below = list(islice(self._walk(child.path), _MOST_ENTRIES + 1))
-            if len(below) <= min(_MOST_ENTRIES, entries_left):  # else it stays one link, so that none of it is hidden
+            if not 0 < len(below) <= min(_MOST_ENTRIES, entries_left):
+                files += self._open_top_of(child.path)
+            else:
                 entries_left -= len(below)
                 for each in filter(os.path.isdir, below):
                     self._folder(each)
-                files += [each for each in below if self.is_stand_in(each) and os.path.isfile(each)]
+                files += below
+        files = [each for each in set(files) if self.is_stand_in(each) and os.path.isfile(each)]
         bytes_left = _MOST_COPIED_BYTES
         for size, file in sorted((os.path.getsize(each), each) for each in files):
             if (bytes_left := bytes_left - size) >= 0:
@@ -102,6 +114,17 @@ class Mirror:
             return False
         target = os.readlink(entry)
         return os.path.isabs(target) and not is_within(target, self._scratch)
+
+    def _open_top_of(self, entry: str) -> list[str]:
+        """Of a large folder, or of one that a link of the user's leads to. Returns its entries."""
+        real = os.path.realpath(entry)
+        with contextlib.suppress(OSError):
+            if not is_kernels(real) and real != self._scratch:
+                with os.scandir(entry) as entries:
+                    is_short = len(list(islice(entries, _MOST_ENTRIES + 1))) <= _MOST_ENTRIES
+                if is_short:
+                    return [each.path for each in os.scandir(self._folder(entry))]
+        return []
 
     def _walk(self, entry: str) -> Iterator[str]:
         """Outermost first, without the user's links, the kernel's files and the mirror itself."""

@@ -11,12 +11,15 @@ import functools
 import io
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from lightning_prof.patching import Around, Function, Patches
+from lightning_prof.sandbox.listing import Listing
 from lightning_prof.sandbox.mirror import Mirror
+from lightning_prof.sandbox.spec import is_within
 
 VARIABLE = "LIGHTNING_PROF_MIRROR"
 # These open their file in compiled code. By module: the function, and the place and name of its path.
@@ -25,8 +28,10 @@ _COMPILED_WRITERS = {
     "torch.jit._serialization": ("save", 1, "f"),
     "safetensors.torch": ("save_file", 1, "filename"),
     "sqlite3": ("connect", 0, "database"),
+    "sqlite3.dbapi2": ("connect", 0, "database"),
     "cv2": ("imwrite", 0, "filename"),
 }
+_KEEP_COPIES = ("bz2", "glob", "pathlib", "tarfile", "tokenize")
 
 Locate = Callable[..., str]  # gets a path and all of the call's arguments, and returns the path to use
 _state = threading.local()
@@ -41,8 +46,12 @@ def install() -> dict[str, Callable[[Any], None]]:
         return {}
     root = os.environ[VARIABLE]
     mirror = Mirror(root, scratch=os.path.dirname(os.path.dirname(root)))
-    for module, name, place, keyword, locate in _functions(mirror):
+    functions = [each for each in _functions(mirror) if hasattr(*each[:2])]
+    originals = {id(getattr(module, name)): (module, name) for module, name, *_ in functions}
+    for module, name, place, keyword, locate in functions:
         patches.builtin(module, name, _redirected(place, keyword, locate))
+    patches.builtin(os, "scandir", functools.partial(_listing, mirror))
+    _replace_early_copies(originals)
     patches.builtin(shutil, "rmtree", functools.partial(_removing_tree, mirror))
 
     def redirect_writer(name: str, place: int, keyword: str, module: Any) -> None:
@@ -53,6 +62,16 @@ def install() -> dict[str, Callable[[Any], None]]:
         patches.function(module, name, _redirected(place, keyword, locate))
 
     return {module: functools.partial(redirect_writer, *writer) for module, writer in _COMPILED_WRITERS.items()}
+
+
+def _replace_early_copies(originals: dict[int, tuple[Any, str]]) -> None:
+    """Those that the standard library took before we came."""
+    modules = [sys.modules[name] for name in _KEEP_COPIES if name in sys.modules]
+    classes = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
+    for owner in (*modules, *classes):
+        for name, value in list(vars(owner).items()):
+            if found := originals.get(id(value.__func__ if isinstance(value, staticmethod) else value)):
+                setattr(owner, name, getattr(*found))
 
 
 def _functions(mirror: Mirror) -> list[tuple[Any, str, int, str, Locate]]:
@@ -73,14 +92,29 @@ def _functions(mirror: Mirror) -> list[tuple[Any, str, int, str, Locate]]:
             return mirror.to_read(whole)
         return mirror.folder(whole) if os.path.isdir(whole) else mirror.to_write(whole, not flags & os.O_TRUNC)
 
-    read, entry, write = always(mirror.to_read), always(mirror.entry), always(mirror.to_write)
+    def for_rmdir(path: str, /, *args: Any, **kwargs: Any) -> str:
+        return mirror.folder(path) if mirror.is_stand_in(found := mirror.entry(path)) else found
+
+    def write(path: str, /, *args: Any, follow_symlinks: bool = True, **kwargs: Any) -> str:
+        is_about_a_link = not follow_symlinks and not mirror.is_stand_in(mirror.entry(path))
+        return mirror.entry(path) if is_about_a_link else mirror.to_write(path)
+
+    def for_stat(path: str, /, *args: Any, follow_symlinks: bool = True, **kwargs: Any) -> str:
+        return mirror.to_read(path) if follow_symlinks else mirror.to_inspect(path)
+
+    read, entry = always(mirror.to_read), always(mirror.entry)
     return [
         *((module, "open", 0, "file", for_open) for module in (builtins, io)),
         (os, "open", 0, "path", for_os_open),
         (os, "chdir", 0, "path", always(mirror.folder)),
-        *((os, name, 0, "path", read) for name in ("stat", "lstat", "access", "listdir", "scandir", "readlink")),
-        *((os, name, 0, "path", entry) for name in ("mkdir", "mkfifo", "rmdir", "remove", "unlink")),
-        *((os, name, 0, "path", write) for name in ("truncate", "chmod", "utime")),
+        *((os, name, 0, "path", read) for name in ("access", "listdir", "scandir", "statvfs", "listxattr", "getxattr")),
+        (os, "stat", 0, "path", for_stat),
+        *((os, name, 0, "path", always(mirror.to_inspect)) for name in ("lstat", "readlink")),
+        *((os, name, 0, "path", entry) for name in ("mkdir", "mkfifo", "remove", "unlink")),
+        (os, "rmdir", 0, "path", for_rmdir),
+        *((os, name, 0, "path", write) for name in ("truncate", "chmod", "chown", "utime", "setxattr")),
+        (os, "symlink", 0, "src", always(mirror.target)),
+        (io, "open_code", 0, "path", read),
         *((os, name, 0, "src", entry) for name in ("rename", "replace")),
         (os, "link", 0, "src", write),
         *((os, name, 1, "dst", entry) for name in ("rename", "replace", "link", "symlink")),
@@ -118,6 +152,17 @@ def _unredirected(work: Function, /, *args: Any, **kwargs: Any) -> Any:
         _state.is_inside = False
 
 
+def _listing(mirror: Mirror, scandir: Function) -> Function:
+    def call(path: Any = ".") -> Any:
+        entries = scandir(path)
+        if path is None or isinstance(path, int):
+            return entries
+        is_mirrored = _unredirected(lambda: is_within(os.path.abspath(mirror.to_read(os.fsdecode(path))), mirror.root))
+        return Listing(entries, os.fspath(path)) if is_mirrored else entries
+
+    return call
+
+
 def _removing_tree(mirror: Mirror, rmtree: Function) -> Function:
     def call(path: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dir_fd") is None:
@@ -139,7 +184,9 @@ def _across_file_systems(rename: Function) -> Function:
             if error.errno != errno.EXDEV or kwargs:
                 raise
             if os.path.isdir(src) and not os.path.islink(src):
-                shutil.copytree(src, dst, symlinks=True, dirs_exist_ok=True)
+                if os.path.lexists(dst):
+                    os.rmdir(dst)  # which refuses as a rename does
+                shutil.copytree(src, dst, symlinks=True)
                 shutil.rmtree(src)
             else:
                 if os.path.lexists(dst):

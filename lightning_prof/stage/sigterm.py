@@ -8,6 +8,7 @@ the shell repeats the signal.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import faulthandler
 import os
@@ -18,6 +19,7 @@ import sys
 from collections.abc import Callable
 
 from lightning_prof import native
+from lightning_prof.patching import Function, Patches
 from lightning_prof.probes.sampling.hiding import hidden_thread
 
 _LONGEST_DELAY_S = 5
@@ -44,6 +46,7 @@ class SigtermWatch:
         self._pid = os.getpid()
         self._is_signalled = native.Event()
         self._is_forking = False
+        self._is_heard = True
         shells_input, self._pipe = os.pipe()
         self._waking, shells_output = os.pipe()
         try:
@@ -59,9 +62,24 @@ class SigtermWatch:
         _faulthandlers[:] = _faulthandlers or [_get_handler(signal.SIGTERM)]
         _set_for_once(_faulthandlers[0])
         _watches.append(self)
+        self._patches = Patches()
+        self._patches.builtin(_signal, "signal", self._around_setting)
+
+    def _around_setting(self, set_handler: Function) -> Function:
+        """A job may put a handler in for a while, as around saving a checkpoint, and then the default again."""
+
+        def call(number: int, handler: object) -> object:
+            before = set_handler(number, handler)
+            is_open = self in _watches and self._is_heard and not self._is_signalled.is_set()
+            if number == signal.SIGTERM and is_open and _get_handler(number) is None:
+                _set_for_once(_faulthandlers[0])
+            return before
+
+        return call
 
     def close(self) -> None:
         """It does not return if the signal has come."""
+        self._patches.remove()
         if self not in _watches:
             return
         _watches.remove(self)
@@ -79,6 +97,7 @@ class SigtermWatch:
         with open(self._waking, "rb", buffering=0) as waking:
             has_come = waking.read(1)
         if not has_come:
+            self._is_heard = False
             if self in _watches and _is_ours():  # something has killed the shell, so nobody would hear the signal
                 faulthandler.unregister(signal.SIGTERM)
             return

@@ -30,7 +30,7 @@ class Folder:
     def at(cls, url: str | os.PathLike[str]) -> Folder:
         text = _CACHES.sub("", os.fspath(url))
         if "://" not in text:  # fsspec would take "::" in a plain folder name for a chain of file systems
-            return cls(fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/"))
+            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/"))
         return cls(*fsspec.core.url_to_fs(text))
 
     def __truediv__(self, name: str) -> Folder:

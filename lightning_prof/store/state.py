@@ -420,6 +420,7 @@ class Dependence(Struct, frozen=True, omit_defaults=True):
     changed_between_passes: str = ""  # the dataset is
     changed_within_pass: str = ""
     counts_batches: str = ""
+    sums_loss: str = ""  # over the samples of a batch
 
 
 class BatchValues(Struct, frozen=True, omit_defaults=True):

@@ -60,12 +60,12 @@ class TrialRunner:
     def restrictions(self) -> str:
         """What can make a script fail in a trial though it runs by itself."""
         text = ""
+        if self.method not in (*OVERLAYS, "unprotected"):
+            text += "This machine allows no overlay. If compiled code or another program could not write or find a "
+            text += "file, give it a path relative to the working directory, or name its folder in an argument. "
         if not self._sandbox.allows_network and self.method != "unprotected":
             text += "Trials have no network, and reach no other server on this machine. "
-            text += "If the script needs one, as for streamed data or a download, give --allow-network. "
-        if self.method not in (*OVERLAYS, "unprotected"):
-            text += "This machine allows no overlay, so compiled code and other programs can write only below the "
-            text += "working directory and the folders that the arguments name, and cannot change large files there."
+            text += "If the script needs one, as for streamed data or a download, give --allow-network."
         return text.strip()
 
     def _run(self, method: Method, options: Options, limit_s: float) -> Outcome:

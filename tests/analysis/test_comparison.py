@@ -269,3 +269,14 @@ def test_a_gate_never_passes_a_run_that_did_not_finish(status):
 def test_a_gate_never_passes_a_run_that_lacks_a_rank():
     with pytest.raises(RunError, match="Run B lacks rank 1"):
         versus(together(*(Script(rank, 2).train() for rank in range(2))), Script(0, 2).train().run())
+
+
+def test_quicker_steps_are_no_gain_if_the_whole_takes_longer():
+    result = versus(with_edges(0.0165, epoch_s=10), with_edges(0.0065, epoch_s=12))
+    assert (result["per_step"]["verdict"], result["verdict"]) == ("faster", "no clear difference")
+
+
+def test_one_long_pause_is_a_part_of_the_whole_time():
+    paused = Script().train(100, {FORWARD: lambda step: 5 if step == 50 else 0.0045})
+    result = versus(Script().train(100).run(), paused.run())
+    assert (result["per_step"]["verdict"], result["verdict"], result["regression"]) == ("faster", "slower", True)

@@ -69,8 +69,9 @@ def terminated(ending, before=""):
     return job.returncode, first + rest, said
 
 
-def test_sigterm_gives_the_report_and_all_steps():
-    status, printed, said = terminated("print(repr(signal.getsignal(15)), flush=True); time.sleep(60)")
+@pytest.mark.parametrize("before", ["", "signal.signal(15, signal.signal(15, signal.SIG_IGN)); "])
+def test_sigterm_gives_the_report_and_all_steps(before):
+    status, printed, said = terminated(before + "print(repr(signal.getsignal(15)), flush=True); time.sleep(60)")
     assert (status, printed) == (-signal.SIGTERM, "<Handlers.SIG_DFL: 0>\n")
     assert "Profiler Report" in said
     report = load(".").to_dict()

@@ -61,6 +61,7 @@ def test_no_file_beside_the_script_is_run_or_hidden(script):
     listing = "import atexit; atexit.register(lambda: print(*{name.partition('.')[0] for name in sys.modules}))"
     alone, done = both(f"{script}{listing}\ntrain()")
     ours = set(done.stdout.split()) - set(alone.split()) - {"lightning_prof", "sitecustomize"}
+    ours.discard("psutil")  # it looks itself up by that name, so there the profiler warns and stands back
     assert "msgspec" in ours
     if script is PLAIN:
         assert not ours & {"pytorch_lightning", "lightning", "rich"}

@@ -274,3 +274,27 @@ with torch.no_grad():
     Path("tuned.yaml").write_text("channels_last: true\nfused_optimizer: true\nprecision: bf16-mixed")
     done = python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py")
     assert done.stdout == "False True [True, True, True]\n"
+
+
+def test_settings_end_with_a_loop_that_counts_steps():
+    code = """
+net = nn.Sequential(nn.Conv2d(3, 4, 3))
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+images = torch.utils.data.DataLoader(torch.ones(16, 3, 8, 8), 2)
+batches = (batch for _ in range(9) for batch in images)
+threads = torch.get_num_threads()
+for step in range(12):
+    (output := net(next(batches))).sum().backward()
+    print(output.is_contiguous(), torch.get_num_threads() == 5)
+    optimizer.step()
+    if step % 4 == 1:
+        net.eval(), net.train()
+rows = torch.ones(2, 3, 8, 8)
+with torch.no_grad():
+    print(net(rows).is_contiguous())
+print(net.eval()(rows).is_contiguous(), torch.get_num_threads() == threads, images.num_workers)
+"""
+    Path("train.py").write_text(DATA + code)
+    Path("tuned.yaml").write_text("channels_last: true\nthreads: 5\nnum_workers: 1")
+    done = python("-m", "lightning_prof", "run", "--apply", "tuned.yaml", "train.py")
+    assert done.stdout.splitlines() == ["False True"] * 12 + ["True", "True True 0"]

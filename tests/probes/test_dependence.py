@@ -94,6 +94,8 @@ LATE = "if self.current_epoch == 10: "
         ({"item": "random.random()"}, "numerics", "numerics"),
         ({"item": "np.random.rand()"}, "numerics", "numerics"),
         ({"item": "self.generator.random()"}, "changed", "changed"),
+        ({"item": "rng.random()", "before": "rng = np.random.default_rng(0)"}, "changed", "changed"),
+        ({"item": "noise()", "before": "rng = random.Random(0); noise = lambda: rng.random()"}, "changed", "changed"),
         ({"item": "self.calls += 1"}, "changed", "changed"),
         ({"workers": 1}, "changed", "changed"),  # they hide whether its generator is used
         ({"workers": 1, "before": "del data.generator"}, "numerics", "numerics"),
@@ -143,6 +145,9 @@ def test_of_persistent_workers_in_a_plain_loop(job_of, change, effect):
         ({"samples": 15}, "numerics"),
         ({"net": "torch.nn.BatchNorm1d(8)"}, "numerics"),
         ({"step": "x = x + torch.randn_like(x)"}, "numerics"),
+        ({"step": "return self.net(x).pow(2).sum()"}, "changed"),
+        ({"step": "loss = torch.nn.functional.l1_loss(x, x, reduction='sum')"}, "changed"),
+        ({"step": "loss = self.net(x).sum() / len(x)"}, "rounding"),
         ({"before": "total_steps = 3 * len(loader)"}, "changed"),
         ({"step": "x = x * min(1, batch_idx / 1000)"}, "changed"),
         ({"step": "self.level += 1"}, "changed"),

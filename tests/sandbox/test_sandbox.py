@@ -279,3 +279,48 @@ with module.Sandbox() as sandbox, sandbox.run("Landlock", [sys.executable, "-c",
 """
     python("-c", starter, f"{HEAD}base = Path()\n{ORDINARY}{truncating}", **hooked_environment())
     assert state_of(Path.cwd(), elsewhere) == before
+
+
+WALKS_AND_LINKS = """
+import bz2, runpy, tarfile
+data = base / "data"
+(data / "index.json").write_text("{}")
+assert len(list(base.rglob("*.jpg"))) == sum(len(files) for *_, files in os.walk(data)) - 1 == 2100
+assert (data / "train/1.jpg").resolve().relative_to(data.resolve()) == Path("train/1.jpg")
+assert [each.path for each in os.scandir(data) if each.is_dir(follow_symlinks=False)] == [f"{data}/train"]
+os.mkdir(base / "run")
+os.symlink(base.absolute() / "run", base / "newest")
+(base / "newest/config.py").write_text("size = 3")
+assert runpy.run_path(str(base / "run/config.py"))["size"] == 3 and shutil.disk_usage(base / "run").total
+os.symlink("config.py", base / "run/link")
+shutil.copytree(base / "run", base / "copy", symlinks=True)
+assert os.readlink(base / "copy/link") == "config.py"
+bz2.open(base / "log.bz2", "wb").close()
+tarfile.open(base / "code.tar", "w").close()
+assert tarfile.open(base / "code.tar").getnames() == []
+os.rmdir(base / "empty")
+assert not (base / "empty").exists()
+"""
+
+
+@pytest.mark.parametrize("is_here", [True, False])
+def test_a_script_still_finds_its_data_after_writing_beside_it(method, is_here, elsewhere):
+    base = Path(".") if is_here else elsewhere
+    (base / "empty").mkdir()
+    (base / "data/train").mkdir(parents=True)
+    for number in range(2100):
+        (base / f"data/train/{number}.jpg").touch()
+    before = state_of(base)
+    run(method, f"base = Path({str(base)!r}){WALKS_AND_LINKS}")
+    assert state_of(base) == before
+
+
+def test_other_programs_write_into_large_linked_and_named_folders(method, elsewhere, tmp_path_factory):
+    for number in range(2100):
+        Path(f"runs/{number % 3}/{number}").mkdir(parents=True)
+    Path("outputs").symlink_to(elsewhere)
+    named = tmp_path_factory.mktemp("named")
+    before = state_of(Path.cwd(), elsewhere, named)
+    shell = 'mkdir runs/new; echo x > outputs/a; echo x > "$0/a"'
+    run(method, f"subprocess.run(['sh', '-ec', {shell!r}, sys.argv[1]], check=True)", os.path.relpath(named))
+    assert state_of(Path.cwd(), elsewhere, named) == before

@@ -42,12 +42,14 @@ def remedy(making: BatchMaking, waited_s: float) -> Remedy:
         look = (
             "" if making.parts else f" With num_workers=0, {making.job.python_capture(making.loop)} shows what is slow."
         )
-        return Remedy(f"Make loading cheaper: do its work once, and cache the result. {workers.text}{look}", 1)
+        text = f"Make loading cheaper: do its work once, and cache the result. {workers.text}{look}"
+        return Remedy(text, 1, effects.worst(workers.effect, effects.of_caching(making.job)))
     cause = cause._replace(saves=_share_of_wait(making, cause.saves))
     if not workers.saves:
         return cause._replace(text=f"{cause.text} {workers.text}")
+    cause = cause._replace(effect=effects.worst(cause.effect, workers.effect))
     if workers.saves > cause.saves * _FAR_MORE:
-        return workers._replace(text=f"{workers.text} Loading can also do less. {cause.text}", stacks=cause.stacks)
+        return cause._replace(text=f"{workers.text} Loading can also do less. {cause.text}", saves=workers.saves)
     return cause._replace(text=f"{cause.text} Failing that, workers can hide a part of the wait. {workers.text}")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_prof import signals
 from lightning_prof.probes.attributes import own_attributes
 from lightning_prof.probes.frames import is_library
 
@@ -47,6 +48,9 @@ class DatasetState:
             self.has_a_generator = True
         elif thing is not None and id(thing) not in self.ids and len(self.ids) < _MOST_OBJECTS:
             self.ids.add(id(thing))
+            if depth and kind is types.FunctionType and not is_library(thing.__code__.co_filename):
+                for name, inner in _generators_and_functions_of(thing):
+                    self._visit(inner, f"{path.partition('/')[0]}/{name}", depth - 1, is_users=False)
             if depth and not issubclass(kind, _NOT_DATA):
                 is_users = (
                     is_users if kind in (list, tuple, dict) else is_users_class(kind) or kind.__name__ in _SETTINGS
@@ -66,9 +70,24 @@ class DatasetState:
             of_classes = [vars(each) for each in kind.__mro__[::-1] if is_users_class(each)]
             attributes = {name: each for its in (*of_classes, own_attributes(thing)) for name, each in its.items()}
             for name, each in attributes.items():
-                if not name.startswith("__") and not isinstance(each, (types.FunctionType, property)):
+                if type(each) is types.FunctionType:
+                    if name != "__init__":
+                        yield f".{name}", each
+                elif not name.startswith("__") and not isinstance(each, property):
                     self.names.add(name)
                     yield f".{name}", each
+
+
+def _generators_and_functions_of(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """Among the globals that it may read, and in its closure."""
+    codes = [function.__code__, *(each for each in function.__code__.co_consts if isinstance(each, types.CodeType))]
+    reached = {name: function.__globals__.get(name) for code in codes for name in code.co_names}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with signals.suppress(ValueError):  # it is empty
+            reached[name] = cell.cell_contents
+    for name, each in reached.items():
+        if type(each) is types.FunctionType or _state_of_generator(each) is not None:
+            yield name, each
 
 
 def is_users_class(kind: type) -> bool:

@@ -123,6 +123,7 @@ class DependenceProbe(Probe):
             changed_between_passes=between_passes or record.changed_between_passes,
             changed_within_pass=within_pass or record.changed_within_pass,
             counts_batches=_first(source.uses_of_batch_count()),
+            sums_loss=_first(source.summed_losses()),
         )
 
 

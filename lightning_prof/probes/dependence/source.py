@@ -26,6 +26,7 @@ _MUTATES = re.compile(r"append|extend|insert|remove|pop|clear|update|sort|revers
 _PER_BATCH = ("training_step", "on_train_batch_start", "on_train_batch_end")
 _LOADER = re.compile(r"loader|(^|_)dl($|_)", re.IGNORECASE)
 _SHOWS = re.compile(r"print|info|debug|warning|tqdm|trange|log|log_dict")
+_EVALUATES = re.compile(r"(^|_)(test|val|eval)")
 _LOOPS = (ast.For, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -109,6 +110,16 @@ class UsersSource:
             Found(place.file, place.node.lineno)
             for place in self._places
             if _counts_batches(place) and not any(map(_only_shows, place.around))
+        ]
+
+    def summed_losses(self) -> list[Found]:
+        """The lines that add a loss up over the batch, and do not divide it."""
+        return [
+            Found(place.file, place.node.lineno)
+            for place in self._places
+            if _sums_a_loss(place)
+            and not _EVALUATES.search(place.name_of(*_FUNCTIONS))
+            and not any(isinstance(getattr(each, "op", None), ast.Div) for each in place.around)
         ]
 
     def _may_run_in_training(self, place: _Place) -> bool:
@@ -200,6 +211,22 @@ def _counts_batches(place: _Place) -> bool:
     # Such as a moving average of the weights, which is then taken more or less often.
     is_an_update = isinstance(node, ast.Call) and re.search(r"(_|step|update\w*)$", "".join(_chain(node.func)[-1:]))
     return bool(is_an_update) and function.name != "training_step"
+
+
+def _sums_a_loss(place: _Place) -> bool:
+    node = place.node
+    if not isinstance(node, ast.Call):
+        return False
+    if any(each.arg == "reduction" and getattr(each.value, "value", None) == "sum" for each in node.keywords):
+        return True
+    called = _chain(node.func)
+    if called[1:][-1:] != ["sum"] or node.keywords or len(node.args) > (called == ["torch", "sum"]):
+        return False
+    user = next(each for each in reversed(place.around) if not isinstance(each, (ast.BinOp, ast.UnaryOp)))
+    if isinstance(user, ast.Return):
+        return bool(re.search("loss|training_step", place.name_of(*_FUNCTIONS)))
+    targets = user.targets if isinstance(user, ast.Assign) else [user]
+    return any(re.search("loss$|^backward$", "".join(_chain(each)[-1:])) for each in targets)
 
 
 def _only_shows(node: Any) -> bool:
