@@ -92,7 +92,8 @@ def _functions(mirror: Mirror) -> list[tuple[Any, str, int, str, Locate]]:
             return mirror.to_read(whole)
         return mirror.folder(whole) if os.path.isdir(whole) else mirror.to_write(whole, not flags & os.O_TRUNC)
 
-    def for_rmdir(path: str, /, *args: Any, **kwargs: Any) -> str:
+    def as_a_folder(path: str, /, *args: Any, **kwargs: Any) -> str:
+        """If it is one: only an empty folder can be removed or replaced."""
         return mirror.folder(path) if mirror.is_stand_in(found := mirror.entry(path)) else found
 
     def write(path: str, /, *args: Any, follow_symlinks: bool = True, **kwargs: Any) -> str:
@@ -111,13 +112,14 @@ def _functions(mirror: Mirror) -> list[tuple[Any, str, int, str, Locate]]:
         (os, "stat", 0, "path", for_stat),
         *((os, name, 0, "path", always(mirror.to_inspect)) for name in ("lstat", "readlink")),
         *((os, name, 0, "path", entry) for name in ("mkdir", "mkfifo", "remove", "unlink")),
-        (os, "rmdir", 0, "path", for_rmdir),
+        (os, "rmdir", 0, "path", as_a_folder),
         *((os, name, 0, "path", write) for name in ("truncate", "chmod", "chown", "utime", "setxattr")),
         (os, "symlink", 0, "src", always(mirror.target)),
         (io, "open_code", 0, "path", read),
         *((os, name, 0, "src", entry) for name in ("rename", "replace")),
         (os, "link", 0, "src", write),
-        *((os, name, 1, "dst", entry) for name in ("rename", "replace", "link", "symlink")),
+        *((os, name, 1, "dst", as_a_folder) for name in ("rename", "replace")),
+        *((os, name, 1, "dst", entry) for name in ("link", "symlink")),
     ]
 
 

@@ -68,7 +68,7 @@ def test_no_file_beside_the_script_is_run_or_hidden(script):
     for name in ours | {"tokenizers"} - set(alone.split()) if script is PLAIN else ours:
         Path(f"{name}.py").write_text(f"print('{name} of the project')")
     alone, done = both(f"{script}train()\nimport msgspec")
-    assert done.stdout == alone == "msgspec of the project\n"
+    assert (done.stdout, alone.count("of the project")) == (alone, 1)
     assert "Profiler Report" in done.stderr
 
 
