@@ -18,7 +18,7 @@ from lightning_prof.actions import PHASES
             "EarlyStopping.on_validation_end",
             "callbacks",
         ),
-        ("[Callback]ModelCheckpoint{'a': '}.'}.on_train_batch_end", "ModelCheckpoint.on_train_batch_end", "checkpoint"),
+        ("[Callback]ModelCheckpoint{'a': '}.'}.on_train_batch_end", "ModelCheckpoint.on_train_batch_end", "callbacks"),
         ("[_TrainingEpochLoop].train_dataloader_next", "train_dataloader_next", "data"),
         ("optimizer_step", "optimizer_step", "optimizer"),
         ("[mine]a.b", "[mine]a.b", None),

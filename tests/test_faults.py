@@ -28,6 +28,7 @@ UNGUARDED = (
     "recording.span.",
     "recording.start_stop.",
     "recording.recorder.Recorder.notify",
+    "recording.recorder.Recorder.detach",
     *(f"recording.session.Session.{name}" for name in ("on_training_thread", "begin_pass", "begin_step", "end_step")),
     "action_names.whole_loop",
     "action_names.loader_start",

@@ -93,7 +93,7 @@ def test_a_signal_while_something_that_was_seen_is_freed(send, freed):
         "teacher": torch.nn.ReLU(),
         "profiler": SimpleProfiler(),
     }
-    with SimpleProfiler(save=False):
+    with SimpleProfiler(save=False, lines=False):  # a sample can hold a frame, and so its variables, for a moment
         for batch in DataLoader(held["dataset"], 2):
             train(model, held["optimizer"], batch.clone())
         del batch

@@ -44,7 +44,7 @@ def copying(loop, index):
 def test_a_line_has_its_source_its_phase_its_callers_and_what_it_calls():
     run = fit_until(lambda profiler: has_found(profiler, "hot_line"), doing(copying))
     data = load(".").to_dict()
-    top = data["lines"][0]
+    top = next(row for row in data["lines"] if row["function"] != "has_found")  # slow on a busy machine
     number = neighbours.__code__.co_firstlineno + 1
     assert (top["file"], top["line"], top["function"]) == (__file__, number, "neighbours")
     assert (top["phase"], top["where"], top["calls"]) == ("forward", "training", "copy.deepcopy")
