@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from torch._dynamo.mutation_guard import GenerationTracker
 from torch.utils.data import DataLoader
 from toys import ROOT, python
 
@@ -93,7 +94,8 @@ def test_a_signal_while_something_that_was_seen_is_freed(send, freed):
         "teacher": torch.nn.ReLU(),
         "profiler": SimpleProfiler(),
     }
-    with SimpleProfiler(save=False, lines=False):  # a sample can hold a frame, and so its variables, for a moment
+    GenerationTracker.generation_values.clear()  # once anything is compiled, torch's own callback would drop it
+    with SimpleProfiler(save=False):
         for batch in DataLoader(held["dataset"], 2):
             train(model, held["optimizer"], batch.clone())
         del batch
