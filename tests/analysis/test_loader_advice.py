@@ -3,7 +3,7 @@
 import pytest
 from synthetic import FETCH, Script, own
 
-from lightning_prof.store.state import Call, Machine
+from lightning_prof.store.state import Call, Dependence, Machine
 
 DATA = FETCH["train"]
 BATCH = Call("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch")
@@ -126,3 +126,15 @@ def test_making_each_epochs_first_batch_is_no_start_up():
     script = Script(loader={"num_workers": 8}).train(5, {DATA: lambda step: 0.0005 + 0.15 * (step % 5 == 0)}, epochs=20)
     finding = finding_of(script.sampled_in_workers((15, *transform("Resize"))))
     assert "each pass's first batch" in finding["advice"]
+
+
+@pytest.mark.parametrize("has_a_cause", [False, True])
+@pytest.mark.parametrize("draws", [False, True])
+def test_advice_of_several_parts_has_the_worst_of_their_effects(has_a_cause, draws):
+    script = Script(cores=8 if has_a_cause else 1).train(200, {DATA: 0.005})
+    script.fields["dependence"] = Dependence(draws_in_loading=draws, draws_in_step=False, has_read_source=True)
+    if has_a_cause:
+        script.sampled((DATA, 1, BATCH, ITEM))
+    finding = finding_of(script)
+    assert ("Failing that, workers" if has_a_cause else "cache the result") in finding["advice"]
+    assert finding["effect"] == ("none" if not draws else "numerics" if has_a_cause else "changed")
