@@ -13,7 +13,6 @@ from msgspec import Struct
 from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.options import Options
 
-EFFECTS: tuple[Effect, ...] = ("none", "rounding", "numerics", "changed")  # from the least
 Span = Literal["fit", "model", "optimizer"]  # each holds the next
 
 

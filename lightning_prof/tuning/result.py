@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from lightning_prof.analysis import effects
 from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.evidence import SpeedUp
-from lightning_prof.tuning.records import EFFECTS
 from lightning_prof.tuning.search import BASELINE, LEAST_GAIN, Search, Trial, Verdict
 
 _NO_CHANGE = SpeedUp(1.0, 1.0, 1.0)
@@ -74,7 +74,7 @@ def result_of(search: Search, interrupted: bool) -> Result:
         speed_up=speed_up.value,
         low=speed_up.low,
         high=speed_up.high,
-        effect=max((trial.effect for trial in kept), key=EFFECTS.index, default=EFFECTS[0]),
+        effect=effects.worst("none", *(trial.effect for trial in kept)),
         settings=best.given(),
         lines=list(evidence.of(best)[0].lines),
         caveats=list(dict.fromkeys(caveats)),

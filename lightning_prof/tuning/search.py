@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
 
+from lightning_prof.analysis import effects
 from lightning_prof.analysis.job import Effect
 from lightning_prof.tuning.evidence import Evidence, LossCheck, SpeedUp
 from lightning_prof.tuning.options import Options
-from lightning_prof.tuning.records import EFFECTS, Failure, Measurement, Outcome, Proposal, Span
+from lightning_prof.tuning.records import Failure, Measurement, Outcome, Proposal, Span
 
 BASELINE = Options()
 LEAST_GAIN = 1.02  # which the low end of an interval must pass: of many trials, some look good by chance
@@ -158,7 +159,7 @@ class Search:
         after = before.and_then(proposal.options)
         speed_up = evidence.speed_up(before, after, proposal.touches)
         loss = evidence.loss_check(before, after)
-        effect = max(proposal.effect, loss.effect, key=EFFECTS.index)
+        effect = effects.worst(proposal.effect, loss.effect)
         keeps_the_samples = proposal.effect == "none" or (proposal.effect == "rounding" and proposal.options.batch_size)
         if keeps_the_samples and loss.effect == "numerics":  # it does something that nothing has explained
             effect = "changed"
@@ -215,7 +216,7 @@ class Search:
         return self._failures.get(options)
 
     def _allows(self, effect: Effect) -> bool:
-        return EFFECTS.index(effect) <= EFFECTS.index(self.allowed)
+        return effects.worst(effect, self.allowed) == self.allowed
 
     def _left_s(self) -> float:
         return self._deadline_s - self._clock()
@@ -236,7 +237,7 @@ def _combination(proposals: list[Proposal]) -> Proposal | None:
         return None
     return Proposal(
         options=functools.reduce(Options.and_then, (part.options for part in parts)),
-        effect=max((part.effect for part in parts), key=EFFECTS.index),
+        effect=effects.worst(*(part.effect for part in parts)),
         promise=sum(part.promise for part in parts),
         caveat=" ".join(dict.fromkeys(part.caveat for part in parts if part.caveat)),
         touches=_widest(parts),
