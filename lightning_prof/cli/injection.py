@@ -14,6 +14,7 @@ from typing import Any
 from lightning_prof import imports, native
 from lightning_prof.faults import Faults
 from lightning_prof.profilers.script_end import make_exits_visible
+from lightning_prof.stage import sigterm_descriptor
 
 SETTINGS = "LIGHTNING_PROF_RUN"
 LAUNCHED_PID = "LIGHTNING_PROF_RUN_PID"
@@ -43,6 +44,7 @@ def install() -> None:
             extensions.update(redirection.install())
         imports.remember_path()
         make_exits_visible()
+        sigterm_descriptor.reserve()
         sys.meta_path.insert(0, _Finder(extensions))
 
 

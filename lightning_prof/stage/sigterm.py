@@ -1,16 +1,16 @@
 """Save and report before SIGTERM ends a job that has no handler for it. The job still dies of that signal.
 
-A handler in Python would show in `signal.getsignal`, and would never run while the job is stuck in C. So the handler is
-faulthandler's, which only writes to a pipe, and which the signal itself takes out again. A shell reads the pipe and
-wakes a thread of ours. If the process is still there some seconds later, as when C code keeps the interpreter lock,
-the shell repeats the signal.
+A handler in Python would show in `signal.getsignal`, and would never run while the job is stuck in C. faulthandler's
+reads the stacks of running threads, and now and then crashes on them. So the handler is libc's `eventfd_write`: called
+with the signal's number, it writes eight bytes to descriptor 15, which is a pipe of ours. The signal itself takes the
+handler out again. A shell reads the pipe and wakes a thread of ours. If the process is still there some seconds later,
+as when C code keeps the interpreter lock, the shell repeats the signal.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
-import faulthandler
 import os
 import shutil
 import signal
@@ -21,22 +21,23 @@ from collections.abc import Callable
 from lightning_prof import native
 from lightning_prof.patching import Function, Patches
 from lightning_prof.probes.sampling.hiding import hidden_thread
+from lightning_prof.stage import sigterm_descriptor
 
 _LONGEST_DELAY_S = 5
 _WAKING_S = 0.5
 _SHELL = f"""trap '' TERM INT HUP QUIT USR1 USR2 PIPE; exec 3<&0
-{{ read line && echo && ! timeout -s KILL {_LONGEST_DELAY_S} cat >/dev/null && kill -TERM $0; }} <&3 &"""
+{{ [ "$(od -An -N1)" ] && echo && ! timeout -s KILL {_LONGEST_DELAY_S} cat >/dev/null && kill -TERM $0; }} <&3 &"""
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
-_faulthandlers: list[int] = []  # the address of its handler, once it is known
 _watches: list[SigtermWatch] = []
 
 
 def can_watch() -> bool:
     """Process 1 of a container ignores a signal that it has no handler for."""
-    has_tools = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "sysv_signal") and shutil.which("timeout")
+    has_libc = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "sysv_signal")
+    has_tools = has_libc and shutil.which("timeout") and shutil.which("od")
     is_default = _get_handler(signal.SIGTERM) is None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    return bool(has_tools) and is_default and os.getpid() != 1
+    return bool(has_tools) and is_default and os.getpid() != 1 and sigterm_descriptor.reserve()
 
 
 class SigtermWatch:
@@ -47,20 +48,20 @@ class SigtermWatch:
         self._is_signalled = native.Event()
         self._is_forking = False
         self._is_heard = True
-        shells_input, self._pipe = os.pipe()
+        shells_input, pipe = os.pipe()
         self._waking, shells_output = os.pipe()
         try:
             streams = {"stdin": shells_input, "stdout": shells_output, "stderr": subprocess.DEVNULL}
             subprocess.run(["/bin/sh", "-c", _SHELL, str(self._pid)], **streams, cwd="/", check=True)  # type: ignore[call-overload]
+            os.set_blocking(pipe, False)
+            sigterm_descriptor.point_to(pipe)
         finally:
+            os.close(pipe)
             os.close(shells_input)
             os.close(shells_output)
-        os.set_blocking(self._pipe, False)
         self._thread = hidden_thread("SIGTERM", self._wait)
         self._thread.start()
-        faulthandler.register(signal.SIGTERM, self._pipe, all_threads=True)  # else it may write nothing
-        _faulthandlers[:] = _faulthandlers or [_get_handler(signal.SIGTERM)]
-        _set_for_once(_faulthandlers[0])
+        _set_for_once(_our_handler())
         _watches.append(self)
         self._patches = Patches()
         self._patches.builtin(_signal, "signal", self._around_setting)
@@ -72,7 +73,7 @@ class SigtermWatch:
             before = set_handler(number, handler)
             is_open = self in _watches and self._is_heard and not self._is_signalled.is_set()
             if number == signal.SIGTERM and is_open and _get_handler(number) is None:
-                _set_for_once(_faulthandlers[0])
+                _set_for_once(_our_handler())
             return before
 
         return call
@@ -84,11 +85,11 @@ class SigtermWatch:
             return
         _watches.remove(self)
         if _is_ours():
-            faulthandler.unregister(signal.SIGTERM)
+            _set_for_once(None)
         elif _get_handler(signal.SIGTERM) is not None:  # the job has a handler now, which in C might call ours
             self._last_work = None
             return
-        os.close(self._pipe)
+        sigterm_descriptor.reserve()
         self._thread.join(_WAKING_S)
         if self._is_signalled.is_set():
             self._thread.join()
@@ -99,7 +100,7 @@ class SigtermWatch:
         if not has_come:
             self._is_heard = False
             if self in _watches and _is_ours():  # something has killed the shell, so nobody would hear the signal
-                faulthandler.unregister(signal.SIGTERM)
+                _set_for_once(None)
             return
         self._is_signalled.set()
         try:
@@ -111,8 +112,12 @@ class SigtermWatch:
             native.sleep(_LONGEST_DELAY_S)
 
 
+def _our_handler() -> int | None:
+    return ctypes.cast(ctypes.CDLL(None).eventfd_write, ctypes.c_void_p).value
+
+
 def _is_ours() -> bool:
-    return _get_handler(signal.SIGTERM) in _faulthandlers
+    return bool(_get_handler(signal.SIGTERM) == _our_handler())
 
 
 def _set_for_once(handler: int | None) -> None:
@@ -129,16 +134,15 @@ def _before_fork() -> None:
 def _after_fork_in_parent() -> None:
     if _watches and _watches[-1]._is_forking:
         _watches[-1]._is_forking = False
-        _set_for_once(_faulthandlers[0])
+        _set_for_once(_our_handler())
 
 
 def _after_fork_in_child() -> None:
-    while _watches:
-        watch = _watches.pop()
-        if watch._is_forking:
-            faulthandler.unregister(signal.SIGTERM)
-        os.close(watch._pipe)
+    if _watches:
+        _watches.clear()
+        sigterm_descriptor.reserve()
 
 
+sigterm_descriptor.reserve()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

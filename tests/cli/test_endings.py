@@ -109,3 +109,24 @@ train(spawn)
     Path("train.py").write_text(LOOP + code)
     python(*RUN, "train.py")
     assert load(".").complete
+
+
+def test_sigterm_reads_no_running_stack_and_finds_its_way_past_open_files():
+    busy = """
+import threading
+files = [open(os.devnull) for _ in range(40)]
+def deep(depth):
+    return sum(map(deep, [depth - 1])) if depth else 0
+def spin():
+    while True:
+        sorted([1, 2], key=deep)
+"""
+    ending = "threading.Thread(target=spin, daemon=True).start(); print(flush=True); time.sleep(60)"
+    assert terminated(ending, busy)[0] == -signal.SIGTERM
+    assert load(".").to_dict()["error"] == "SIGTERM"
+
+
+def test_sigterm_writes_to_no_file_of_the_job():
+    takes_ours = "os.dup2(os.open('mine', os.O_WRONLY | os.O_CREAT), 15)"
+    assert terminated("print(flush=True); time.sleep(60)", takes_ours)[0] == -signal.SIGTERM
+    assert Path("mine").read_bytes() == b""
