@@ -19,7 +19,7 @@ XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH
 
 # Tests that start whole jobs, each in processes of its own. The other versions of torch run only the last two files.
 SLOW ?= cli stage/test_ranks.py test_examples.py test_wheel.py
-JOBS := $(SLOW) stage/test_hangs.py probes/test_allocation.py
+JOBS := $(SLOW) stage/test_hangs.py probes/memory/test_allocation.py
 
 .PHONY: demo test test-jobs lint test-xla test-oldest test-gpu gpu-wheels bench bench-reading bench-scale bench-verdicts bench-tuning bench-xla xla-environment
 

@@ -18,7 +18,7 @@ from synthetic import FORWARD, Script
 from lightning_prof import Run
 from lightning_prof.stage import deadline, peers
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 WAIT = "[Communication]gradient_sync"
 
@@ -41,7 +41,7 @@ def write_ranks(folder, count):
     snapshots = [script.session.snapshot() for script in scripts]
     for rank in range(1, count):
         state, samples = snapshots[rank == count // 2]
-        writer = PartWriter(folder, rank)
+        writer = RankWriter(folder, rank)
         writer.submit(scripts[0].manifest(), replace(state, rank=rank), [], [samples["steps"]])
         writer.flush()
     return scripts[0]
@@ -53,10 +53,10 @@ def last_report(label, folder, lead, count):
         others = peers.Peers(folder, count)
         others.wait(peers.WAIT_S)
         parts, notes = others.read(limit)
-        run = Run(lead.manifest(), [lead.part(), *parts], None, notes)
+        run = Run(lead.manifest(), [lead.rank_data(), *parts], None, notes)
         verdict = run.summary().splitlines()[2]
     print(
-        f"{label:22}{count:6,} ranks {time.perf_counter() - started:5.1f} s, {len(run.parts):5,} read  {verdict[:40]}"
+        f"{label:22}{count:6,} ranks {time.perf_counter() - started:5.1f} s, {len(run.ranks):5,} read  {verdict[:40]}"
     )
 
 

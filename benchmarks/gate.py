@@ -7,7 +7,7 @@ import jobs
 import pytorch_lightning as pl
 
 from lightning_prof import SimpleProfiler, Thresholds
-from lightning_prof.analysis.comparison import compare
+from lightning_prof.analysis.comparison.run_comparison import compare
 
 ROUNDS, STEPS = 50, 100
 

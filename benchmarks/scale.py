@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from synthetic import BACKWARD, FORWARD, Script
 
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 WAIT = "[Communication]gradient_sync"
 
@@ -25,7 +25,7 @@ def jittery(seconds):
 
 def long_run(path, steps):
     """Flushed as a job with steps of 20 ms would be, with one stall."""
-    script, writer = Script(), PartWriter(Folder.at(path), 0)
+    script, writer = Script(), RankWriter(Folder.at(path), 0)
     costs = {f"[Callback]C{number}.on_train_batch_end": jittery(1e-4) for number in range(8)}
     costs |= {BACKWARD: jittery(0.013), FORWARD: lambda step: 900 if step == steps * 2 // 3 else 0.0065}
     script.session.status = "finished"
@@ -43,7 +43,7 @@ def many_ranks(path, ranks, steps, slow):
         script.memory(lambda share: 500).session.status = "finished"
         parts[late] = script.session.take_unsaved()
     for rank in range(ranks):
-        (state, tables), writer = parts[rank == slow], PartWriter(Folder.at(path), rank)
+        (state, tables), writer = parts[rank == slow], RankWriter(Folder.at(path), rank)
         writer.submit(script.manifest(), replace(state, rank=rank, host=f"node{rank // 8}"), tables)
         writer.flush()
 

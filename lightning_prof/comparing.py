@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_prof.analysis import comparison, trace_comparison
-from lightning_prof.analysis.trace_comparison import TraceComparison
+from lightning_prof.analysis.comparison import run_comparison, trace_comparison
+from lightning_prof.analysis.comparison.trace_comparison import TraceComparison
 from lightning_prof.report import comparison_text, trace_text
 from lightning_prof.report.notebook import Text, in_a_frame
 from lightning_prof.run import Run, load
@@ -20,7 +20,7 @@ Measured = Run | Trace | str | os.PathLike[str]
 class Comparison:
     """What `compare` returns."""
 
-    def __init__(self, figures: comparison.Comparison | TraceComparison) -> None:
+    def __init__(self, figures: run_comparison.Comparison | TraceComparison) -> None:
         self._figures = figures
 
     @property
@@ -65,7 +65,7 @@ def compare(
     a_runs, b_runs = ([each for each in side if isinstance(each, Run)] for side in sides)
     traces = [each for side in sides for each in side if isinstance(each, Trace)]
     if not traces:
-        return Comparison(comparison.compare(a_runs, b_runs, a_runs[0].thresholds, fail_above))
+        return Comparison(run_comparison.compare(a_runs, b_runs, a_runs[0].thresholds, fail_above))
     if a_runs or b_runs or len(traces) > 2:
         raise ValueError("Compare runs with runs, or one trace or folder of traces with another.")
     figures = [[file.figures for file in each._files] for each in traces]

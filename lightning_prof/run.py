@@ -10,8 +10,8 @@ from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.report import data, tables, text
 from lightning_prof.report.notebook import Text, in_a_frame
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.parts import RunData
 from lightning_prof.store.reader import find_runs, read_run
+from lightning_prof.store.run_data import RunData
 
 
 @dataclass(repr=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.trace_windows import chosen_window
+from lightning_prof.analysis.traces.windows import chosen_window
 from lightning_prof.analysis.units import plural
 from lightning_prof.report import tables, trace_data, trace_text
 from lightning_prof.report.notebook import Text, in_a_frame

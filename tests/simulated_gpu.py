@@ -5,7 +5,7 @@ import weakref
 from synthetic import BACKWARD, FETCH, FORWARD, Script, together
 
 from lightning_prof.action_names import GRADIENT_SYNC, communication
-from lightning_prof.probes.device_timer import DeviceTimer
+from lightning_prof.probes.cuda.device_timer import DeviceTimer
 
 PROGRESS_BAR = "[Callback]TQDMProgressBar.on_train_batch_end"
 

@@ -4,13 +4,13 @@ import contextlib
 
 import msgspec
 
-from lightning_prof.probes.sampling.tally import Tally
+from lightning_prof.probes.lines.tally import Tally
 from lightning_prof.recording.session import Session
 from lightning_prof.run import Run
 from lightning_prof.stage.own_part import part_of
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.state import Call, Dependence, Manifest, Settings, Workers, WorkerTime
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 FETCH = {"train": "[_TrainingEpochLoop].train_dataloader_next", "validate": "[_EvaluationLoop].val_next"}
 FORWARD, BACKWARD, VALIDATE = (f"[Strategy]S.{hook}" for hook in ("training_step", "backward", "validation_step"))
@@ -94,7 +94,7 @@ class Script:
 
     def sampled(self, *stacks):
         """Each is an action, a share of its own time, and the calls there, outermost first. 100 samples a second."""
-        nodes = self.part().nodes
+        nodes = self.rank_data().nodes
         tally = Tally()
         for action, share, *calls in stacks:
             for index, node in enumerate(nodes):
@@ -144,7 +144,7 @@ class Script:
         return part_of(self.session)
 
     def run(self):
-        return Run(self.manifest(), [self.part()])
+        return Run(self.manifest(), [self.rank_data()])
 
     def findings(self):
         data = self.run().to_dict()
@@ -157,9 +157,9 @@ class Script:
 
     def save(self, path):
         self.session.status = "finished"
-        self.flush(PartWriter(Folder.at(path), self.session.rank))
+        self.flush(RankWriter(Folder.at(path), self.session.rank))
         return str(path)
 
 
 def together(*scripts):
-    return Run(scripts[0].manifest(), [script.part() for script in scripts])
+    return Run(scripts[0].manifest(), [script.rank_data() for script in scripts])

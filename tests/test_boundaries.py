@@ -12,7 +12,7 @@ import lightning_prof
 PACKAGE = ROOT / "lightning_prof"
 NAMES = ["actions", "action_names", "masking"]
 PLUMBING = ["faults", "logs", "patching", "dynamo", "resources", "signals", "weak", "imports", "native"]
-READING = [*NAMES, "store", "traces", "analysis", "report", "run", "trace", "comparing"]
+READING = [*NAMES, "store", "traces", "analysis", "remedies", "report", "run", "trace", "comparing"]
 MAY_IMPORT = {
     "actions": [],
     "masking": [],
@@ -20,8 +20,9 @@ MAY_IMPORT = {
     **dict.fromkeys(PLUMBING, ("logs", "masking", "signals")),
     "store": [*NAMES, "imports", "native", "signals"],
     "traces": [*NAMES, "store"],
-    "analysis": [*NAMES, "store"],
-    "report": [*NAMES, "logs", "store", "analysis"],
+    "analysis": [*NAMES, "store", "remedies"],
+    "remedies": [*NAMES, "store", "analysis"],
+    "report": [*NAMES, "logs", "store", "analysis", "remedies"],
     "run": ["store", "analysis", "report"],
     "trace": ["store", "traces", "analysis", "report"],
     "comparing": ["store", "analysis", "report", "run", "trace"],
@@ -30,11 +31,12 @@ MAY_IMPORT = {
     "capture": [*NAMES, *PLUMBING, "store", "traces", "recording", "probes"],
     "stage": [*READING, *PLUMBING, "recording", "probes", "capture"],
     "sandbox": ["patching"],
-    "tuning": [*READING, *PLUMBING, "probes", "capture", "sandbox"],
-    "hosts": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "tuning"],
+    "hosts": [*READING, *PLUMBING, "recording", "probes", "capture", "stage"],
+    "trials": [*READING, *PLUMBING, "probes", "capture", "sandbox", "hosts"],
     "profilers": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "hosts"],
     "trainer_callback": ["recording", "profilers"],
     "callback": ["faults", "capture", "stage", "hosts", "profilers"],
+    "inject": [*PLUMBING, "recording", "stage", "sandbox", "hosts", "profilers", "callback", "remedies", "trials"],
 }
 
 

@@ -9,7 +9,7 @@ from toys import ROOT, python, script
 
 from lightning_prof import load
 from lightning_prof.capture import parsing
-from lightning_prof.tuning import options
+from lightning_prof.trials import options
 
 EXAMPLES = ROOT / "examples"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

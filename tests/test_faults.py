@@ -38,8 +38,8 @@ UNGUARDED = (
     "capture.tools.module_hooks.ModuleHooks._leave",
     "stage.stage.Stage._tell_probes",
     "stage.deadline.Deadline.__init__",
-    "probes.losses.LossProbe._hear",
-    "probes.losses.LossProbe._after_backward",
+    "probes.losses.probe.LossProbe._on_loss",
+    "probes.losses.probe.LossProbe._after_backward",
     "stage.reserve.Reserve.release",
     "hosts.alone.AloneHost.__init__",
     "hosts.lightning.host.LightningHost._is_among",
@@ -90,7 +90,7 @@ def functions_called_by(run):
     threading.settrace(trace)
     sys.settrace(trace)
     try:
-        with mock.patch("lightning_prof.probes.sampling.hiding._run_hidden", lambda work: work()):
+        with mock.patch("lightning_prof.probes.lines.hiding._run_hidden", lambda work: work()):
             run()
     finally:
         sys.settrace(None)

@@ -14,7 +14,7 @@ def test_a_wheel_has_its_assets_and_its_start_up_hook():
     shutil.copytree(ROOT / "lightning_prof", "source/lightning_prof", ignore=shutil.ignore_patterns("__pycache__"))
     python("-m", "pip", "install", "--quiet", "--no-deps", "--target", "installed", "./source")
     Script().train().save("run")
-    Path("which.py").write_text("import sys; print(sys.modules['lightning_prof.cli.injection'].__file__)")
+    Path("which.py").write_text("import sys; print(sys.modules['lightning_prof.inject.injection'].__file__)")
     installed = {"PYTHONPATH": str(Path("installed").absolute())}
     python("-m", "lightning_prof", "report", "run", "--html", "page.html", **installed)
     assert "uPlot" in Path("page.html").read_text()

@@ -189,8 +189,8 @@ def until(check, timeout_s=60):
 def run_trial(name, options=None, measure_s=0.3, limit_s=300):
     """One trial of a script, as `tune` runs it."""
     from lightning_prof.sandbox.sandbox import Sandbox
-    from lightning_prof.tuning.options import Options
-    from lightning_prof.tuning.processes import TrialRunner
+    from lightning_prof.trials.options import Options
+    from lightning_prof.trials.processes import TrialRunner
 
     with Sandbox() as sandbox:
         runner = TrialRunner(sandbox, [next(sandbox.methods())], [name], hooked_environment(), measure_s)

@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from lightning_prof.action_names import parse
 from lightning_prof.actions import PHASES, Role
-from lightning_prof.analysis import device_time
-from lightning_prof.store.parts import Node, Part
+from lightning_prof.analysis.cuda import device_time
+from lightning_prof.store.run_data import Node, RankData
 from lightning_prof.store.state import ActionStats, Loader
 from lightning_prof.store.table import Array, Table
 
@@ -32,7 +32,7 @@ class ActionRow(Struct, frozen=True):
     where: str
 
 
-def phases(part: Part) -> dict[str, float]:
+def phases(part: RankData) -> dict[str, float]:
     totals_ns = dict.fromkeys(PHASES, 0)
     for node in part.nodes:
         totals_ns[node.phase] += node.self_ns
@@ -43,17 +43,17 @@ def phases(part: Part) -> dict[str, float]:
     }
 
 
-def phases_of_steps(part: Part, rows: Table) -> Array:
+def phases_of_steps(part: RankData, rows: Table) -> Array:
     """Seconds, with a row for each step and a column for each of PHASES."""
     return device_time.with_kernels(part, rows.self_s(phase_of_node(part), len(PHASES)))
 
 
-def phase_of_node(part: Part) -> Array:
+def phase_of_node(part: RankData) -> Array:
     """For `Table.self_s`: each node's index in PHASES."""
     return np.array([PHASES.index(node.phase) for node in part.nodes])
 
 
-def own_work_s(part: Part) -> float:
+def own_work_s(part: RankData) -> float:
     """A rank's time in its loops without its waits for the others."""
     device = device_time.timed(part)
     on_device = frozenset() if device is None else device_time.collectives(device)
@@ -64,7 +64,7 @@ def own_work_s(part: Part) -> float:
     return max(0.0, own_ns / 1e9)
 
 
-def actions(part: Part) -> list[ActionRow]:
+def actions(part: RankData) -> list[ActionRow]:
     """Every action, by falling total. Those that ran beside the stage's timeline have no share of it: self_s is 0."""
     self_ns: dict[str, int] = collections.Counter()
     for node in part.nodes[1:]:
@@ -112,7 +112,7 @@ def seconds(nanoseconds: int | None) -> float | None:
 class Tree:
     """Nodes are indices into `part.nodes`."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: RankData) -> None:
         self.nodes = part.nodes
         self._settings = part.settings
         self.children: list[list[int]] = [[] for _ in self.nodes]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from lightning_prof.analysis import memory
-from lightning_prof.store.parts import Part, RunData
+from lightning_prof.analysis.memory import memory_use
 from lightning_prof.store.results import MemoryResult, ModuleTotals, Result, TraceResult, add_modules, first_and_latest
+from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.state import CaptureEntry
 
 OUTSIDE_MODULES = "(outside modules)"
@@ -21,24 +21,24 @@ class Window(NamedTuple):
     tool: str
 
 
-def with_results(part: Part, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, Result]]:
+def with_results(part: RankData, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, Result]]:
     """Without those whose result cannot be read, which the part's damage discloses."""
     for entry in entries:
         if (result := part.result(entry)) is not None:
             yield entry, result
 
 
-def traces(part: Part) -> Iterator[tuple[CaptureEntry, TraceResult]]:
+def traces(part: RankData) -> Iterator[tuple[CaptureEntry, TraceResult]]:
     """The first and the latest torch captures of each loop."""
     return _traces(part, first_and_latest(_torch_entries(part)))
 
 
-def first_with_captures(run: RunData, tool: str | None = None) -> Part:
+def first_with_captures(run: RunData, tool: str | None = None) -> RankData:
     """The lowest rank that has any, or else the lead."""
-    return next((part for part in run.parts if any(tool in (None, each.tool) for each in part.captures)), run.lead)
+    return next((part for part in run.ranks if any(tool in (None, each.tool) for each in part.captures)), run.lead)
 
 
-def windows(parts: Iterable[Part], loop: str) -> list[Window]:
+def windows(parts: Iterable[RankData], loop: str) -> list[Window]:
     """Each window that any of these ranks had."""
     entries = (entry for part in parts for entry in part.captures if entry.loop == loop)
     return sorted({Window(entry.start, entry.steps, entry.tool) for entry in entries})
@@ -54,7 +54,8 @@ def modules(run: RunData) -> list[ModuleTotals]:
         return timed
     own = {each.module or OUTSIDE_MODULES: each.saved_bytes for each in saved.activations.modules}
     totals = {
-        name or OUTSIDE_MODULES: each.saved_bytes for name, each in memory.rolled_up(saved.activations.modules).items()
+        name or OUTSIDE_MODULES: each.saved_bytes
+        for name, each in memory_use.rolled_up(saved.activations.modules).items()
     }
     rows = {each.name: each for each in timed}
     for name in sorted(totals, key=lambda name: -own.get(name, 0)):
@@ -84,9 +85,9 @@ def _timed_modules(run: RunData) -> list[ModuleTotals]:
     return sorted(totals, key=lambda module: -module.forward_s - module.backward_s)
 
 
-def _torch_entries(part: Part) -> list[CaptureEntry]:
+def _torch_entries(part: RankData) -> list[CaptureEntry]:
     return [entry for entry in part.captures if entry.tool == "torch"]
 
 
-def _traces(part: Part, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, TraceResult]]:
+def _traces(part: RankData, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, TraceResult]]:
     return ((entry, result) for entry, result in with_results(part, entries) if isinstance(result, TraceResult))

@@ -5,32 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from lightning_prof.analysis import batches, model_time
+from lightning_prof.analysis.cuda import idle, tracing_cost
+from lightning_prof.analysis.data import batches, loader_starts, loading, padding
+from lightning_prof.analysis.hangs import causes, stalls
 from lightning_prof.analysis.job import Finding, Job
-from lightning_prof.analysis.rules import (
-    arithmetic,
-    around_steps,
-    checkpoints,
-    communication,
-    devices,
-    hangs,
-    hot_lines,
-    layers,
-    leaks,
-    loader_starts,
-    loading,
-    modules,
-    not_finite,
-    out_of_memory,
-    padding,
-    pauses,
-    ranks,
-    stalls,
-    switches,
-    tracing_cost,
-    trends,
-    updates,
-)
+from lightning_prof.analysis.lines import hot_lines
+from lightning_prof.analysis.loop import around_steps, checkpoints, trends
+from lightning_prof.analysis.losses import layers, not_finite
+from lightning_prof.analysis.memory import leaks, out_of_memory
+from lightning_prof.analysis.model import arithmetic, model_time, modules, switches, updates
+from lightning_prof.analysis.ranks import communication, stragglers
+from lightning_prof.analysis.system import garbage_collection
 
 Rule = Callable[[Job], Iterable[Finding]]
 Test = Callable[[Job], object]
@@ -48,15 +33,15 @@ class Check(NamedTuple):
 
 
 def _has_phase(phase: str) -> Test:
-    return lambda job: any(node.phase == phase for node in job.part.nodes)
+    return lambda job: any(node.phase == phase for node in job.rank_data.nodes)
 
 
 def _has_fetches(job: Job) -> bool:
-    return job.main_steps is not None and any(node.action.is_fetch for node in job.part.nodes)
+    return job.main_steps is not None and any(node.action.is_fetch for node in job.rank_data.nodes)
 
 
 def _has_compiled(job: Job) -> bool:
-    return job.part.state.compiles.count > 0
+    return job.state.compiles.count > 0
 
 
 def _has_other_ranks(job: Job) -> bool:
@@ -68,11 +53,11 @@ def _has_accelerator(job: Job) -> bool:
 
 
 def _has_tokens(job: Job) -> bool:
-    return batches.tokens_of(job.part, job.run.main_loop) is not None
+    return batches.tokens_of(job.rank_data, job.run.main_loop) is not None
 
 
 def _has_model_facts(job: Job) -> bool:
-    return job.part.state.model is not None
+    return job.state.model is not None
 
 
 def _trains_a_model(job: Job) -> bool:
@@ -95,8 +80,8 @@ CHECKS = [
     Check("logging", [around_steps.logging], _has_phase("logging")),
     Check("validation", [around_steps.validation], _has_phase("validation")),
     Check("set-up", [around_steps.setup], _has_phase("setup")),
-    Check("garbage collection", [pauses.gc]),
-    Check("recompiling", [pauses.recompile, pauses.compiling], _has_compiled),
+    Check("garbage collection", [garbage_collection.gc]),
+    Check("recompiling", [garbage_collection.recompile, garbage_collection.compiling], _has_compiled),
     Check("padding", [padding.padding], _has_tokens, _knows_the_models_time),
     Check(
         "settings",
@@ -116,10 +101,10 @@ CHECKS = [
     ),
     Check("your lines", [hot_lines.hot_line], can_tell=hot_lines.can_tell),
     Check("modules", [modules.hotspot], can_tell=modules.can_tell),
-    Check("the device", [devices.cuda, devices.xla], _has_accelerator, devices.can_tell),
-    Check("stragglers", [ranks.straggler], _has_other_ranks, ranks.can_tell),
+    Check("the device", [idle.cuda, idle.xla], _has_accelerator, idle.can_tell),
+    Check("stragglers", [stragglers.straggler], _has_other_ranks, stragglers.can_tell),
     Check("communication", [communication.communication], _has_other_ranks, lambda job: job.main_steps is not None),
-    Check("stalls", [hangs.hang, stalls.stall], can_tell=stalls.can_tell),
+    Check("stalls", [causes.hang, stalls.stall], can_tell=stalls.can_tell),
     Check(
         "slowdown",
         [trends.slowdown, trends.within_passes, trends.piling_hooks, trends.slow_spell],

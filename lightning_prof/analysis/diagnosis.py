@@ -10,7 +10,7 @@ from lightning_prof.analysis.checks import CHECKS, Check
 from lightning_prof.analysis.job import Finding, Job
 from lightning_prof.analysis.spelling import respelled
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.store.parts import RunData
+from lightning_prof.store.run_data import RunData
 
 _ENDS_THE_JOB = ("out_of_memory", "not_finite", "hang", "memory_leak", "layers")
 
@@ -122,7 +122,7 @@ def _with_capture(finding: Finding, run: RunData) -> Finding:
     """Link a finding about slow steps to the capture that those steps set off."""
     if finding.capture is not None or finding.kind not in ("stall", "slowdown", "callback", "data", "straggler"):
         return finding
-    part = next((part for part in run.parts if part.rank == finding.rank), run.lead)
+    part = next((part for part in run.ranks if part.rank == finding.rank), run.lead)
     paths = [entry.path for entry in part.captures if entry.when == "slow" and entry.path]
     if not paths:
         return finding

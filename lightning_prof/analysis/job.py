@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lightning_prof.action_names import parse
-from lightning_prof.analysis import lines, work
 from lightning_prof.analysis import steps as step_statistics
 from lightning_prof.analysis.account import Tree
-from lightning_prof.analysis.lines import Stack
+from lightning_prof.analysis.lines import sampled, work
+from lightning_prof.analysis.lines.sampled import Stack
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration
-from lightning_prof.store.parts import Part, RunData
+from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.state import Call
 
 # What following a finding's first advice does to training.
@@ -45,9 +45,10 @@ class Finding:
 class Job:
     """One rank of a run, with what several rules need worked out once."""
 
-    def __init__(self, run: RunData, part: Part, limits: Thresholds) -> None:
+    def __init__(self, run: RunData, part: RankData, limits: Thresholds) -> None:
         self.run = run
-        self.part = part
+        self.rank_data = part
+        self.state = part.state
         self.limits = limits
         self.settings = part.settings
         self.model: str = self.settings.model or "the model"
@@ -56,22 +57,22 @@ class Job:
 
     @functools.cached_property
     def tree(self) -> Tree:
-        return Tree(self.part)
+        return Tree(self.rank_data)
 
     @functools.cached_property
     def loops(self) -> dict[str, Steps]:
         """The loops that are the job's real work."""
-        found = step_statistics.of_each_loop(self.part)
+        found = step_statistics.of_each_loop(self.rank_data)
         return {loop: steps for loop, steps in found.items() if loop not in ("sanity", "tune") and len(steps.rows)}
 
     @functools.cached_property
     def stacks(self) -> list[Stack]:
         """Sampled on the training thread."""
-        return lines.of_training(self.part)
+        return sampled.of_training(self.rank_data)
 
     @functools.cached_property
     def worker_stacks(self) -> list[Stack]:
-        return lines.of_workers(self.part)
+        return sampled.of_workers(self.rank_data)
 
     def stacks_in(self, nodes: Iterable[int]) -> list[Stack]:
         wanted = set(nodes)
@@ -81,7 +82,7 @@ class Job:
         """The line that explains so many seconds in these nodes, unless it is only the model's hottest."""
         stacks = self.stacks_in(nodes)
         in_loader = [stack for stack in stacks if stack.phase == "data"]
-        return lines.blame(in_loader or work.besides_the_model(stacks), seconds)
+        return sampled.blame(in_loader or work.besides_the_model(stacks), seconds)
 
     def with_source(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Call, ...]:
         """Frames that were not sampled, with their text if the sampler has seen it."""
@@ -113,7 +114,7 @@ class Job:
         return sum(in_action_s - self._queued_s(name, in_action_s) for name, in_action_s in seconds.items())
 
     def _queued_s(self, action: str, in_action_s: float) -> float:
-        state = self.part.state
+        state = self.rank_data.state
         if state.cuda is not None and (figures := state.cuda.actions.get(action)):
             return in_action_s * figures.queued_ns / max(figures.host_ns, 1)
         # A checkpoint's wait on XLA is for its own copy of the weights.
@@ -122,7 +123,9 @@ class Job:
         return 0.0
 
     def longest_s(self, action: str) -> float:
-        return max(((stats.max_ns or 0) / 1e9 for stats in self.part.state.actions if stats.name == action), default=0)
+        return max(
+            ((stats.max_ns or 0) / 1e9 for stats in self.rank_data.state.actions if stats.name == action), default=0
+        )
 
     def causes(self, nodes: Iterable[int]) -> frozenset[str]:
         return frozenset(self.tree.nodes[index].name for index in nodes)
@@ -130,4 +133,4 @@ class Job:
     def python_capture(self, loop: str | None = "train", start: int = 10) -> str:
         """The Capture that shows which functions take the time."""
         where = "" if loop in ("train", None) else f', loop="{loop}"'
-        return f'Capture("sample", start={min(start, self.part.count(loop or "train") // 2)}, steps=20{where})'
+        return f'Capture("sample", start={min(start, self.rank_data.count(loop or "train") // 2)}, steps=20{where})'

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_prof.actions import LOOPS, PHASES
 from lightning_prof.analysis.account import phases_of_steps
-from lightning_prof.store.parts import Part
+from lightning_prof.store.run_data import RankData
 
 _MOST_POINTS = 2000
 
@@ -23,7 +23,7 @@ def of_interval(phases_s: Mapping[str, float], steps: float, samples: float, rss
     return values | {name: value for name, value in measured.items() if value > 0}
 
 
-def of_run(part: Part, loop: str) -> Iterator[tuple[int, float, dict[str, float]]]:
+def of_run(part: RankData, loop: str) -> Iterator[tuple[int, float, dict[str, float]]]:
     """The step, the time from the start and the values, for each step or, in a long run, each group of steps."""
     size = math.ceil(part.count(loop) / _MOST_POINTS)
     sums = np.zeros((_MOST_POINTS, len(PHASES) + 2))

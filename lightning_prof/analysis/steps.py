@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from lightning_prof.actions import LOOPS
 from lightning_prof.store.format import CAPTURED
-from lightning_prof.store.parts import Part
+from lightning_prof.store.run_data import RankData
 from lightning_prof.store.table import Array
 
 _MOST_WARM_UP = 50
@@ -42,10 +42,10 @@ class StepFigures(Struct):
 class Steps:
     """The rows are a sample once a loop has many steps; `weights` says how many steps each stands for."""
 
-    def __init__(self, part: Part, loop: str) -> None:
+    def __init__(self, part: RankData, loop: str) -> None:
         table, weights = part.sample("steps")
         mine = table["loop"] == LOOPS.index(loop)
-        self.part = part
+        self.rank_data = part
         self.loop = loop
         self.count = part.count(loop)
         self.rows = table.where(mine)
@@ -70,7 +70,7 @@ class Steps:
         return max(count, self._batches_to_first_update())
 
     def _batches_to_first_update(self) -> int:
-        settings = self.part.settings
+        settings = self.rank_data.settings
         batches = int(settings.accumulate_grad_batches or 1)
         batches = min(batches, int(settings.batches_per_epoch or batches))
         return batches if self.loop == "train" and 2 * batches <= self.count else 1
@@ -78,7 +78,7 @@ class Steps:
     @functools.cached_property
     def by_node(self) -> tuple[Array, Array]:
         """The nodes that matter in these steps, and their self time in each row."""
-        totals = np.bincount(self.rows["nodes"], self.rows["self_us"], len(self.part.nodes))
+        totals = np.bincount(self.rows["nodes"], self.rows["self_us"], len(self.rank_data.nodes))
         nodes = np.argsort(-totals, kind="stable")[: min(_MOST_COLUMNS, np.count_nonzero(totals))]
         column = np.full(len(totals), len(nodes))
         column[nodes] = np.arange(len(nodes))
@@ -86,7 +86,7 @@ class Steps:
 
     def time_in(self, nodes: list[int]) -> Array:
         """Seconds of each row in these nodes."""
-        group = np.zeros(len(self.part.nodes), np.int64)
+        group = np.zeros(len(self.rank_data.nodes), np.int64)
         group[nodes] = 1
         return self.rows.self_s(group, 2)[:, 1]
 
@@ -110,7 +110,7 @@ class Steps:
         """Of the steady state. If every step was warm-up or captured there is none, and they are of all steps."""
         figures = StepFigures(
             count=self.count,
-            samples=self.part.state.loops[self.loop].samples,
+            samples=self.rank_data.state.loops[self.loop].samples,
             steady=bool(self.steady.any()),
             warm_up_steps=self.warm_up,
             warm_up_s=float(self.wall_s[self.index < self.warm_up].sum()),
@@ -129,5 +129,5 @@ class Steps:
         return figures
 
 
-def of_each_loop(part: Part) -> dict[str, Steps]:
+def of_each_loop(part: RankData) -> dict[str, Steps]:
     return {loop: Steps(part, loop) for loop in LOOPS if part.count(loop)}

@@ -15,7 +15,7 @@ from lightning_prof import native, signals
 from lightning_prof.capture.tools.tool import Output
 from lightning_prof.capture.window import Export, Window
 from lightning_prof.faults import describe
-from lightning_prof.probes.sampling.hiding import hidden_thread
+from lightning_prof.probes.lines.hiding import hidden_thread
 from lightning_prof.recording.session import Session
 from lightning_prof.store import json_files
 from lightning_prof.store.folder import Folder

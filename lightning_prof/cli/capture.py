@@ -22,8 +22,8 @@ from lightning_prof.store import pace
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RunError
 from lightning_prof.store.mailbox import Mailbox
-from lightning_prof.store.parts import Part
 from lightning_prof.store.reader import find_runs, read_part
+from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Answer
 
 _POLL_S = 0.4
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> None:
     run = _running(arguments.path)
     capture = _capture(arguments, run)
     assert run.folder is not None
-    ranks = capture.ranks or [part.rank for part in run.parts if part.status == "running"]
+    ranks = capture.ranks or [part.rank for part in run.ranks if part.status == "running"]
     name = uuid.uuid4().hex
     mailbox = Mailbox(run.folder)
     mailbox.post(name, parsing.to_json([capture]))
@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> None:
         raise RunError(f"Rank {listed(list(errors))}: {next(iter(errors.values()))}")
 
 
-def _show(folder: Folder, world_size: int, name: str, parts: list[Part]) -> None:
+def _show(folder: Folder, world_size: int, name: str, parts: list[RankData]) -> None:
     """The first rank's result, and every rank's file."""
     taken = [(part, entry) for part in parts for entry in part.captures if entry.request == name]
     lines = []
@@ -67,7 +67,7 @@ def _running(path: str) -> Run:
     for folder in newest_first[:_MOST_SEARCHED]:
         with contextlib.suppress(RunError):
             run = open_run(folder)
-            if any(part.status == "running" for part in run.parts):
+            if any(part.status == "running" for part in run.ranks):
                 return run
     run = opening.choose(path)
     raise RunError(f"The job of {run.folder} has ended (it {_ending(data.status(run))}), so it can take no capture.")
@@ -90,16 +90,16 @@ def _capture(arguments: argparse.Namespace, run: Run) -> Capture:
     capture = Capture(
         tool, steps=steps, duration_s=arguments.duration_s, loop=loop, ranks=arguments.ranks, options=options
     )
-    if absent := sorted(set(capture.ranks or ()) - {part.rank for part in run.parts}):
+    if absent := sorted(set(capture.ranks or ()) - {part.rank for part in run.ranks}):
         raise RunError(
-            f"The run has no rank {listed(absent)}; it has rank {listed([part.rank for part in run.parts])}."
+            f"The run has no rank {listed(absent)}; it has rank {listed([part.rank for part in run.ranks])}."
         )
     if run.stage != "fit" and loop != run.stage:
         raise RunError(f"The job is in its {run.stage} stage, which has no {loop} loop.")
     return capture
 
 
-def _answer(part: Part, name: str) -> Answer:
+def _answer(part: RankData, name: str) -> Answer:
     """A rank that has ended will say no more, so its answer is final."""
     answer = part.state.requests.get(name) or Answer()
     if part.status == "running" or answer.done or answer.error:
@@ -109,8 +109,10 @@ def _answer(part: Part, name: str) -> Answer:
     return replace(answer, error=f"The job has ended (it {_ending(part.status)}) before the capture was taken.")
 
 
-def _wait(folder: Folder, name: str, ranks: list[int], deadline: float, tell: Callable[[str], object]) -> list[Part]:
-    settled: dict[int, Part] = {}
+def _wait(
+    folder: Folder, name: str, ranks: list[int], deadline: float, tell: Callable[[str], object]
+) -> list[RankData]:
+    settled: dict[int, RankData] = {}
     mend_index_at = time.monotonic() + _MEND_INDEX_EVERY_S
     while True:
         parts = [read_part(folder, rank) for rank in ranks if rank not in settled]

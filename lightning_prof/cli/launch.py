@@ -15,7 +15,7 @@ from pathlib import Path
 from lightning_prof.capture import config
 from lightning_prof.capture.spec import positive_seconds
 from lightning_prof.cli import terminal
-from lightning_prof.cli.injection import APPLY, LAUNCHED_PID, SETTINGS
+from lightning_prof.inject.injection import APPLY, LAUNCHED_PID, SETTINGS
 
 
 def command_of(arguments: argparse.Namespace) -> list[str]:
@@ -33,7 +33,7 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
 
 
 def hooked_environment() -> dict[str, str]:
-    startup = str(Path(__file__).parent / "startup")
+    startup = str(Path(__file__).parents[1] / "inject" / "startup")
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))}
 
 
@@ -58,7 +58,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _to_apply(path: str) -> str:
-    from lightning_prof.tuning import options as settings_file
+    from lightning_prof.trials import options as settings_file
 
     options = settings_file.read(path)
     if options:

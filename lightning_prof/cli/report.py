@@ -65,7 +65,7 @@ def _write_files(run: Run, arguments: argparse.Namespace) -> None:
         pickled = memory_snapshot.for_viewer(run)
         with opening.writing(arguments.memory_snapshot, binary=True) as binary_file:
             binary_file.write(pickled)
-    for note in [*notes, *sorted({note for part in run.parts for note in part.damage})]:
+    for note in [*notes, *sorted({note for part in run.ranks for note in part.damage})]:
         terminal.say(f"Note: {note}")
 
 
@@ -73,10 +73,10 @@ def _updates(run: Run) -> Iterator[str]:
     """The report whenever it has changed, until no rank is running."""
     shown = None
     while True:
-        if (updated := [(part.status, part.state.updated_unix_ns) for part in run.parts]) != shown:
+        if (updated := [(part.status, part.state.updated_unix_ns) for part in run.ranks]) != shown:
             shown = updated
             yield run.summary()
-        if not any(part.status == "running" for part in run.parts):
+        if not any(part.status == "running" for part in run.ranks):
             return
         time.sleep(max(_WATCH_EVERY_S, (run.lead.state.save_every_s or 0) / 2))  # each look reads every rank
         assert run.folder is not None

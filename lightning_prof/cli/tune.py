@@ -15,15 +15,16 @@ import msgspec
 
 from lightning_prof.analysis.units import duration
 from lightning_prof.capture import config
-from lightning_prof.cli import injection, launch, terminal
+from lightning_prof.cli import launch, terminal
+from lightning_prof.inject import injection
 from lightning_prof.sandbox.sandbox import Sandbox, Unprotected
-from lightning_prof.tuning import options as settings_file
-from lightning_prof.tuning import text
-from lightning_prof.tuning.options import Options
-from lightning_prof.tuning.processes import TrialRunner
-from lightning_prof.tuning.records import Failure, Outcome
-from lightning_prof.tuning.result import Result, result_of
-from lightning_prof.tuning.search import BASELINE, ScriptFailed, Search
+from lightning_prof.trials import options as settings_file
+from lightning_prof.trials import text
+from lightning_prof.trials.options import Options
+from lightning_prof.trials.processes import TrialRunner
+from lightning_prof.trials.records import Failure, Outcome
+from lightning_prof.trials.result import Result, result_of
+from lightning_prof.trials.search import BASELINE, ScriptFailed, Search
 
 _HEADING = "From lightning-prof tune, for lightning-prof run --apply. A setting that is left out stays as it is."
 _MEASURING_SHARE = 1 / 50  # of the budget for each run: starting the script takes about as long again

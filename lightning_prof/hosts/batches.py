@@ -17,8 +17,8 @@ from torch import Tensor
 
 from lightning_prof import signals
 from lightning_prof.faults import Faults
-from lightning_prof.probes.attributes import own_attributes
-from lightning_prof.probes.training import BatchPart, Look
+from lightning_prof.probes.memory.attributes import own_attributes
+from lightning_prof.probes.training import BatchInspector, BatchPart
 from lightning_prof.store.format import UNMEASURED
 
 _MAX_DEPTH = 4
@@ -78,7 +78,7 @@ def _shape(item: Any) -> tuple[int, ...] | None:
     return shape if type(shape) in (tuple, torch.Size) else None
 
 
-def show_batch(batch: object, look: Look, faults: Faults) -> bool:
+def show_batch(batch: object, look: BatchInspector, faults: Faults) -> bool:
     """Whether `look` wants the next batch too."""
     with faults.guard("Looking at batches"), torch._C.DisableTorchFunction():
         return look(parts_of(batch))

@@ -12,7 +12,7 @@ import torch
 
 from lightning_prof import action_names, dynamo
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.graphs import ENGINE
+from lightning_prof.probes.memory.graphs import ENGINE
 from lightning_prof.recording.recorder import Source
 from lightning_prof.recording.session import Session
 

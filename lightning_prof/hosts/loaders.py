@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
-from lightning_prof.probes.attributes import own_attributes
+from lightning_prof.probes.memory.attributes import own_attributes
 from lightning_prof.store.state import Loader
 
 _WRAPPED_AS = ("_dataloader", "_loader", "base_dataloader")  # by Fabric, torch_xla and Accelerate

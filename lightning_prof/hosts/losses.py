@@ -7,15 +7,15 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof.patching import Around, Function
-from lightning_prof.probes.training import HearLoss
+from lightning_prof.probes.training import LossListener
 
 
-def heard_by(hear: HearLoss) -> Around:
+def reporting_loss(on_loss: LossListener) -> Around:
     """For a function whose first argument is the loss. It is on the path of every step."""
 
     def around(backward: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not args or is_dynamo_compiling() or (after := hear(args[0])) is None:
+            if not args or is_dynamo_compiling() or (after := on_loss(args[0])) is None:
                 return backward(*args, **kwargs)
             result = backward(*args, **kwargs)
             after()

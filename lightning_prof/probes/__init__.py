@@ -1,1 +1,1 @@
-"""What is always watched, with a file for each probe. `registry.py` lists them."""
+"""What is always watched, grouped by subject. `registry.py` lists the probes."""

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from lightning_prof.probes.training import Look, Training
+from lightning_prof.probes.training import BatchInspector, Training
 from lightning_prof.recording.observer import Observer
 from lightning_prof.recording.session import Session
 from lightning_prof.store.folder import Folder
@@ -16,7 +16,7 @@ from lightning_prof.store.state import Settings, State
 P = TypeVar("P", bound="Probe")
 
 
-class Surroundings(Protocol):
+class ProbeContext(Protocol):
     """The stage, as a probe sees it. Any thread may call these, and none of them waits."""
 
     session: Session
@@ -28,7 +28,7 @@ class Surroundings(Protocol):
     training: Training
     world_size: int
 
-    def look_at_batches(self, look: Look) -> None:
+    def inspect_batches(self, look: BatchInspector) -> None:
         """Only on the training thread. `look` gets the next batch, before it is moved to the device."""
 
     def save_soon(self) -> None:
@@ -53,7 +53,7 @@ class Probe(Observer):
 
     name = "A probe"  # begins the warning if it fails, as in "Sampling CPU and memory failed"
 
-    def __init__(self, stage: Surroundings) -> None:
+    def __init__(self, stage: ProbeContext) -> None:
         self.stage = stage
         self.session = stage.session
 
@@ -78,7 +78,7 @@ class Probe(Observer):
     def resume(self) -> None:
         """On the training thread, when another has joined. `use_device` follows again."""
 
-    def hear_error(self, error: BaseException) -> None:
+    def on_error(self, error: BaseException) -> None:
         """On the training thread, before `stop`, if an error ends the stage. Memory may be short."""
 
     def stop(self, failed: bool) -> None:

@@ -1,33 +1,33 @@
 """The probes that every stage runs."""
 
-from lightning_prof.probes.allocation import AllocationProbe
-from lightning_prof.probes.batches import BatchProbe
-from lightning_prof.probes.collector import CollectorProbe
-from lightning_prof.probes.compiles import CompileProbe
-from lightning_prof.probes.cuda import CudaProbe
+from lightning_prof.probes.cuda.probe import CudaProbe
+from lightning_prof.probes.data.batches import BatchProbe
 from lightning_prof.probes.dependence.probe import DependenceProbe
-from lightning_prof.probes.failure import FailureProbe
-from lightning_prof.probes.footprint import FootprintProbe
-from lightning_prof.probes.holders import HolderProbe
-from lightning_prof.probes.hooks import HookProbe
-from lightning_prof.probes.lines import LineProbe
-from lightning_prof.probes.losses import LossProbe
-from lightning_prof.probes.machine import MachineProbe
-from lightning_prof.probes.memory import MemoryProbe
-from lightning_prof.probes.model import ModelProbe
-from lightning_prof.probes.passes import PassProbe
+from lightning_prof.probes.hangs.failure import FailureProbe
+from lightning_prof.probes.hangs.passes import PassProbe
+from lightning_prof.probes.hangs.watchdog import Watchdog
+from lightning_prof.probes.lines.probe import LineProbe
+from lightning_prof.probes.lines.workers import WorkerProbe
+from lightning_prof.probes.losses.probe import LossProbe
+from lightning_prof.probes.memory.allocation import AllocationProbe
+from lightning_prof.probes.memory.footprint import FootprintProbe
+from lightning_prof.probes.memory.growth import MemoryProbe
+from lightning_prof.probes.memory.headroom import MemoryLimitProbe
+from lightning_prof.probes.memory.retainers import RetainerProbe
+from lightning_prof.probes.memory.worker_memory import WorkerMemoryProbe
+from lightning_prof.probes.model.compiles import CompileProbe
+from lightning_prof.probes.model.hooks import HookProbe
+from lightning_prof.probes.model.probe import ModelProbe
 from lightning_prof.probes.probe import Probe
-from lightning_prof.probes.room import RoomProbe
-from lightning_prof.probes.system import SystemProbe
-from lightning_prof.probes.watchdog import Watchdog
-from lightning_prof.probes.worker_memory import WorkerMemoryProbe
-from lightning_prof.probes.workers import WorkerProbe
+from lightning_prof.probes.system.garbage_collection import CollectorProbe
+from lightning_prof.probes.system.machine import MachineProbe
+from lightning_prof.probes.system.usage import SystemProbe
 from lightning_prof.probes.xla import XlaProbe
 
 PROBES: list[type[Probe]] = [
     CollectorProbe,
     CompileProbe,
-    RoomProbe,
+    MemoryLimitProbe,
     SystemProbe,
     MachineProbe,
     MemoryProbe,
@@ -44,7 +44,7 @@ PROBES: list[type[Probe]] = [
     DependenceProbe,
     LossProbe,
     FootprintProbe,
-    HolderProbe,
+    RetainerProbe,
     WorkerMemoryProbe,
     AllocationProbe,
 ]

@@ -17,9 +17,11 @@ class BatchPart(NamedTuple):
     values: Any  # the thing itself, if it lies in the host's memory and reading it runs nothing of the user's
 
 
-Look = Callable[[dict[str, BatchPart]], bool]  # gets a batch's parts by name, and says whether it wants the next too
+BatchInspector = Callable[
+    [dict[str, BatchPart]], bool
+]  # gets a batch's parts by name, and says whether it wants the next too
 # Gets the loss before its backward pass, and may return what to call after it. Neither raises.
-HearLoss = Callable[[Any], Callable[[], object] | None]
+LossListener = Callable[[Any], Callable[[], object] | None]
 
 
 class Training:
@@ -53,7 +55,7 @@ class Training:
         """All else of the user's that the framework calls in each step, and that could keep something."""
         return []
 
-    def look_at_batches(self, look: Look) -> None:
+    def inspect_batches(self, look: BatchInspector) -> None:
         """Show it the coming batches, before they are moved to the device, until it returns False."""
 
     def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
@@ -67,7 +69,7 @@ class Training:
         """Whether the last batch of this epoch has been fetched. Any thread may ask."""
         return False
 
-    def listen_to_losses(self, hear: HearLoss) -> None:
+    def listen_to_losses(self, on_loss: LossListener) -> None:
         """For the rest of the stage. The losses are not scaled by a gradient scaler."""
 
     def loss_divisor(self) -> int:

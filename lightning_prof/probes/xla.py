@@ -10,8 +10,8 @@ import torch
 
 from lightning_prof import action_names
 from lightning_prof.actions import LOOPS, Action
-from lightning_prof.probes.compiles import CompileProbe
-from lightning_prof.probes.probe import Probe, Surroundings
+from lightning_prof.probes.model.compiles import CompileProbe
+from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.recording.observer import Hooks, do_nothing
 from lightning_prof.store.state import State, Xla
 
@@ -23,7 +23,7 @@ class XlaProbe(Probe):
 
     name = "Reading XLA's metrics"
 
-    def __init__(self, stage: Surroundings) -> None:
+    def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
         self._metrics: Any = None
         self._seen: dict[str, int] = {}

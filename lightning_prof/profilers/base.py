@@ -4,7 +4,7 @@ from lightning_prof.hosts.alone import AloneHost
 from lightning_prof.hosts.lightning.host import LightningHost, running_trainer
 from lightning_prof.hosts.lightning.packages import AnyProfiler
 from lightning_prof.hosts.lightning.private_names import MODULE_OF_PROFILER
-from lightning_prof.probes.collector import settle_imports
+from lightning_prof.probes.system.garbage_collection import settle_imports
 from lightning_prof.profilers.core import ProfilerCore
 
 settle_imports()

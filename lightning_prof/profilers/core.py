@@ -16,11 +16,11 @@ from lightning_prof.capture.spec import Capture, as_captures, positive_seconds, 
 from lightning_prof.capture.window import Window
 from lightning_prof.faults import Faults, Refusal
 from lightning_prof.hosts.alone import AloneHost
-from lightning_prof.hosts.found_loops import LoopFinder
 from lightning_prof.hosts.host import Host
-from lightning_prof.hosts.hugging_face import follow_trainers
-from lightning_prof.hosts.plain import PlainHost, Stopped
-from lightning_prof.probes.collector import settle_imports
+from lightning_prof.hosts.loop.finder import LoopFinder
+from lightning_prof.hosts.loop.host import PlainHost, Stopped
+from lightning_prof.hosts.transformers.host import follow_trainers
+from lightning_prof.probes.system.garbage_collection import settle_imports
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.start_stop import StartedActions
 from lightning_prof.report import text

@@ -80,21 +80,21 @@ class Durations:
         added = np.bincount(slots)
         start = 0
         for slot, count in zip(np.flatnonzero(added).tolist(), added[added > 0].tolist(), strict=True):
-            room, used = self._kept.get(slot) or (np.empty(_FIRST_ROOM, np.float32), 0)
+            memory_limit, used = self._kept.get(slot) or (np.empty(_FIRST_ROOM, np.float32), 0)
             end = min(used + count, KEPT_PER_ACTION)
-            if end > len(room):  # all at once: unused pages cost nothing, and growing leaves holes in the heap
-                first = room
-                room = np.empty(KEPT_PER_ACTION, np.float32)
-                room[:used] = first[:used]
-            room[used:end] = seconds[start : start + end - used]
-            self._kept[slot] = (room, end)
+            if end > len(memory_limit):  # all at once: unused pages cost nothing, and growing leaves holes in the heap
+                first = memory_limit
+                memory_limit = np.empty(KEPT_PER_ACTION, np.float32)
+                memory_limit[:used] = first[:used]
+            memory_limit[used:end] = seconds[start : start + end - used]
+            self._kept[slot] = (memory_limit, end)
             self._kept_count += end - used
             start += count
 
     def kept_s(self, slot: int) -> list[float]:
         """The first durations of an action, to seven digits."""
-        room, used = self._kept.get(slot) or (np.empty(0), 0)
-        kept: list[float] = room[:used].tolist()
+        memory_limit, used = self._kept.get(slot) or (np.empty(0), 0)
+        kept: list[float] = memory_limit[:used].tolist()
         return kept
 
     def by_series(self) -> list[Figures]:

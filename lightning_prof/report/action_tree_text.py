@@ -10,7 +10,7 @@ from lightning_prof.actions import Role
 from lightning_prof.analysis.account import Tree, seconds
 from lightning_prof.analysis.units import brief_duration, number
 from lightning_prof.report.layout import table
-from lightning_prof.store.parts import Part
+from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Spread
 
 FOLD_BELOW = 0.005  # of the wall time
@@ -28,7 +28,7 @@ class _Line(NamedTuple):
     is_one_action: bool = True
 
 
-def render(part: Part, extended: bool) -> list[str]:
+def render(part: RankData, extended: bool) -> list[str]:
     tree = Tree(part)
     wall_ns = max(tree.total_ns[0], 1)
     lines = list(_lines_below(tree, [0], 0, _shown(tree, wall_ns), wall_ns))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lightning_prof.analysis.lines import Stack, callee_name, short_place
+from lightning_prof.analysis.lines.sampled import Stack, callee_name, short_place
 from lightning_prof.store.results import StacksResult
 from lightning_prof.store.state import Call
 

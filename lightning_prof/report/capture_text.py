@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from lightning_prof.analysis import captures
-from lightning_prof.analysis.tensors import TensorWindow
+from lightning_prof.analysis.losses.tensors import TensorWindow
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import brief_duration, duration, number, plural, size
 from lightning_prof.report import tensor_text, trace_text
 from lightning_prof.report.call_tree import CallNode, call_tree
 from lightning_prof.report.layout import clean, paragraph, table
-from lightning_prof.store.parts import RunData
 from lightning_prof.store.results import (
     Function,
     MemoryResult,
@@ -24,6 +23,7 @@ from lightning_prof.store.results import (
     TextResult,
     TraceResult,
 )
+from lightning_prof.store.run_data import RunData
 from lightning_prof.store.state import CaptureEntry
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def render(run: RunData, limits: Thresholds) -> list[str]:
     part = captures.first_with_captures(run)
     shown = list(captures.with_results(part, part.captures[:1] + part.captures[1:][-_LATEST_SHOWN:]))
     lines = [line for entry, result in shown for line in ("", *one(entry, result, run.world_size, limits))][1:]
-    if more := sum(len(each.captures) for each in run.parts) - len(shown):
+    if more := sum(len(each.captures) for each in run.ranks) - len(shown):
         lines.append(f"{plural(more, 'more capture')}: report --json lists all.")
     return lines
 

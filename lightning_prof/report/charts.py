@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis import captures, device_time, tensors
+from lightning_prof.analysis import captures
 from lightning_prof.analysis.account import Tree, phase_of_node
+from lightning_prof.analysis.cuda import device_time
+from lightning_prof.analysis.losses import tensors
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.report.call_tree import CallNode
-from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.results import TensorKind
+from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.state import DetailedStep
 from lightning_prof.store.table import Array
 
@@ -79,7 +81,7 @@ def step_times(run: RunData, median_s: float) -> Chart | None:
         "median_ms": median_s * 1e3,
         "epochs": sorted(epochs.items())[1 :: math.ceil(len(epochs) / _MOST_MARKS) or 1],
         "stalls": [step for _, step in stalls],
-        "captures": [window for window in captures.windows(run.parts, loop) if window.steps < part.count(loop)],
+        "captures": [window for window in captures.windows(run.ranks, loop) if window.steps < part.count(loop)],
     }
 
 
@@ -122,12 +124,12 @@ def opened_steps(run: RunData, median_s: float) -> Chart | None:
 def rank_heat(run: RunData) -> Chart | None:
     """Each rank's own time a step, without its waits, in stretches of the run."""
     count = run.lead.count(run.main_loop)
-    if len(run.parts) < 2 or count < 2:
+    if len(run.ranks) < 2 or count < 2:
         return None
     group = math.ceil(count / _HEAT_COLUMNS)
     columns = math.ceil(count / group)
     rows = []
-    for part in run.parts:
+    for part in run.ranks:
         steps = Steps(part, run.main_loop)
         own_s = steps.wall_s - steps.time_in([i for i, node in enumerate(part.nodes) if node.phase == "communication"])
         if device_time.timed(part) is not None:
@@ -138,7 +140,7 @@ def rank_heat(run: RunData) -> Chart | None:
         rows.append(_numbers(np.bincount(column, own_s * weights, columns) * 1e3 / np.where(counts, counts, np.nan)))
         if part is not run.lead:
             part.forget_samples()
-    return {"ranks": [part.rank for part in run.parts], "group": group, "count": count, "ms": rows}
+    return {"ranks": [part.rank for part in run.ranks], "group": group, "count": count, "ms": rows}
 
 
 def layers(run: RunData) -> list[Chart]:
@@ -185,7 +187,7 @@ def _cell(value: float | None) -> float | str | None:
     return float(f"{value:.3g}") if math.isfinite(value) else str(value)
 
 
-def gauges(part: Part) -> list[Chart]:
+def gauges(part: RankData) -> list[Chart]:
     """Charts of memory and utilisation."""
     rows, _ = part.sample("system")
     rows = rows.where(np.arange(len(rows)) % math.ceil(max(len(rows), 1) / _MOST_SYSTEM_POINTS) == 0)

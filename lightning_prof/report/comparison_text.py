@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_prof.analysis.comparison import Comparison, PartChange
-from lightning_prof.analysis.line_changes import LineChange
-from lightning_prof.analysis.lines import short_place
+from lightning_prof.analysis.comparison.line_changes import LineChange
+from lightning_prof.analysis.comparison.run_comparison import Comparison, PartChange
+from lightning_prof.analysis.lines.sampled import short_place
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.report.layout import WIDTH, clean, fit, paragraph, table
 

@@ -8,22 +8,26 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lightning_prof.actions import WORKING_LOOPS
-from lightning_prof.analysis import account, batch_making, batches, captures, lines, memory, steps, whereabouts
+from lightning_prof.analysis import account, captures, steps
 from lightning_prof.analysis.account import ActionRow
-from lightning_prof.analysis.batch_making import LoadingRow
-from lightning_prof.analysis.batches import BatchFigures
+from lightning_prof.analysis.data import batch_making, batches
+from lightning_prof.analysis.data.batch_making import LoadingRow
+from lightning_prof.analysis.data.batches import BatchFigures
 from lightning_prof.analysis.diagnosis import diagnose
+from lightning_prof.analysis.hangs import location
 from lightning_prof.analysis.job import Job
-from lightning_prof.analysis.lines import LineRow
-from lightning_prof.analysis.memory import MemoryFigures
+from lightning_prof.analysis.lines import sampled
+from lightning_prof.analysis.lines.sampled import LineRow
+from lightning_prof.analysis.memory import memory_use
+from lightning_prof.analysis.memory.memory_use import MemoryFigures
 from lightning_prof.analysis.steps import StepFigures
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import listed
 from lightning_prof.report import hardware, trace_data
 from lightning_prof.report.findings import FindingRow
 from lightning_prof.store.json_files import to_plain
-from lightning_prof.store.parts import RunData
 from lightning_prof.store.results import ModuleTotals
+from lightning_prof.store.run_data import RunData
 from lightning_prof.store.state import Settings, Status
 
 _DEVICES_WE_TIME = ("cpu", "cuda", "xla", None)
@@ -112,13 +116,13 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         steps=step_figures,
         phases=account.phases(lead),
         actions=account.actions(lead),
-        lines=lines.rows(lead),
+        lines=sampled.rows(lead),
         loading=[row for each in batch_making.of_each_loop(Job(run, lead, limits)) for row in each.rows()],
         batches=batches.figures(lead, step_figures),
         modules=captures.modules(run),
         captures=[
             CaptureRow(each.tool, each.rank, each.loop, each.start, each.steps, each.path, each.when)
-            for part in run.parts
+            for part in run.ranks
             for each in part.captures
         ],
         traces=[
@@ -137,13 +141,13 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
                 account.phases(part),
                 account.own_work_s(part),
             )
-            for part in run.parts
+            for part in run.ranks
         ],
         missing_ranks=run.missing_ranks,
         findings=[FindingRow.of(each) for each in diagnosis.findings],
         checked=diagnosis.checked,
         not_checked=diagnosis.not_checked,
-        memory=memory.figures(lead),
+        memory=memory_use.figures(lead),
         system=hardware.system(lead),
         cuda=hardware.cuda(lead),
         xla=hardware.xla(lead),
@@ -155,12 +159,12 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
 
 def _first_error(run: RunData) -> str | None:
     """One rank's own error makes the collectives of all others fail."""
-    states = sorted((part.state for part in run.parts if part.state.error), key=whereabouts.failed_in_a_collective)
+    states = sorted((part.state for part in run.ranks if part.state.error), key=location.failed_in_a_collective)
     return states[0].error if states else None
 
 
 def status(run: RunData) -> Status:
-    found = {part.status for part in run.parts}
+    found = {part.status for part in run.ranks}
     return next((each for each in _WORST_FIRST if each in found), "finished")
 
 
@@ -170,11 +174,11 @@ def notes(run: RunData) -> list[str]:
     if run.missing_ranks:
         found.append(f"Missing: rank {listed(run.missing_ranks)} of {run.world_size} left no data that can be read.")
     for state, ending in {"died": "died", "running": "had not finished"}.items():
-        ranks = [part.rank for part in run.parts if part.status == state]
-        if 0 < len(ranks) < len(run.parts):
+        ranks = [part.rank for part in run.ranks if part.status == state]
+        if 0 < len(ranks) < len(run.ranks):
             found.append(f"Incomplete: rank {listed(ranks)} {ending}.")
     found += [*run.lead.state.notes, *sorted(run.lead.damage)]
-    for part in run.parts[1:]:
+    for part in run.ranks[1:]:
         found += [f"Rank {part.rank}: {note}" for note in part.state.notes if note not in run.lead.state.notes]
         found += sorted(part.damage)
     if (device := run.lead.settings.device) not in _DEVICES_WE_TIME:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from lightning_prof.analysis.job import Effect, Finding
-from lightning_prof.analysis.lines import Place
+from lightning_prof.analysis.lines.sampled import Place
 
 
 class FindingRow(Struct, frozen=True):

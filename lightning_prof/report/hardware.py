@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from lightning_prof.store.parts import Part
+from lightning_prof.store.run_data import RankData
 from lightning_prof.store.table import Array
 
 _XLA_COUNTS = ("compiles", "executions", "transfers", "fallbacks")
@@ -47,7 +47,7 @@ class XlaFigures(Struct, frozen=True):
     host_waits_s: dict[str, float]
 
 
-def system(part: Part) -> SystemFigures | None:
+def system(part: RankData) -> SystemFigures | None:
     rows, _ = part.sample("system")
     if len(rows) < 2 or not (elapsed_ns := int(rows["time_ns"][-1] - rows["time_ns"][0])):
         return None
@@ -70,7 +70,7 @@ def system(part: Part) -> SystemFigures | None:
     )
 
 
-def cuda(part: Part) -> CudaFigures | None:
+def cuda(part: RankData) -> CudaFigures | None:
     device = part.state.cuda
     if device is None:
         return None
@@ -98,7 +98,7 @@ def _highest(values: Array) -> int | None:
     return int(values.max()) if len(values) else None
 
 
-def xla(part: Part) -> XlaFigures | None:
+def xla(part: RankData) -> XlaFigures | None:
     figures = part.state.xla
     if figures is None:
         return None

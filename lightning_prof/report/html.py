@@ -12,14 +12,16 @@ import jinja2
 from markupsafe import Markup
 
 from lightning_prof.action_names import parse
-from lightning_prof.analysis import captures, lines, trace_verdict, units
+from lightning_prof.analysis import captures, units
 from lightning_prof.analysis.account import IN_STAGE, ActionRow, Tree
-from lightning_prof.analysis.batch_making import LoadingRow
-from lightning_prof.analysis.comparison import Comparison, flat_settings
-from lightning_prof.analysis.item_parts import ItemPart
-from lightning_prof.analysis.lines import LineRow
+from lightning_prof.analysis.comparison.run_comparison import Comparison, flat_settings
+from lightning_prof.analysis.comparison.trace_comparison import TraceComparison
+from lightning_prof.analysis.data.batch_making import LoadingRow
+from lightning_prof.analysis.data.item_parts import ItemPart
+from lightning_prof.analysis.lines import sampled
+from lightning_prof.analysis.lines.sampled import LineRow
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.trace_comparison import TraceComparison
+from lightning_prof.analysis.traces import bottleneck
 from lightning_prof.report import (
     call_tree,
     capture_text,
@@ -35,8 +37,8 @@ from lightning_prof.report import (
 from lightning_prof.report.data import RankRow, Report, all_notes, report_of
 from lightning_prof.report.trace_data import TraceReport
 from lightning_prof.store.json_files import to_plain
-from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.results import StacksResult
+from lightning_prof.store.run_data import RankData, RunData
 
 _MOST_FLAMES = 2
 _MOST_ROWS = 2000
@@ -54,7 +56,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=units.duration, number=units.number, size=units.size)
-    environment.globals.update(short_place=lines.short_place, effect=findings_text.effect, most_rows=_MOST_ROWS)
+    environment.globals.update(short_place=sampled.short_place, effect=findings_text.effect, most_rows=_MOST_ROWS)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = resources.files("lightning_prof.report") / "assets"
     environment.globals["asset"] = lambda name: Markup((assets / name).read_text(encoding="utf-8"))
@@ -118,10 +120,10 @@ def _rank_facts(row: RankRow) -> str:
     return row.host if row.complete else f"{row.host}, {row.status}"
 
 
-def _also_shown(run: RunData, report: Report) -> list[Part]:
+def _also_shown(run: RunData, report: Report) -> list[RankData]:
     """The ranks that findings name, and then the slowest."""
     by_work = sorted(report.ranks, key=attrgetter("own_work_s"), reverse=True)
-    parts = {part.rank: part for part in run.parts[1:] if not part.totals_only}
+    parts = {part.rank: part for part in run.ranks[1:] if not part.totals_only}
     ranks = [*(each.rank for each in report.findings), *(each.rank for each in by_work)]
     wanted = dict.fromkeys(rank for rank in ranks if rank in parts)
     return [part for rank, part in parts.items() if rank in list(wanted)[:_MOST_OTHER_RANKS]]
@@ -162,7 +164,7 @@ def _action(tree: Tree, row: ActionRow) -> dict[str, Any]:
 
 def _line(row: LineRow) -> dict[str, Any]:
     where = "workers" if row.where == "workers" else row.phase
-    label = f"{lines.short_place(row.file, row.line)} ({where})"
+    label = f"{sampled.short_place(row.file, row.line)} ({where})"
     return {**to_plain(row), "name": f"{row.file}:{row.line} in {row.function}", "label": label, "type": row.source}
 
 
@@ -174,11 +176,11 @@ def _weight_s(row: ActionRow) -> float:
     return row.self_s if row.where == IN_STAGE else row.total_s
 
 
-def _sampled_flames(part: Part) -> list[charts.Chart]:
-    sampled = {"The training thread": lines.of_training(part), "The loader's workers": lines.of_workers(part)}
+def _sampled_flames(part: RankData) -> list[charts.Chart]:
+    by_title = {"The training thread": sampled.of_training(part), "The loader's workers": sampled.of_workers(part)}
     return [
         {"title": f"{title}, sampled over the whole run", "root": root, "estimated": False}
-        for title, stacks in sampled.items()
+        for title, stacks in by_title.items()
         if (root := charts.flame(call_tree.of_samples(stacks)))
     ]
 
@@ -204,7 +206,7 @@ def _operators(run: RunData, limits: Thresholds) -> dict[str, Any]:
     return {
         "operators": [to_plain(row) for row in ranked],
         "on_device": result.has_device,
-        "device_verdict": "" if result.figures is None else trace_verdict.verdict(result.figures),
+        "device_verdict": "" if result.figures is None else bottleneck.verdict(result.figures),
         "device_findings": [] if result.figures is None else trace_data.findings_of(result.figures, limits),
         "traced_s": result.figures and result.figures.span_s,
         "device_sections": [] if result.figures is None else list(trace_sections.of_device(result.figures)),
@@ -233,8 +235,8 @@ def render_traces(report: TraceReport) -> str:
         facts=trace_text.facts(report),
         report=report,
         span_s=figures.span_s,
-        verdict=trace_verdict.verdict(figures),
-        is_fine=trace_verdict.bound(figures) == "compute",
+        verdict=bottleneck.verdict(figures),
+        is_fine=bottleneck.bound(figures) == "compute",
         times={
             name: (time.span_s, trace_sections.parts_of(time)) for name, time in times.items() if time and time.span_s
         },

@@ -6,14 +6,14 @@ import json
 import pickle
 
 from lightning_prof.store.format import MEMORY_SNAPSHOT, RunError
-from lightning_prof.store.parts import RunData
+from lightning_prof.store.run_data import RunData
 
 _PROTOCOL = 4  # the viewer reads it in JavaScript, and knows no later one
 
 
 def for_viewer(run: RunData) -> bytes:
     """The latest of the lowest rank that has one."""
-    for part in run.parts:
+    for part in run.ranks:
         paths = [entry.path for entry in part.captures if entry.path and entry.path.endswith(MEMORY_SNAPSHOT)]
         if paths and run.folder is not None:
             return pickle.dumps(json.loads(run.folder.read(paths[-1])), _PROTOCOL)

@@ -10,14 +10,16 @@ import pyarrow as pa
 
 from lightning_prof import logs
 from lightning_prof.actions import LOOPS, PHASES
-from lightning_prof.analysis import account, captures, lines, tensors
-from lightning_prof.analysis.tensors import TensorWindow
+from lightning_prof.analysis import account, captures
+from lightning_prof.analysis.lines import sampled
+from lightning_prof.analysis.losses import tensors
+from lightning_prof.analysis.losses.tensors import TensorWindow
 from lightning_prof.report import trace_data
 from lightning_prof.report.trace_data import TraceFile
 from lightning_prof.store.format import CAPTURED, TABLES, UNMEASURED
 from lightning_prof.store.json_files import to_plain
-from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.results import TensorsResult, TraceResult
+from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.state import CaptureEntry
 from lightning_prof.store.table import Table
 from lightning_prof.store.trace_figures import TraceFigures
@@ -32,18 +34,18 @@ def table(run: RunData, name: str) -> Any:
     if name == "modules":
         return _from_rows([to_plain(row) for row in captures.modules(run)])
     if name == "lines":
-        return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.parts for row in lines.rows(part)])
+        return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.ranks for row in sampled.rows(part)])
     if name == "operators":
-        return _from_rows([row for part in run.parts for row in _operators(part)])
+        return _from_rows([row for part in run.ranks for row in _operators(part)])
     if name == "tensors":
-        windows = [_of_window(each) for part in run.parts for each in tensors.windows(part, every_one=True)]
+        windows = [_of_window(each) for part in run.ranks for each in tensors.windows(part, every_one=True)]
         return pa.concat_tables(windows or [_of_window(_NO_WINDOW)])
     if name == "actions":
-        return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.parts for row in account.actions(part)])
-    return pa.concat_tables(_of(part, rows) for part in run.parts for rows in (Table.of(name), *part.rows(name)))
+        return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.ranks for row in account.actions(part)])
+    return pa.concat_tables(_of(part, rows) for part in run.ranks for rows in (Table.of(name), *part.rows(name)))
 
 
-def _operators(part: Part) -> Iterator[dict[str, Any]]:
+def _operators(part: RankData) -> Iterator[dict[str, Any]]:
     """Each row is a sum over the steps of one window."""
     for entry, result in captures.with_results(part, (each for each in part.captures if each.tool == "torch")):
         window = {"rank": part.rank, "loop": entry.loop, "start": entry.start, "steps": entry.steps}
@@ -84,7 +86,7 @@ def _of_window(window: TensorWindow) -> Any:
     )
 
 
-def _of(part: Part, rows: Table) -> Any:
+def _of(part: RankData, rows: Table) -> Any:
     columns: dict[str, Any] = {"rank": np.full(len(rows), part.rank, np.int32)}
     for key, kind in TABLES[rows.name].items():
         if key == "loop":

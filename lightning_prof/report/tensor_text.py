@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_prof.analysis import memory
 from lightning_prof.analysis.captures import OUTSIDE_MODULES
-from lightning_prof.analysis.tensors import Grid, TensorWindow
+from lightning_prof.analysis.losses.tensors import Grid, TensorWindow
+from lightning_prof.analysis.memory import memory_use
 from lightning_prof.analysis.units import plural, size
 from lightning_prof.report.layout import paragraph, table
 from lightning_prof.store.results import MemoryResult, TensorKind
@@ -23,7 +23,7 @@ def saved(result: MemoryResult) -> Iterator[str]:
     if not total_bytes:
         yield "  Nothing was kept for backward." if result.step is not None else "  The window had no backward pass."
         return
-    blocks = memory.rolled_up(result.activations.modules)
+    blocks = memory_use.rolled_up(result.activations.modules)
     large = [name for name, block in blocks.items() if block.saved_bytes >= _SMALLEST_BLOCK * total_bytes]
     depth = max(name.count(".") for name in blocks)
     while depth and sum(name.count(".") <= depth for name in large) > _MOST_ROWS:
@@ -31,7 +31,7 @@ def saved(result: MemoryResult) -> Iterator[str]:
     shown = [name for name in large if name.count(".") <= depth]
     rows = [_saved_row(name, result, blocks[name].saved_bytes) for name in _as_tree(shown)[: 2 * _MOST_ROWS]]
     yield from table([f"  Kept for backward in step {result.step}: {size(total_bytes)}", "in all", "share"], rows)
-    if (best := memory.best_checkpointing(result.activations.modules)) is not None:
+    if (best := memory_use.best_checkpointing(result.activations.modules)) is not None:
         which = f"{best.blocks[0]} to {best.blocks[-1]}"
         yield from paragraph(f"Checkpointing each of {which} would free about {size(best.freed_bytes)}.")
 

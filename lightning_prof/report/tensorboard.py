@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_prof import logs
-from lightning_prof.analysis import captures, scalars, tensors
+from lightning_prof.analysis import captures, scalars
+from lightning_prof.analysis.losses import tensors
 from lightning_prof.store.format import RunError
-from lightning_prof.store.parts import RunData
 from lightning_prof.store.results import TENSOR_COLUMNS
+from lightning_prof.store.run_data import RunData
 
 
 def write(run: RunData, verdict: str, folder: str) -> None:

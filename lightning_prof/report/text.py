@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator
 
-from lightning_prof.analysis import account, memory, whereabouts
+from lightning_prof.analysis import account
+from lightning_prof.analysis.hangs import location
+from lightning_prof.analysis.memory import memory_use
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration, listed, number, plural, size
 from lightning_prof.report import action_tree_text, capture_text, findings_text, hardware_text, lines_text
 from lightning_prof.report.data import Report, all_notes, report_of
 from lightning_prof.report.layout import WIDTH, bar, clean, fit, paragraph, table
-from lightning_prof.store.parts import RunData
+from lightning_prof.store.run_data import RunData
 
 _SHORT_RUN = 4  # times the least saving
 _LEAST_BAR = 0.02
@@ -93,26 +95,26 @@ def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
 
 def _standing_still(run: RunData, limits: Thresholds) -> str | None:
     """A job that may hang, before `hang_after_s` has made that a finding."""
-    for part in run.parts:
-        seen = part.state.standstill
+    for part in run.ranks:
+        seen = part.state.ongoing_stall
         if part.status == "running" and seen is not None and seen.duration_ns / 1e9 >= limits.last_wait_s:
             who = f"Rank {part.rank}" if run.world_size > 1 else "The job"
             return (
-                f"{who} has not moved for {duration(seen.duration_ns / 1e9)}, {whereabouts.position(seen)}"
-                f"{whereabouts.at_line(seen)}. It counts as a hang once that has lasted for hang_after_s."
+                f"{who} has not moved for {duration(seen.duration_ns / 1e9)}, {location.position(seen)}"
+                f"{location.at_line(seen)}. It counts as a hang once that has lasted for hang_after_s."
             )
     return None
 
 
 def _unexplained_end(run: RunData) -> str:
-    part = next(part for part in run.parts if part.status in ("failed", "died"))
+    part = next(part for part in run.ranks if part.status in ("failed", "died"))
     who = f"Rank {part.rank}" if run.world_size > 1 else "The job"
     if (failure := part.state.failure) is not None:
-        return f"{who} failed {whereabouts.position(failure)}{whereabouts.at_line(failure)}, with the error above."
+        return f"{who} failed {location.position(failure)}{location.at_line(failure)}, with the error above."
     if part.status == "failed":
         return f"{who} failed, with the error above."
     memory = ""
-    if (latest := part.state.room) is not None:
+    if (latest := part.state.memory_limit) is not None:
         memory = f", when it used {size(latest.used_bytes)} of {size(latest.limit_bytes)} of memory"
     return f"{who} crashed or was killed, and its log may say why. It was last seen{memory or ' running'}."
 
@@ -224,7 +226,7 @@ def memory_text(report: Report) -> str:
         "activations": figures.activations_bytes,
         "the rest": figures.other_bytes,
     }
-    text = f"Memory up to {size(figures.peak_bytes)}, of {memory.limit_text(figures.limit, figures.limit_bytes)}"
+    text = f"Memory up to {size(figures.peak_bytes)}, of {memory_use.limit_text(figures.limit, figures.limit_bytes)}"
     if figures.limit == "address space" and figures.used_bytes:
         text += f" ({size(figures.used_bytes)} of that is taken)"
     known = [f"{name} {size(count)}" for name, count in parts.items() if count]

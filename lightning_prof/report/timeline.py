@@ -12,7 +12,7 @@ import numpy as np
 from lightning_prof.actions import LOOPS, PHASES
 from lightning_prof.analysis.account import phases_of_steps
 from lightning_prof.store.format import RunError
-from lightning_prof.store.parts import Part, RunData
+from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.state import CaptureEntry
 
 Event = dict[str, Any]  # of Chrome's format
@@ -33,10 +33,10 @@ def write(
 
     `steps` are of the stage's own loop.
     """
-    parts = [part for part in run.parts if ranks is None or part.rank in ranks]
+    parts = [part for part in run.ranks if ranks is None or part.rank in ranks]
     if not parts:
         raise RunError(f"The run has no data for those ranks; it has ranks 0 to {run.world_size - 1}.")
-    origin_ns = min(part.state.started_unix_ns for part in run.parts)
+    origin_ns = min(part.state.started_unix_ns for part in run.ranks)
     ids = itertools.count(1)
     out.write('{"displayTimeUnit":"ms","traceEvents":[\n')
     separator = ""
@@ -54,7 +54,7 @@ def write(
 
 
 class _Rank:
-    def __init__(self, run: RunData, part: Part, origin_ns: int, steps: range | None, ids: Iterator[int]) -> None:
+    def __init__(self, run: RunData, part: RankData, origin_ns: int, steps: range | None, ids: Iterator[int]) -> None:
         self._run = run
         self._part = part
         self._ids = ids

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from lightning_prof.analysis import trace_verdict
 from lightning_prof.analysis.job import Finding
-from lightning_prof.analysis.rules import traces as rules
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.trace_windows import chosen_window
+from lightning_prof.analysis.traces import bottleneck
+from lightning_prof.analysis.traces import rules as rules
+from lightning_prof.analysis.traces.windows import chosen_window
 from lightning_prof.analysis.units import plural
 from lightning_prof.report.findings import FindingRow
 from lightning_prof.store.json_files import to_plain
@@ -211,8 +211,8 @@ def row_of(file: TraceFile) -> dict[str, Any]:
         **_times(figures.time),
         "kernels": figures.kernels,
         "kernel_s": figures.kernel_s if has_device else None,
-        "bound": trace_verdict.bound(figures),
-        "verdict": trace_verdict.verdict(figures),
+        "bound": bottleneck.bound(figures),
+        "verdict": bottleneck.verdict(figures),
         "host_s": figures.host_s,
         "tensor_core_share": on_cores_s / figures.kernel_s if figures.kernel_s else None,
         "replayed_s": figures.replayed_s if has_device else None,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lightning_prof.analysis import trace_verdict
-from lightning_prof.analysis.lines import short_place
-from lightning_prof.analysis.trace_comparison import Change, TraceComparison
+from lightning_prof.analysis.comparison.trace_comparison import TraceChange, TraceComparison
+from lightning_prof.analysis.lines.sampled import short_place
+from lightning_prof.analysis.traces import bottleneck
 from lightning_prof.analysis.units import duration, number, size
 from lightning_prof.report import trace_data
 from lightning_prof.report.trace_data import TraceFile
@@ -50,9 +50,7 @@ def _times(time: DeviceTime | None) -> list[str]:
 
 
 def of_files(files: Sequence[TraceFile], across: AcrossRanks | None) -> Iterator[Section]:
-    rows = [
-        [_label(each, files), *_times(each.figures.time), trace_verdict.bound(each.figures) or "-"] for each in files
-    ]
+    rows = [[_label(each, files), *_times(each.figures.time), bottleneck.bound(each.figures) or "-"] for each in files]
     yield Section(["Traces", *_TIMES, "bound"], rows)
     if across is not None and across.collectives:
         rows = [
@@ -194,6 +192,6 @@ def of_comparison(comparison: TraceComparison) -> Iterator[Section]:
     return (Section([title, "A", "B", "change"], list(map(_change, rows))) for title, rows in tables.items() if rows)
 
 
-def _change(row: Change) -> list[str]:
+def _change(row: TraceChange) -> list[str]:
     sign = "-" if row.b_s < row.a_s else "+"
     return [row.name, duration(row.a_s), duration(row.b_s), f"{sign}{duration(abs(row.b_s - row.a_s))}"]

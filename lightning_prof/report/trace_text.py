@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from lightning_prof.analysis import trace_verdict
+from lightning_prof.analysis.comparison.trace_comparison import TraceComparison
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.trace_comparison import TraceComparison
+from lightning_prof.analysis.traces import bottleneck
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.report import findings_text, trace_data, trace_sections
 from lightning_prof.report.layout import bar, paragraph, table
@@ -21,7 +21,7 @@ _MOST_NOTES = 12
 
 def render(report: TraceReport) -> str:
     figures = report.shown.figures
-    verdict = paragraph(trace_verdict.verdict(figures), "")
+    verdict = paragraph(bottleneck.verdict(figures), "")
     parts = [
         paragraph(f"Trace report: {', '.join(facts(report))}", "", "  "),
         verdict,
@@ -56,7 +56,7 @@ def device_time(figures: TraceFigures, indent: str = "") -> Iterator[str]:
 
 
 def in_a_capture(figures: TraceFigures, limits: Thresholds) -> Iterator[str]:
-    yield from paragraph(trace_verdict.verdict(figures))
+    yield from paragraph(bottleneck.verdict(figures))
     yield from findings_text.render(trace_data.findings_of(figures, limits), figures.span_s, "  ")
     yield from device_time(figures, "  ")
     for section in trace_sections.of_device(figures):

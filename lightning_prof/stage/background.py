@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from lightning_prof import native
 from lightning_prof.faults import Faults
-from lightning_prof.probes.sampling.hiding import hidden_thread
+from lightning_prof.probes.lines.hiding import hidden_thread
 
 _EARLY_S = 0.15  # a chore that is nearly due shares a waking with another
 _LONGEST_SLEEP_S = 3600.0
 
 
 @dataclass(eq=False)
-class Chore:
+class Task:
     name: str
     work: Callable[[], object]
     every_s: float
@@ -25,15 +25,15 @@ class Chore:
 class Background:
     def __init__(self, name: str, faults: Faults) -> None:
         self._faults = faults
-        self._chores: list[Chore] = []
-        self._last_chore: Chore | None = None
+        self._chores: list[Task] = []
+        self._last_chore: Task | None = None
         self._wake = native.Event()
         self._stopping = False
         self._thread = hidden_thread(name, self._run)
 
-    def every(self, seconds: float, name: str, work: Callable[[], object]) -> Chore:
+    def every(self, seconds: float, name: str, work: Callable[[], object]) -> Task:
         """It is done once at the start, too."""
-        self._chores.append(Chore(name, work, seconds))
+        self._chores.append(Task(name, work, seconds))
         self._wake.set()
         return self._chores[-1]
 
@@ -41,11 +41,11 @@ class Background:
         if not self._thread.has_started:
             self._thread.start()
 
-    def hurry(self, chore: Chore) -> None:
+    def hurry(self, chore: Task) -> None:
         chore.due_s = 0.0
         self._wake.set()
 
-    def stop(self, last_chore: Chore | None = None) -> None:
+    def stop(self, last_chore: Task | None = None) -> None:
         """Returns at once."""
         self._last_chore = last_chore
         self._stopping = True
@@ -69,7 +69,7 @@ class Background:
         if self._last_chore is not None:
             self._do(self._last_chore)
 
-    def _do(self, chore: Chore) -> None:
+    def _do(self, chore: Task) -> None:
         try:  # not `guard`: with cold caches it costs more than most chores
             chore.work()
         except Exception as error:

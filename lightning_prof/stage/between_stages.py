@@ -13,7 +13,7 @@ from lightning_prof.stage.report_file import write_files
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RUNS, timestamp
 from lightning_prof.store.state import ActionStats, Manifest, SideAction
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 
 class BetweenStages:
@@ -55,7 +55,7 @@ class BetweenStages:
         state, tables = self.session.take_unsaved()
 
         def write(folder: Folder) -> None:
-            writer = PartWriter(folder / RUNS / f"run-{timestamp(self.session.started_unix_ns)}", 0)
+            writer = RankWriter(folder / RUNS / f"run-{timestamp(self.session.started_unix_ns)}", 0)
             writer.submit(self._manifest(), state, tables)
             writer.flush()
 

@@ -8,7 +8,7 @@ import contextvars
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from lightning_prof.probes.sampling.hiding import hidden_thread
+from lightning_prof.probes.lines.hiding import hidden_thread
 
 LIMIT_S = 10.0
 

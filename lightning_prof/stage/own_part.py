@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from lightning_prof.capture.results import Results
 from lightning_prof.recording.session import Session
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.parts import Part
 from lightning_prof.store.reader import FolderSource
 from lightning_prof.store.results import Result
+from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import CaptureEntry, State
 from lightning_prof.store.table import Table
 
@@ -41,9 +41,9 @@ class _MemorySource:
         return found if found is not None or self._stored is None else self._stored.result(capture)
 
 
-def part_of(session: Session, results: Results | None = None, run: Folder | None = None) -> Part:
+def part_of(session: Session, results: Results | None = None, run: Folder | None = None) -> RankData:
     state, samples = session.snapshot()
-    return Part(state, _MemorySource(state, samples, results, run))
+    return RankData(state, _MemorySource(state, samples, results, run))
 
 
 def versions() -> dict[str, str]:

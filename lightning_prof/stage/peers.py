@@ -11,9 +11,9 @@ from lightning_prof.analysis.units import listed
 from lightning_prof.stage.deadline import Deadline, run_within, shared_deadline
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import TABLES
-from lightning_prof.store.parts import Part
 from lightning_prof.store.reader import FolderSource, read_left_sample, read_part
 from lightning_prof.store.results import Result
+from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import CaptureEntry, State
 from lightning_prof.store.table import Table
 
@@ -54,7 +54,7 @@ class Peers:
     def __init__(self, folder: Folder, world_size: int) -> None:
         self._folder = folder
         self._ranks = range(1, world_size)
-        self._parts: dict[int, Part] = {}
+        self._parts: dict[int, RankData] = {}
 
     def wait(self, seconds: float) -> None:
         """Until all have ended."""
@@ -64,7 +64,7 @@ class Peers:
             native.sleep(pause_s)
             pause_s = min(1.5 * pause_s, 0.5)
 
-    def read(self, deadline: Deadline) -> tuple[list[Part], list[str]]:
+    def read(self, deadline: Deadline) -> tuple[list[RankData], list[str]]:
         """The parts, and notes on what they lack. It takes one request a rank, and three more for a few of them."""
         notes = []
         if not self._refresh(deadline.until(0.75, least=0.05)):
@@ -91,7 +91,7 @@ class Peers:
         with signals.suppress(Exception):  # the report names each rank that is missing
             self._parts[rank] = read_part(self._folder, rank)
 
-    def _fetch_samples(self, part: Part, samples: dict[int, dict[str, Table]]) -> None:
+    def _fetch_samples(self, part: RankData, samples: dict[int, dict[str, Table]]) -> None:
         found = {}
         with signals.suppress(Exception):  # a note names each rank that has none
             for table in filter(part.state.rows.get, TABLES):
@@ -100,12 +100,12 @@ class Peers:
             part.forget_samples()
             samples[part.rank] = found
 
-    def _with_samples(self, part: Part, samples: dict[str, Table] | None) -> Part:
+    def _with_samples(self, part: RankData, samples: dict[str, Table] | None) -> RankData:
         source = _PeerSource(self._folder, part.state, samples or {}, set(part.damage))
-        return Part(part.state, source, totals_only=samples is None)
+        return RankData(part.state, source, totals_only=samples is None)
 
 
-def _worth_sampling(parts: list[Part]) -> list[Part]:
+def _worth_sampling(parts: list[RankData]) -> list[RankData]:
     """The slowest few, among which a straggler would be, and an even spread of the rest to hold it against."""
     if len(parts) <= MOST_SAMPLED:
         return parts

@@ -6,7 +6,7 @@ import contextlib
 import mmap
 
 from lightning_prof import signals
-from lightning_prof.probes.room import RESERVED_BYTES
+from lightning_prof.probes.memory.headroom import RESERVED_BYTES
 
 
 class Reserve:

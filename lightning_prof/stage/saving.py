@@ -12,12 +12,12 @@ from typing import NamedTuple
 from lightning_prof import native, signals
 from lightning_prof.faults import describe
 from lightning_prof.recording.session import Session
-from lightning_prof.stage.background import Background, Chore
+from lightning_prof.stage.background import Background, Task
 from lightning_prof.stage.deadline import Deadline, run_within
 from lightning_prof.store import pace
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.state import Manifest, State
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 _MAX_WAITING_JOBS = 64
 _WAIT_FOR_UPLOADS_S = 1.5  # so that a state seldom lists a capture whose files are not there yet
@@ -51,7 +51,7 @@ class Saver:
         self._world_size = world_size
         self._manifest = manifest
         self._monitor = monitor
-        self._writer = None if folder is None else PartWriter(folder, session.rank)
+        self._writer = None if folder is None else RankWriter(folder, session.rank)
         self._submitting = native.Lock()
         self._has_saved = False
         self._has_ended = False
@@ -103,7 +103,7 @@ class Saver:
         self._wait_for_uploads(min(_WAIT_FOR_UPLOADS_S, deadline.until(0.2, least=0.05)))
         with self._session.faults.guard(self.name):
             self._save()
-        self._files_thread.stop(Chore(self.name, self._write_last, 0))
+        self._files_thread.stop(Task(self.name, self._write_last, 0))
         if self._files_thread.wait(deadline.until(0.4)) or self._writer is None:
             return True
         # The rows may be slow, or the write before them. That the run has ended must not depend on either.

@@ -20,7 +20,7 @@ from collections.abc import Callable
 
 from lightning_prof import native
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.sampling.hiding import hidden_thread
+from lightning_prof.probes.lines.hiding import hidden_thread
 from lightning_prof.stage import sigterm_descriptor
 
 _LONGEST_DELAY_S = 5

@@ -18,7 +18,7 @@ from lightning_prof.capture.scheduler import Scheduler
 from lightning_prof.faults import Faults, describe
 from lightning_prof.probes import registry
 from lightning_prof.probes.probe import P, Probe
-from lightning_prof.probes.training import BatchPart, Look, Training
+from lightning_prof.probes.training import BatchInspector, BatchPart, Training
 from lightning_prof.recording import ranges
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.span import Clock
@@ -77,7 +77,7 @@ class Stage:
         self.settings = Settings(cores=resources.usable_cores(), torch_threads=torch.get_num_threads())
         self._monitor = Background("monitor", faults)
         self._probes: dict[type[Probe], Probe] = {}
-        self._looks: list[Look] = []
+        self._looks: list[BatchInspector] = []
         self._add_probes()
         self.saver = Saver(self.session, folder, self.world_size, self.manifest, self._monitor)
         self.results = Results(self.session, self.saver)
@@ -213,10 +213,10 @@ class Stage:
 
     # For probes
 
-    def look_at_batches(self, look: Look) -> None:
+    def inspect_batches(self, look: BatchInspector) -> None:
         if look not in self._looks:
             self._looks.append(look)
-        self.training.look_at_batches(self._show_batch)
+        self.training.inspect_batches(self._show_batch)
 
     def _show_batch(self, parts: dict[str, BatchPart]) -> bool:
         self._looks = [look for look in self._looks if look(parts)]
@@ -298,7 +298,7 @@ class Stage:
     def _tell_of_error(self, error: BaseException | None) -> None:
         if error is not None:
             self.session.note_error(error)  # in case its step is still open
-            self._tell_probes(lambda probe: probe.hear_error(error))
+            self._tell_probes(lambda probe: probe.on_error(error))
 
     def _take_down(self) -> None:
         self._do_all(self._leave_training, self._unhook)

@@ -25,8 +25,8 @@ from lightning_prof.store.format import (
 )
 from lightning_prof.store.json_files import R
 from lightning_prof.store.liveness import is_alive
-from lightning_prof.store.parts import Part, RunData
 from lightning_prof.store.results import Result, result_type
+from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.segments import read_table
 from lightning_prof.store.state import CaptureEntry, Manifest, State
 from lightning_prof.store.table import Table
@@ -102,7 +102,7 @@ def read_run(folder: Folder) -> RunData:
     return RunData(manifest, parts, folder, problems)
 
 
-def read_part(run: Folder, rank: int) -> Part:
+def read_part(run: Folder, rank: int) -> RankData:
     """One request. The rest of the part is read on demand."""
     folder = run / part_name(rank)
     state = _read_record(folder, STATE, State)
@@ -113,7 +113,7 @@ def read_part(run: Folder, rank: int) -> Part:
     if state.status == "running" and not is_alive(state):
         state.status = "died"
     try:
-        return Part(state, FolderSource(run, state))
+        return RankData(state, FolderSource(run, state))
     except IndexError:
         raise RunError(f"{folder / STATE} is damaged: its tree names an action that it does not list.") from None
 

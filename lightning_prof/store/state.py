@@ -1,6 +1,6 @@
 """What manifest.json and each rank's state.json hold, declared once for those who write and those who read.
 
-Released runs must keep opening. So a new field needs a default, and no field is renamed or changes its meaning.
+Released runs must keep opening. So a new field needs a default, and no stored name changes or takes a new meaning.
 A NamedTuple is stored as a list, in the order of its fields.
 """
 
@@ -217,7 +217,7 @@ class BusyWorker(Struct, frozen=True):
     silent_ns: int = 0
 
 
-class Standstill(Position, frozen=True, omit_defaults=True):
+class StackSnapshot(Position, frozen=True, omit_defaults=True):
     """Where the training thread was while a step was far overdue, while nothing moved, or when it failed."""
 
     actions: list[str]  # the open ones, outermost first
@@ -457,7 +457,7 @@ class Losses(Struct, frozen=True):
     latest: NotFinite | None = None
 
 
-class Kept(NamedTuple):
+class SavedActivations(NamedTuple):
     """What one module's own operators keep for backward."""
 
     module: str  # "" outside any
@@ -469,7 +469,7 @@ class Activations(Struct, frozen=True):
     """Of one backward pass."""
 
     saved_bytes: int
-    modules: list[Kept] = field(default_factory=list)  # in the order in which they ran
+    modules: list[SavedActivations] = field(default_factory=list)  # in the order in which they ran
     largest_bytes: int = 0
     batch_elements: int = 0
 
@@ -484,13 +484,13 @@ class Footprint(Struct, frozen=True):
     activations: Activations | None = None  # the largest that were measured
 
 
-Limit = Literal["device", "cgroup", "machine", "address space"]
+LimitKind = Literal["device", "cgroup", "machine", "address space"]
 
 
-class Room(Struct, frozen=True):
+class MemoryLimit(Struct, frozen=True):
     """The limit of memory that is nearest, and how much is in use by that limit's own count."""
 
-    limit: Limit
+    kind: LimitKind = field(name="limit")
     limit_bytes: int
     used_bytes: int
     own_bytes: int  # resident in this process, or allocated by it on the device
@@ -499,7 +499,7 @@ class Room(Struct, frozen=True):
     kills: int = 0  # for want of memory, by the kernel, since the stage began
 
 
-class Holder(Struct, frozen=True, omit_defaults=True):
+class Retainer(Struct, frozen=True, omit_defaults=True):
     """An attribute or a global variable of the user's that holds much."""
 
     name: str
@@ -514,16 +514,16 @@ class Holder(Struct, frozen=True, omit_defaults=True):
     oldest_graph_steps: float = 0  # how long ago the oldest of `graphs` was made
 
 
-class Holders(Struct, frozen=True):
+class RetainerScan(Struct, frozen=True):
     steps: int  # of all loops, so far
-    found: list[Holder]
+    found: list[Retainer]
 
 
-class Shortage(Struct, frozen=True):
+class OutOfMemoryEvent(Struct, frozen=True):
     """The moment at which an allocation failed, or the latest at which memory was near its limit."""
 
-    at: Standstill
-    room: Room
+    at: StackSnapshot
+    memory_limit: MemoryLimit = field(name="room")
     has_failed: bool = False
     requested_bytes: int | None = None
     phase: str = ""
@@ -580,10 +580,10 @@ class State(Process, kw_only=True):
 
     # The probes
     compiles: Compiles = field(default_factory=Compiles)
-    stalls: list[Standstill] = field(default_factory=list)
-    hang: Standstill | None = None
-    standstill: Standstill | None = None  # one that goes on, or did at the end, and is still too short to be a hang
-    failure: Standstill | None = None  # where the error was raised that ended the stage
+    stalls: list[StackSnapshot] = field(default_factory=list)
+    hang: StackSnapshot | None = None
+    ongoing_stall: StackSnapshot | None = field(default=None, name="standstill")  # still too short to be a hang
+    failure: StackSnapshot | None = None  # where the error was raised that ended the stage
     pass_edges: dict[str, list[int]] = field(default_factory=dict)  # by loop: its count between its latest passes
     memory_gains: dict[str, float] = field(default_factory=dict)  # resident bytes a step, by action
     heap_gains: dict[str, float] = field(default_factory=dict)  # the same, as glibc's allocator sees it
@@ -599,8 +599,8 @@ class State(Process, kw_only=True):
     dependence: Dependence | None = None
     losses: Losses | None = None
     footprint: Footprint | None = None
-    room: Room | None = None  # on the host
-    device_room: Room | None = None
-    shortage: Shortage | None = None
-    holders: list[Holders] = field(default_factory=list)  # the latest two searches
+    memory_limit: MemoryLimit | None = field(default=None, name="room")  # on the host
+    device_memory_limit: MemoryLimit | None = field(default=None, name="device_room")
+    oom_event: OutOfMemoryEvent | None = field(default=None, name="shortage")
+    retainers: list[RetainerScan] = field(default_factory=list, name="holders")  # the latest two searches
     worker_memory: WorkerMemory | None = None

@@ -33,7 +33,7 @@ class _Snapshot(NamedTuple):
     samples: list[Table]
 
 
-class PartWriter:
+class RankWriter:
     def __init__(self, run: Folder, rank: int) -> None:
         self.run = run
         self.on_object_store = not run.is_local  # a mounted one is found out at the first flush

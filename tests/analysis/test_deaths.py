@@ -3,18 +3,18 @@
 import pytest
 from synthetic import BACKWARD, FORWARD, Script, together
 
-from lightning_prof.probes import flight_recorder
+from lightning_prof.probes.hangs import flight_recorder
 from lightning_prof.store.state import (
     Activations,
     BatchTensor,
     Collective,
     Footprint,
-    Kept,
+    MemoryLimit,
     ModelFacts,
     OptimizerFacts,
-    Room,
-    Shortage,
-    Standstill,
+    OutOfMemoryEvent,
+    SavedActivations,
+    StackSnapshot,
     WorkerMemory,
 )
 
@@ -24,7 +24,7 @@ SYNC = "[Communication]gradient_sync"
 
 def standing(actions=(BACKWARD, SYNC), step=10, seconds=400, **more):
     fields = {"loop": "train", "in_step": True, "where": "?", "stack": [], "in_collective": False, **more}
-    return Standstill(step=step, actions=list(actions), duration_ns=seconds * 10**9, **fields)
+    return StackSnapshot(step=step, actions=list(actions), duration_ns=seconds * 10**9, **fields)
 
 
 def run_of(*fields, status="died", **settings):
@@ -58,20 +58,20 @@ def test_ranks_at_one_place_are_one_group_and_a_gpus_host_waits_anywhere():
 @pytest.mark.parametrize(("seconds", "timeout_s", "is_a_hang"), [(8, 600, False), (8, 10, True), (40, 600, True)])
 def test_a_job_that_was_ended_during_a_wait(seconds, timeout_s, is_a_hang):
     waiting = standing(seconds=seconds, collective=pending(timeout_s=timeout_s))
-    findings = ended({"standstill": standing(["save_checkpoint"], seconds=seconds)}, {"standstill": waiting})
+    findings = ended({"ongoing_stall": standing(["save_checkpoint"], seconds=seconds)}, {"ongoing_stall": waiting})
     assert [each["rank"] for each in findings] == [0] * is_a_hang
 
 
 def test_a_running_job_that_waits_is_no_hang_before_its_time():
-    run = run_of({}, {"standstill": standing(seconds=200)}, status="running")
+    run = run_of({}, {"ongoing_stall": standing(seconds=200)}, status="running")
     assert run.to_dict()["findings"] == []
     assert "Rank 1 has not moved for 200 s, in train step 10." in run.summary()
-    assert "Nothing stands out" in run_of({}, {"standstill": standing(seconds=5)}, status="running").summary()
+    assert "Nothing stands out" in run_of({}, {"ongoing_stall": standing(seconds=5)}, status="running").summary()
 
 
 @pytest.mark.parametrize(("earlier_s", "ranks"), [(3, []), (9, [1])])
 def test_a_rank_that_was_killed_before_the_others(earlier_s, ranks):
-    findings = ended({"standstill": standing(seconds=6)}, {"updated_unix_ns": 10**18 - earlier_s * 10**9})
+    findings = ended({"ongoing_stall": standing(seconds=6)}, {"updated_unix_ns": 10**18 - earlier_s * 10**9})
     assert [each["rank"] for each in findings] == ranks
 
 
@@ -104,11 +104,11 @@ def test_the_flight_recorders_first_open_entry_or_else_its_numbers():
 
 
 def test_a_gpu_on_which_the_optimisers_state_does_not_fit():
-    blocks = [Kept(f"layers.{index}", GB // 2, GB // 20) for index in range(8)]
+    blocks = [SavedActivations(f"layers.{index}", GB // 2, GB // 20) for index in range(8)]
     measured = Footprint(20 * GB, 20 * GB, 20 * GB, 0, Activations(4 * GB, blocks, GB // 10, 32 * 512))
-    shortage = Shortage(
+    oom_event = OutOfMemoryEvent(
         at=standing([], step=0),
-        room=Room("device", 80 * GB, 79 * GB, 68 * GB, 68 * GB),
+        memory_limit=MemoryLimit("device", 80 * GB, 79 * GB, 68 * GB, 68 * GB),
         has_failed=True,
         requested_bytes=GB,
         phase="optimizer",
@@ -117,7 +117,7 @@ def test_a_gpu_on_which_the_optimisers_state_does_not_fit():
         unused_bytes=9 * GB,
     )
     model = ModelFacts({"float32": 5 * GB}, 5 * GB, 9, [OptimizerFacts("AdamW", False, True, True)], ["bf16"])
-    fields = {"shortage": shortage, "footprint": measured, "model": model}
+    fields = {"oom_event": oom_event, "footprint": measured, "model": model}
     settings = {"device": "cuda", "strategy": "DDPStrategy", "precision": "32-true", "accumulate_grad_batches": 16}
     finding = ended(fields, fields, status="failed", **settings)[0]
     assert "parameters 20.0 GB, gradients 20.0 GB, optimiser state 28.0 GB" in finding["evidence"]
@@ -133,10 +133,10 @@ def test_a_gpu_on_which_the_optimisers_state_does_not_fit():
     [("cgroup", 15, 0, True), ("cgroup", 13, 0, False), ("cgroup", 13, 4, True), ("machine", 15, 0, False)],
 )
 def test_a_kill_is_put_down_to_memory_only_near_the_limit(limit, used_gb, rising_gb, is_memory):
-    room = Room(limit, 16 * GB, used_gb * GB, 2 * GB, 2 * GB, rising_gb * GB)
+    memory_limit = MemoryLimit(limit, 16 * GB, used_gb * GB, 2 * GB, 2 * GB, rising_gb * GB)
     fields = {
-        "room": room,
-        "shortage": Shortage(standing(since_ns=0), room),
+        "memory_limit": memory_limit,
+        "oom_event": OutOfMemoryEvent(standing(since_ns=0), memory_limit),
         "worker_memory": WorkerMemory(8, 11 * GB, 0, 0, 0),
     }
     findings = ended(fields, loader={"num_workers": 8})
@@ -147,8 +147,11 @@ def test_a_kill_is_put_down_to_memory_only_near_the_limit(limit, used_gb, rising
 def test_a_worker_that_the_kernel_killed():
     error = "RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed."
     fields = {"error": error, "failure": standing([])}
-    rooms = [Room("cgroup", 16 * GB, 3 * GB, GB, GB, kills=kills) for kills in (0, 1)]
-    kinds = [[each["kind"] for each in ended({**fields, "room": room}, status="failed")] for room in rooms]
+    memory_limits = [MemoryLimit("cgroup", 16 * GB, 3 * GB, GB, GB, kills=kills) for kills in (0, 1)]
+    kinds = [
+        [each["kind"] for each in ended({**fields, "memory_limit": memory_limit}, status="failed")]
+        for memory_limit in memory_limits
+    ]
     assert kinds == [[], ["out_of_memory"]]
 
 
@@ -174,8 +177,8 @@ def test_a_lone_worker_that_is_left_with_the_old_weights_copies_nothing(workers,
 )
 def test_a_smaller_batch_keeps_the_effective_batch(settings, advice):
     measured = Footprint(GB, GB, GB, GB, Activations(70 * GB, [], GB // 10, 32 * 512))
-    room = Room("device", 80 * GB, 79 * GB, 78 * GB, 78 * GB)
+    memory_limit = MemoryLimit("device", 80 * GB, 79 * GB, 78 * GB, 78 * GB)
     batch = [BatchTensor("ids", [32, 512], "int64")]
-    shortage = Shortage(standing([], step=5), room, True, 4 * GB, "backward", batch, measured)
-    finding = ended({"shortage": shortage, "footprint": measured}, status="failed", device="cuda", **settings)[0]
+    oom_event = OutOfMemoryEvent(standing([], step=5), memory_limit, True, 4 * GB, "backward", batch, measured)
+    finding = ended({"oom_event": oom_event, "footprint": measured}, status="failed", device="cuda", **settings)[0]
     assert f"Set {advice}" in finding["advice"]

@@ -6,7 +6,7 @@ import pytest
 from synthetic import BACKWARD, FETCH, FORWARD, VALIDATE, Script, together
 
 from lightning_prof import Thresholds
-from lightning_prof.store.state import CompileEvent, Compiles, Standstill, Xla
+from lightning_prof.store.state import CompileEvent, Compiles, StackSnapshot, Xla
 
 DATA, HOOK, WAIT = FETCH["train"], "[Callback]Plots.on_train_batch_end", "[Communication]gradient_sync"
 SAVE = ("[Callback]ModelCheckpoint{'a': 1}.on_train_batch_end", "save_checkpoint")
@@ -406,7 +406,9 @@ def test_the_rank_that_never_arrived_is_the_one_that_does_not_wait():
     scripts = [Script(rank, 3).train(10) for rank in range(3)]
     for script, action in zip(scripts, [WAIT, WAIT, DATA], strict=True):
         seen = {"loop": "train", "step": 10, "in_step": True, "where": "a.py:3 (f)", "file": "hang-1.txt"}
-        script.fields["hang"] = Standstill(**seen, actions=[action], stack=[], duration_ns=10**11, in_collective=False)
+        script.fields["hang"] = StackSnapshot(
+            **seen, actions=[action], stack=[], duration_ns=10**11, in_collective=False
+        )
     finding = only(together(*scripts), "hang", "Crops.__getitem__")
     assert finding["rank"] == 2
     assert "Waiting for it: rank 0, 1" in finding["evidence"]
@@ -430,7 +432,7 @@ def test_only_what_was_measured_is_listed_as_checked():
 
 
 def test_a_rule_that_fails_has_not_checked_and_leaves_the_run_as_it_was(monkeypatch):
-    monkeypatch.setattr("lightning_prof.analysis.rules.loader_starts._restarts", lambda *_: 1 / 0)
+    monkeypatch.setattr("lightning_prof.analysis.data.loader_starts._restarts", lambda *_: 1 / 0)
     run = Script().train(epochs=2).run()
     assert "loading" in run.to_dict()["not_checked"]
     assert (["The check of loading failed" in note for note in run.to_dict()["notes"]], run.notes) == ([True], [])

@@ -205,4 +205,4 @@ for slow_s in (0, 0, 0, 2.1, 0):
     runs = [load(folder) for folder in Path("profile").glob("predict-*")]
     assert len(runs) <= 2
     assert all(run.complete for run in runs)
-    assert [sum(run.parts[rank].count("predict") for run in runs) for rank in (0, 1)] == [5, 5]
+    assert [sum(run.ranks[rank].count("predict") for run in runs) for rank in (0, 1)] == [5, 5]

@@ -35,7 +35,7 @@ def running(*arguments, ranks=1):
         [sys.executable, *arguments], env=environment(CUDA_VISIBLE_DEVICES=""), start_new_session=True
     ) as job:
         try:
-            eventually(lambda: sum(part.count("train") > 0 for part in load(".").parts) == ranks, 200)
+            eventually(lambda: sum(part.count("train") > 0 for part in load(".").ranks) == ranks, 200)
             yield job
         finally:
             with contextlib.suppress(ProcessLookupError):

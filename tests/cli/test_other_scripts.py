@@ -9,7 +9,7 @@ import pytest
 from toys import python, run_trial
 
 from lightning_prof import load
-from lightning_prof.tuning.options import Options
+from lightning_prof.trials.options import Options
 
 DATA = """
 import random, time, torch

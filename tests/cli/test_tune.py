@@ -13,8 +13,8 @@ from toys import ROOT, environment, eventually, processes_with, python, run_tria
 
 from lightning_prof import load
 from lightning_prof.cli.main import main
-from lightning_prof.tuning import options as settings_file
-from lightning_prof.tuning.options import Options
+from lightning_prof.trials import options as settings_file
+from lightning_prof.trials.options import Options
 
 SLOW_DISK = """
 class SlowDisk(torch.utils.data.Dataset):

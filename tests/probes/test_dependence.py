@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from lightning_prof import Thresholds
-from lightning_prof.analysis import effects
 from lightning_prof.analysis.job import Job
 from lightning_prof.probes.dependence import probe, source
+from lightning_prof.remedies import effects
 
 SCRIPT = """
 import random, types
@@ -162,7 +162,7 @@ def test_of_larger_batches(job_of, parts, effect):
 
 def test_what_is_not_known_counts_as_the_worse(job_of):
     job = job_of()
-    job.part.state.dependence = None
+    job.state.dependence = None
     stated = [effects.of_workers(job), effects.of_persistent_workers(job), effects.of_other_batches(job, True)]
     assert [each.effect for each in stated] + [effects.of_reordering(job)] == [
         "numerics",

@@ -35,7 +35,7 @@ def test_kept_durations_stay_in_order_across_folds():
         script.spend("a", number)
         if number % 400 == 0:
             script.session.recorder.fold()
-    slot = [stats.name for stats in script.part().state.actions].index("a")
+    slot = [stats.name for stats in script.rank_data().state.actions].index("a")
     assert script.session.recorder.ledger.durations.kept_s(slot) == list(range(1500))
 
 
@@ -149,7 +149,7 @@ def test_a_range_that_leaks_in_every_step_leaves_the_account_whole():
         return 0.013
 
     data = script.train(400, {BACKWARD: leak}).run().to_dict()
-    assert (data["phases"]["backward"], len(script.part().nodes)) == (pytest.approx(5.2), 7)
+    assert (data["phases"]["backward"], len(script.rank_data().nodes)) == (pytest.approx(5.2), 7)
     assert "never ended" in data["notes"][0]
 
 
@@ -210,7 +210,7 @@ def play(edges, folds):
             script.inside(name).__exit__(None, None, None)
         elif what == "fold" and folds:
             session.recorder.fold()
-    return script.part()
+    return script.rank_data()
 
 
 @given(EDGES)
@@ -292,7 +292,7 @@ def test_a_pause_takes_no_time_whenever_the_events_are_folded(folds_in_the_pause
         if folds_in_the_pause:
             recorder.fold()
         recorder.resume()
-    assert (by_name(script)["inner"]["total_s"], script.part().state.wall_ns) == (6, 6e9)
+    assert (by_name(script)["inner"]["total_s"], script.rank_data().state.wall_ns) == (6, 6e9)
 
 
 def test_what_is_open_is_known_before_and_after_a_fold():

@@ -18,7 +18,7 @@ from lightning_prof import Capture, Run, SimpleProfiler, load
 from lightning_prof.capture.tools.trace import Trace
 from lightning_prof.stage import deadline, peers, placement
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 WAIT = "[Communication]gradient_sync"
 
@@ -159,7 +159,7 @@ def many_ranks(folder, count, slow):
         saved[is_slow] = (script, pieces)
     for rank in range(1, count):
         script, pieces = saved[rank == slow]
-        writer = PartWriter(folder, rank)
+        writer = RankWriter(folder, rank)
         for state, tables in pieces:
             samples = [script.session.rows.samples["steps"]] if state.status == "finished" else []
             writer.submit(script.manifest(), replace(state, rank=rank), tables, samples)
@@ -170,7 +170,7 @@ def many_ranks(folder, count, slow):
 def report_of_rank_zero(lead, others):
     with deadline.shared_deadline() as limit:
         parts, notes = others.read(limit)
-        return Run(lead.manifest(), [lead.part(), *parts], None, notes).to_dict()
+        return Run(lead.manifest(), [lead.rank_data(), *parts], None, notes).to_dict()
 
 
 def test_the_last_report_takes_about_one_request_a_rank_and_names_the_straggler(store):
@@ -195,7 +195,7 @@ def test_ranks_that_the_store_does_not_give_are_not_waited_for(store, monkeypatc
 
 
 def test_a_rank_that_seemed_dead_is_read_again():
-    script, writer = Script(1, 2).train(3), PartWriter(Folder.at("run"), 1)
+    script, writer = Script(1, 2).train(3), RankWriter(Folder.at("run"), 1)
     state, tables = script.session.take_unsaved()
     others = peers.Peers(Folder.at("run"), 2)
     seen = []

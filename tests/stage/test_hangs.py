@@ -107,7 +107,7 @@ def test_a_rank_that_ends_alone(end, words):
     body = f"""
         def work(model, loop, index):
             if (model.global_rank, index) == (1, 5):
-                eventually(lambda: len(load(".").parts) == 2)
+                eventually(lambda: len(load(".").ranks) == 2)
                 {end}
 
         train(work)

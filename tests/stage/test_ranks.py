@@ -83,7 +83,7 @@ def test_the_parent_has_the_run_when_a_spawned_child_raises():
             print(profiler.summary())
     """
     assert "Ranks" in python(script(body, preamble)).stdout
-    assert "planted" in load(".").parts[1].state.error
+    assert "planted" in load(".").ranks[1].state.error
 
 
 def test_a_profiler_on_one_rank_hangs_nothing_and_the_other_is_named():
@@ -99,7 +99,7 @@ def test_a_hang_names_the_rank_that_never_arrived_and_survives_a_kill():
         class Stuck(Toy):
             def work(self, loop, index):
                 if (self.global_rank, index) == (1, 3):
-                    eventually(lambda: all(part.state.hang and part.state.hang.step == 3 for part in load(".").parts))
+                    eventually(lambda: all(part.state.hang and part.state.hang.step == 3 for part in load(".").ranks))
                     os.killpg(0, 9)
     """
     name = script('fit(SimpleProfiler(hang_after_s=2), Stuck(), batches=20, strategy="ddp", devices=2)', preamble)

@@ -106,7 +106,7 @@ def test_a_file_system_that_blocks_holds_up_nothing(monkeypatch, recwarn):
 
 def test_rows_that_cannot_be_written_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(writer, "BACKLOG_BYTES", 5000)
-    job, part = Script(), writer.PartWriter(Folder.at("run"), 0)
+    job, part = Script(), writer.RankWriter(Folder.at("run"), 0)
     for _ in range(40):
         part.submit(job.train(10).manifest(), *job.session.take_unsaved())
     part.flush()

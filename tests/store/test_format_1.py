@@ -57,10 +57,10 @@ def rounded(text):
 def test_making_every_report_changes_nothing(name):
     files = {file: file.read_bytes() for file in (RUNS / name).rglob("*") if file.is_file()}
     run = load(RUNS / name)
-    before = copy.deepcopy([run.manifest, run.notes, [part.state for part in run.parts]])
+    before = copy.deepcopy([run.manifest, run.notes, [part.state for part in run.ranks]])
     first = (run.to_dict(), run.summary(), run.to_html())
     assert (run.to_dict(), run.summary(), run.to_html()) == first
-    assert [run.manifest, run.notes, [part.state for part in run.parts]] == before
+    assert [run.manifest, run.notes, [part.state for part in run.ranks]] == before
     assert main(["report", str(RUNS / name), "--timeline", "a.json"]) == 0
     assert {file: file.read_bytes() for file in (RUNS / name).rglob("*") if file.is_file()} == files
 

@@ -16,13 +16,13 @@ from lightning_prof.store import arrow, json_files, table
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.state import Manifest
 from lightning_prof.store.table import Table
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 FIXTURE = Path(__file__).parent / "format-1"
 
 
 def stored_in_pieces(path, pieces=5):
-    script, writer = Script(), PartWriter(Folder.at(path), 0)
+    script, writer = Script(), RankWriter(Folder.at(path), 0)
     for piece in range(pieces):
         script.session.status = "finished" if piece == pieces - 1 else "running"
         script.train(20, {FORWARD: lambda step: 0.006 + step / 1e6}).flush(writer)
@@ -74,13 +74,13 @@ def test_other_programs_read_the_tables():
 
 def test_a_long_run_is_sampled_alike_in_memory_and_from_disk(monkeypatch):
     monkeypatch.setattr(table, "SAMPLE_ROWS", 512)
-    script, writer = Script(), PartWriter(Folder.at("run"), 0)
+    script, writer = Script(), RankWriter(Folder.at("run"), 0)
     script.session.status = "finished"
     for _ in range(8):
         script.train(1000, {FORWARD: lambda step: 9 if step == 4321 else 0.005 + step % 2 / 100}).flush(writer)
     data = load("run").to_dict()
     assert {**data, "path": None} == script.run().to_dict()
-    assert len(script.part().sample("steps")[0]) < 800
+    assert len(script.rank_data().sample("steps")[0]) < 800
     assert data["steps"]["train"]["mean_s"] == pytest.approx(0.0235 + 9 / 8000, rel=0.03)
     assert "step 4321" in data["findings"][0]["evidence"]
     assert len(load("run").table("steps")) == 8000
@@ -169,7 +169,7 @@ def test_a_running_job_is_told_from_a_dead_one(process, status):
             state.pid = child.pid
     state.host += process * process.startswith("elsewhere")
     state.updated_unix_ns -= 100 * 10**9 * process.endswith("silent")
-    writer = PartWriter(Folder.at("run"), 0)
+    writer = RankWriter(Folder.at("run"), 0)
     writer.submit(script.manifest(), state, tables)
     writer.flush()
     assert (load("run").to_dict()["status"], load("run").complete) == (status, False)

@@ -5,11 +5,11 @@ from synthetic import Script
 from lightning_prof import load
 from lightning_prof.store import segments
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 
 def write_in_flushes(url, flushes):
-    script, writer = Script(), PartWriter(Folder.at(url), 0)
+    script, writer = Script(), RankWriter(Folder.at(url), 0)
     for _ in range(flushes):
         script.train(2).flush(writer)
     return Folder.at(url) / "rank-00000"

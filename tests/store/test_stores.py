@@ -20,7 +20,7 @@ from lightning_prof.capture.requests import Requests
 from lightning_prof.store import liveness, pace, segments
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.mailbox import Mailbox
-from lightning_prof.store.writer import PartWriter
+from lightning_prof.store.writer import RankWriter
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_a_job_on_s3(s3):
 def test_the_requests_of_a_minute_at_1024_ranks(s3):
     """One rank's turns are counted at the server, merging included, and multiplied by the pace."""
     folder, turns = Folder.at("s3://bucket/counted"), 64
-    script, writer = Script(5, 1024), PartWriter(folder, 5)
+    script, writer = Script(5, 1024), RankWriter(folder, 5)
     polling = Requests(script.session, None, folder, None)
     s3.clear()
     for _ in range(turns):
@@ -136,7 +136,7 @@ def test_a_store_whose_append_overwrites_keeps_the_earlier_report(tmp_path):
 def test_reading_during_a_merge_gives_each_row_once(monkeypatch, tmp_path):
     monkeypatch.setattr(segments, "_FAN_IN", 4)
     folder = Folder.at(f"memory://{tmp_path.name}")
-    script, writer = Script(), PartWriter(folder, 0)
+    script, writer = Script(), RankWriter(folder, 0)
     for _ in range(3):
         script.train(2).flush(writer)
     reading = segments.read_table(folder / "rank-00000", "steps", set())

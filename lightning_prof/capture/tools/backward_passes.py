@@ -10,7 +10,7 @@ import torch
 from lightning_prof import dynamo, native
 from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.graphs import ENGINE
+from lightning_prof.probes.memory.graphs import ENGINE
 
 
 def around_backward(

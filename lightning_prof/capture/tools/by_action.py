@@ -61,9 +61,9 @@ class ByAction(Observer):
     def _resume_innermost(self) -> None:
         if self._suspended or not self._open:
             self._slot.close()
-        elif holder := python_slot.holder():
+        elif retainer := python_slot.retainer():
             self._faults.warn(
-                f"AdvancedProfiler stands back while another profiler ({holder}) runs: Python has room for one.",
+                f"AdvancedProfiler stands back while another profiler ({retainer}) runs: Python has room for one.",
                 self.name,
             )
         else:

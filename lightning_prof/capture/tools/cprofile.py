@@ -46,8 +46,8 @@ class CProfile(ToolByParts):
         return cProfile.Profile() if self._clock_name == "wall" else cProfile.Profile(self._clock)
 
     def start(self) -> None:
-        if holder := python_slot.holder():
-            raise Unavailable(f"another profiler ({holder}) is running, and Python has room for one.")
+        if retainer := python_slot.retainer():
+            raise Unavailable(f"another profiler ({retainer}) is running, and Python has room for one.")
         self._running = True
         self._slot.enable(self._profile)
 

@@ -7,7 +7,7 @@ tool stops to count them when the estimate reaches the limit.
 from __future__ import annotations
 
 from lightning_prof import resources
-from lightning_prof.probes import graphs, limits
+from lightning_prof.probes.memory import graphs, limits
 
 DEFAULT_MAX_EVENTS = 200_000
 # Measured on a stack of small layers. Python's frames, with `with_stack`, are held more tightly than operators.

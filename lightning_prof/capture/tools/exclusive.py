@@ -46,7 +46,7 @@ def _is_any_warming_up() -> bool:
     )
 
 
-class RightOfWay:
+class ProfilerHandover:
     """Calls `stop_ours` before another torch profiler starts, until it is closed.
 
     A profiler can be stopped only on its own thread. So another thread waits for that one to reach `yield_if_asked`.
@@ -128,6 +128,6 @@ def discard_overrun(profile: torch.profiler.profile) -> None:
             profile.stop()
 
     torch._C._autograd._enable_record_function(False)
-    waiting = RightOfWay(stop_if_safe)
+    waiting = ProfilerHandover(stop_if_safe)
     waiting.was_overrun = True  # other threads have nothing to wait for
     stop_if_safe()

@@ -21,7 +21,7 @@ from lightning_prof.capture.tools.backward_passes import around_backward, is_in_
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable
 from lightning_prof.patching import Around, Function, Patches
-from lightning_prof.probes import graphs
+from lightning_prof.probes.memory import graphs
 from lightning_prof.recording.observer import do_nothing
 from lightning_prof.store.format import MEMORY_SNAPSHOT
 from lightning_prof.store.results import MemoryResult

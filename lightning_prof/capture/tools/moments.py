@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_prof.probes import storages
+from lightning_prof.probes.memory import storages
 from lightning_prof.store.table import Array
 
 _LARGEST_PIECE = 1 << 22  # elements, so that temporaries stay small and float32 counts exactly

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from lightning_prof.actions import Action
-from lightning_prof.capture.tools.exclusive import GAVE_WAY, RightOfWay, refuse_second_profiler
+from lightning_prof.capture.tools.exclusive import GAVE_WAY, ProfilerHandover, refuse_second_profiler
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable, tracer_name
 from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.results import TextResult
@@ -22,7 +22,7 @@ class Nvtx(Tool):
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
         self._session = contextlib.ExitStack()
-        self._right_of_way: RightOfWay | None = None
+        self._right_of_way: ProfilerHandover | None = None
         self._ranges: list[int] = []
         self._step_range = 0
         self._count = 0
@@ -41,7 +41,7 @@ class Nvtx(Tool):
                 torch.autograd.profiler.emit_nvtx(record_shapes=self.options.get("record_shapes", True))
             )
             self._session = session.pop_all()
-        self._right_of_way = RightOfWay(self._give_way)
+        self._right_of_way = ProfilerHandover(self._give_way)
 
     def _give_way(self) -> None:
         self.ended_early = GAVE_WAY

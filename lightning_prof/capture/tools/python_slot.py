@@ -16,7 +16,7 @@ GAVE_WAY = "it stands back for another profiler, since Python has room for one."
 _displaced: list[cProfile.Profile] = []
 
 
-def holder() -> str | None:
+def retainer() -> str | None:
     """Who has the slot that cProfile needs."""
     if sys.version_info >= (3, 12):
         return sys.monitoring.get_tool(sys.monitoring.PROFILER_ID)
@@ -56,7 +56,7 @@ def before_each_claim(leave: Callable[[], None]) -> Patches:
 
 def take_from_torch() -> None:
     """On early releases of Python 3.12, torch's `with_stack` holds the slot too."""
-    if sys.version_info >= (3, 12) and holder() == "PyTorch Profiler":
+    if sys.version_info >= (3, 12) and retainer() == "PyTorch Profiler":
         sys.monitoring.set_events(sys.monitoring.PROFILER_ID, 0)
         sys.monitoring.free_tool_id(sys.monitoring.PROFILER_ID)
 

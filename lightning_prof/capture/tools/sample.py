@@ -16,7 +16,7 @@ from pyinstrument.stack_sampler import get_stack_sampler
 from lightning_prof.capture.tools import python_slot
 from lightning_prof.capture.tools.step_parts import PARTS, ToolByParts, heaviest
 from lightning_prof.capture.tools.tool import Options, Output, Unavailable
-from lightning_prof.probes.frames import Frame, is_library
+from lightning_prof.probes.lines.frames import Frame, is_library
 from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.results import StepPart
 

@@ -22,7 +22,7 @@ from lightning_prof.capture.tools.moments import Reduced
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable
 from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes import limits, storages
+from lightning_prof.probes.memory import limits, storages
 from lightning_prof.recording.observer import do_nothing
 from lightning_prof.store.results import TENSOR_COLUMNS, TensorFacts, TensorKind, TensorsResult
 

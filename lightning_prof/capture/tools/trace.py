@@ -21,7 +21,7 @@ from lightning_prof.capture.tools.backward_passes import is_in_backward
 from lightning_prof.capture.tools.event_limit import DEFAULT_MAX_EVENTS, EventLimit
 from lightning_prof.capture.tools.exclusive import (
     GAVE_WAY,
-    RightOfWay,
+    ProfilerHandover,
     discard_overrun,
     refuse_second_profiler,
     stop_for_good,
@@ -59,7 +59,7 @@ class Trace(Tool):
         self._python_hook: object = None  # what `with_stack` gives to sys.setprofile
         self._slot_patches = Patches()
         self._thread = native.get_ident()
-        self._right_of_way: RightOfWay | None = None
+        self._right_of_way: ProfilerHandover | None = None
         self._modules: ModuleRanges | None = None
         self._ranges: list[Range] = []
         self._step_range: Range | None = None
@@ -74,7 +74,7 @@ class Trace(Tool):
             profile.start()
         self._profile = profile
         self._python_hook = sys.getprofile()
-        self._right_of_way = RightOfWay(functools.partial(self._end_early, GAVE_WAY))
+        self._right_of_way = ProfilerHandover(functools.partial(self._end_early, GAVE_WAY))
         if profile.with_stack:
             self._slot_patches = python_slot.before_each_claim(python_slot.take_from_torch)
         profile.add_metadata("Framework", "pytorch-lightning")

@@ -20,10 +20,10 @@ from lightning_prof.hosts.lightning import inside, settings
 from lightning_prof.hosts.lightning import private_names as names
 from lightning_prof.hosts.lightning.loops import Loops
 from lightning_prof.hosts.lightning.packages import CSV_LOGGERS, TENSORBOARD_LOGGERS, package_of
-from lightning_prof.hosts.losses import heard_by
+from lightning_prof.hosts.losses import reporting_loss
 from lightning_prof.hosts.timed_calls import timed_as
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.training import BatchPart, HearLoss, Look
+from lightning_prof.probes.training import BatchInspector, BatchPart, LossListener
 from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.stage import Stage
 
@@ -102,7 +102,7 @@ class LightningHost(Host):
     def callbacks(self) -> list[object]:
         return [each for each in (*self._trainer.callbacks, self._trainer.datamodule) if each is not None]
 
-    def look_at_batches(self, look: Look) -> None:
+    def inspect_batches(self, look: BatchInspector) -> None:
         """The patch is there only while a batch is wanted, so other steps do not pay for it."""
         session = self._stage.session
 
@@ -124,8 +124,8 @@ class LightningHost(Host):
     def is_out_of_batches(self) -> bool:
         return bool(self._trainer.is_last_batch)
 
-    def listen_to_losses(self, hear: HearLoss) -> None:
-        self._internals.patches.method(self._trainer.strategy, "backward", heard_by(hear), kept=False)
+    def listen_to_losses(self, on_loss: LossListener) -> None:
+        self._internals.patches.method(self._trainer.strategy, "backward", reporting_loss(on_loss), kept=False)
         if self._trainer.loggers:
             self._internals.patches.method(self._trainer.loggers[0], "log_metrics", self._around_logging)
 

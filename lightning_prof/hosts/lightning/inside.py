@@ -7,7 +7,7 @@ from operator import attrgetter
 from types import FrameType
 
 from lightning_prof.hosts.lightning import private_names as names
-from lightning_prof.probes.frames import LIGHTNING
+from lightning_prof.probes.lines.frames import LIGHTNING
 
 _name_of = attrgetter(names.NAME_OF_METRIC)
 _is_synced = attrgetter(names.IS_METRIC_SYNCED)

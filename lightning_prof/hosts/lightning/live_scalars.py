@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_prof.analysis import scalars
 from lightning_prof.hosts.lightning import private_names as names
-from lightning_prof.probes.system import SystemProbe
+from lightning_prof.probes.system.usage import SystemProbe
 from lightning_prof.recording.observer import Observer
 from lightning_prof.stage.stage import Stage
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from lightning_prof import signals
-from lightning_prof.probes.attributes import own_attributes
-from lightning_prof.probes.frames import is_library
+from lightning_prof.probes.lines.frames import is_library
+from lightning_prof.probes.memory.attributes import own_attributes
 
 _DEEPEST = 5
 _MOST_ITEMS = 16  # of a list or a dictionary

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from lightning_prof import native
 from lightning_prof.actions import Action
-from lightning_prof.probes import frames
 from lightning_prof.probes.dependence.dataset_state import DatasetState, global_random_state
 from lightning_prof.probes.dependence.source import Found, UsersSource
-from lightning_prof.probes.probe import Probe, Surroundings
+from lightning_prof.probes.lines import frames
+from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.state import Dependence, State
@@ -27,7 +27,7 @@ _DROPOUTS = (torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.
 class DependenceProbe(Probe):
     name = "Looking at what the loader depends on"
 
-    def __init__(self, stage: Surroundings) -> None:
+    def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
         self._record = Dependence()
         self._lock = native.RLock()

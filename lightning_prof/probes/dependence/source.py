@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from lightning_prof.probes.attributes import own_attributes
 from lightning_prof.probes.dependence.dataset_state import DatasetState
-from lightning_prof.probes.frames import Frame, is_library
+from lightning_prof.probes.lines.frames import Frame, is_library
+from lightning_prof.probes.memory.attributes import own_attributes
 
 _MOST_CHARACTERS = 1_000_000  # parsing them takes half a second
 _SETS_UP = re.compile(r"__(post_)?init__|__setstate__|setup|prepare_data|\w+_dataloader|load_state_dict")

@@ -123,7 +123,7 @@ def test_a_long_window_closes_near_its_limit_and_says_so(recwarn):
 
 
 def test_the_limit_follows_the_free_memory_and_holds_within_one_step(monkeypatch, recwarn):
-    monkeypatch.setattr("lightning_prof.probes.limits.free_bytes", lambda: 800_000)
+    monkeypatch.setattr("lightning_prof.probes.memory.limits.free_bytes", lambda: 800_000)
     fit(profiler := PyTorchProfiler(schedule=None), deep())
     assert (windows(profiler.run), events_in(profiler) < 1000) == ([("train", 0, 1)], True)
     assert "the free memory has room for about 100 events" in our_warnings(recwarn)[0]
@@ -170,7 +170,7 @@ def test_the_limit_holds_within_a_step_that_calls_a_large_module_again_and_again
 
 
 def test_events_that_would_take_all_free_memory_are_dropped(monkeypatch, recwarn):
-    monkeypatch.setattr("lightning_prof.probes.limits.free_bytes", lambda: 8_000_000)
+    monkeypatch.setattr("lightning_prof.probes.memory.limits.free_bytes", lambda: 8_000_000)
     model = doing(lambda *_: [torch.ones(1) for _ in range(5000)])
     assert fit(PyTorchProfiler(schedule=None, record_module_names=False), model, batches=2).seen["train"] == 2
     assert "would take all free memory, so they are lost" in our_warnings(recwarn)[0]

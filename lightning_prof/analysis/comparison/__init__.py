@@ -1,0 +1,1 @@
+"""Whether B is faster than A, and where they differ."""

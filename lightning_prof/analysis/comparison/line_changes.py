@@ -1,0 +1,80 @@
+"""The lines whose time differs between two sides of a comparison."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from lightning_prof.analysis.intervals import Estimate
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.lines import sampled
+from lightning_prof.analysis.lines.sampled import Stack, Where
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.store.run_data import RunData
+from lightning_prof.store.state import Call
+
+_LEAST_SHARE = 0.02  # of a step
+_ERRORS = 3.0  # a job has many lines, and some differ by two
+
+
+class LineChange(Struct, frozen=True):
+    """Seconds for each step of the main loop. The place is B's, unless only A has the line."""
+
+    file: str
+    line: int
+    function: str
+    source: str
+    where: Where
+    a_s: float
+    b_s: float
+    change_s: float
+    error_s: float
+
+
+class _Key(NamedTuple):
+    """An edit moves the lines below it, and a job may have moved to another folder, so a line goes by its text."""
+
+    file_name: str
+    function: str
+    text: str
+    where: Where
+
+
+def _key(stack: Stack) -> _Key | None:
+    line = stack.line
+    if line is None or stack.phase in ("setup", "compile"):
+        return None
+    return _Key(os.path.basename(line.file), line.function, line.source or str(line.line), stack.where)
+
+
+def changes(first: Sequence[RunData], second: Sequence[RunData], step_s: float) -> list[LineChange]:
+    """Those that sampling can tell from chance, the largest first."""
+    if any(run.lead.state.lines is None for run in (*first, *second)):
+        return []
+    places: dict[_Key, Call] = {}
+    a_runs = [_per_step(run, places) for run in first]
+    b_runs = [_per_step(run, places) for run in second]
+    found = []
+    for key, call in places.items():
+        a = Estimate.mean_of([run.get(key, Estimate()) for run in a_runs])
+        b = Estimate.mean_of([run.get(key, Estimate()) for run in b_runs])
+        error_s = math.hypot(a.error, b.error)
+        if abs(b.value - a.value) >= max(_LEAST_SHARE * step_s, _ERRORS * error_s):
+            at = sampled.Place.of(call)
+            figures = (a.value, b.value, b.value - a.value, error_s)
+            found.append(LineChange(at.file, at.line, at.function, at.source, key.where, *figures))
+    return sorted(found, key=lambda change: -abs(change.change_s))
+
+
+def _per_step(run: RunData, places: dict[_Key, Call]) -> dict[_Key, Estimate]:
+    job = Job(run, run.lead, Thresholds())
+    found = {}
+    for key, stacks in sampled.grouped(job.stacks + job.worker_stacks, _key).items():
+        places[key] = stacks[0].own[-1]
+        seconds = sampled.total_s(stacks) / run.lead.count(run.main_loop)
+        found[key] = Estimate(seconds, seconds / math.sqrt(sampled.sample_count(stacks)))
+    return found

@@ -1,0 +1,309 @@
+"""Did a change help? The time that two sides take for the same work, with an interval for the difference.
+
+The steady steps decide, since they are measured best, unless the time beside them clearly differs.
+
+Only what was measured decides. A step's time cannot tell a slower machine from slower code, so what the probes saw of
+the machine goes into warnings, and noise is cured with more runs.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from lightning_prof.action_names import parse
+from lightning_prof.analysis.comparison import line_changes, machine
+from lightning_prof.analysis.comparison.line_changes import LineChange
+from lightning_prof.analysis.comparison.sides import RUNS_THAT_SHOW_NOISE, Side
+from lightning_prof.analysis.comparison.whole_time import WholeTime
+from lightning_prof.analysis.diagnosis import diagnose
+from lightning_prof.analysis.intervals import Estimate, t_95
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.analysis.units import listed
+from lightning_prof.store.format import RunError
+from lightning_prof.store.json_files import to_plain
+from lightning_prof.store.run_data import RunData
+
+Verdict = Literal["slower", "faster", "no clear difference"]
+Measure = Literal["per_step", "per_sample", "per_token", "whole"]
+_LEAST_CHANGE = 0.02  # two runs of one job differ by this much, in ways that neither run can show
+_FAR_PAST = 1.5  # times as long as the limit allows
+_NOT_COMPARABLE = ("model", "device", "strategy", "stage", "world_size", "cores")
+
+
+class Change(Struct, frozen=True):
+    """From A to B. The last three numbers are shares: the change, and the ends of its 95% interval."""
+
+    a_s: float
+    b_s: float
+    change: float
+    low: float
+    high: float
+    verdict: Verdict
+
+
+class PartChange(Struct, frozen=True, omit_defaults=True):
+    """Of a phase or an action: self time in a step."""
+
+    name: str
+    a_s: float
+    b_s: float
+    change_s: float
+    error_s: float
+    label: str | None = None  # an action in the user's own names
+
+
+class Difference(Struct, frozen=True):
+    name: str
+    a: Any
+    b: Any
+
+
+class FindingName(Struct, frozen=True, order=True):
+    kind: str
+    culprit: str
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    a: str | None
+    b: str | None
+    a_runs: list[str | None]
+    b_runs: list[str | None]
+    verdict: Verdict
+    decided_by: Measure
+    regression: bool
+    fail_above: float | None
+    culprit: str | None
+    per_step: Change
+    per_sample: Change | None
+    per_token: Change | None
+    whole: Change  # all the time that each side takes for the work that A did
+    at_equal_speed: None = None  # for the programs that read it
+    machine_factor: float
+    phases: list[PartChange]
+    actions: list[PartChange]
+    lines: list[LineChange]
+    differences: list[Difference]
+    findings_gone: list[FindingName]
+    findings_new: list[FindingName]
+    warnings: list[str]
+
+    @property
+    def deciding(self) -> Change:
+        change: Change = getattr(self, self.decided_by)
+        return change
+
+
+def compare(
+    first: Sequence[RunData], second: Sequence[RunData], limits: Thresholds, fail_above: float | None = None
+) -> Comparison:
+    """Each side is one run, or several of the same job."""
+    a = Side(first, "A")
+    b = Side(second, "B")
+    per_step = _change([run.step for run in a.runs], [run.step for run in b.runs])
+    per_sample = None
+    by_sample = False
+    if a.samples and b.samples:
+        per_sample = _change([run.per_sample for run in a.runs], [run.per_sample for run in b.runs])
+        # A batch's first dimension may be time. Longer sequences must not pass for more samples.
+        same_batches = a.declared_samples is not None and a.declared_samples == b.declared_samples
+        by_sample = not same_batches and abs(b.samples / a.samples - 1) > _LEAST_CHANGE
+    deciding = per_step
+    decided_by: Measure = "per_step"
+    if (per_token := _per_token(a, b)) is not None:
+        deciding = per_token
+        decided_by = "per_token"
+    elif per_sample and by_sample:
+        deciding = per_sample
+        decided_by = "per_sample"
+    a_work = a.steps * per_step.a_s / deciding.a_s  # in steps, samples or tokens
+    b_work = b.steps * per_step.b_s / deciding.b_s
+    in_all = WholeTime(a, b, a_work / b_work)
+    whole = _change(in_all.a, in_all.b)
+    steady_measure = decided_by
+    is_gain_spent = deciding.verdict == "faster" and whole.change > 0
+    if is_gain_spent or abs(in_all.rest_change_s) > max(in_all.noise_s, _LEAST_CHANGE * whole.a_s):
+        deciding = whole
+        decided_by = "whole"
+    regression = fail_above is not None and _is_past(deciding, fail_above)
+    if fail_above is not None and not regression and (gap := next(_gaps(a, b), None)):
+        raise RunError(f"{gap}, so B cannot be shown to be within the limit. Without a limit they can be compared.")
+    actions = _action_changes(a, b)
+    culprit = None
+    if regression or deciding.verdict != "no clear difference":
+        changes_s = in_all.change_by_action_s() if deciding is whole else _by_action_s(deciding, per_step, actions)
+        culprit = (max if deciding.change > 0 else min)(changes_s, key=changes_s.__getitem__, default=None)
+    before = _findings(first, limits)
+    after = _findings(second, limits)
+    differences = _differences(first[0], second[0])
+    return Comparison(
+        a=a.paths[0],
+        b=b.paths[0],
+        a_runs=a.paths,
+        b_runs=b.paths,
+        verdict=deciding.verdict,
+        decided_by=decided_by,
+        regression=regression,
+        fail_above=fail_above,
+        culprit=culprit,
+        per_step=per_step,
+        per_sample=per_sample,
+        per_token=per_token,
+        whole=whole,
+        machine_factor=machine.slowness(first, second) or 1.0,
+        phases=_ranked([_part_change(name, a.phase(name), b.phase(name)) for name in a.phases | b.phases]),
+        actions=actions,
+        lines=line_changes.changes(first, second, max(per_step.a_s, per_step.b_s)),
+        differences=differences,
+        findings_gone=sorted(before - after),
+        findings_new=sorted(after - before),
+        warnings=[*_warnings(a, b, steady_measure, differences), *machine.warnings(first, second)],
+    )
+
+
+def _gaps(a: Side, b: Side) -> Iterator[str]:
+    """What the runs lack as evidence."""
+    for run in (*b.runs, *a.runs):
+        for part in (each for each in run.data.ranks if not each.complete):
+            error = f" ({part.state.error})" if part.state.error else ""
+            yield f"Run {run.label} has the status {part.status!r}{error}"
+        if run.data.missing_ranks:
+            yield f"Run {run.label} lacks rank {listed(run.data.missing_ranks)}"
+        if run.data.lead.damage:
+            yield f"Run {run.label} is damaged"
+        if run.data.main_loop != a.runs[0].data.main_loop:
+            yield f"Run {run.label} has {run.data.main_loop} steps, and A has {a.runs[0].data.main_loop} steps"
+
+
+def _per_token(a: Side, b: Side) -> Change | None:
+    """Tokens are counted in a few batches. Where the counts could be equal, their noise must not move the verdict."""
+    if a.tokens is None or b.tokens is None:
+        return None
+    counts = (a.tokens, b.tokens)
+    doubt = math.hypot(*(each.error / each.value for each in counts))
+    if not _differ(*counts):
+        counts = (Estimate.mean_of(counts),) * 2
+        doubt = 0.0
+    first, second = (
+        [Estimate(run.step.value / count.value, run.step.error / count.value) for run in side.runs]
+        for side, count in zip((a, b), counts, strict=True)
+    )
+    return _change(first, second, doubt)
+
+
+def _differ(a: Estimate, b: Estimate) -> bool:
+    return abs(a.value - b.value) > math.hypot(a.error, b.error)
+
+
+def _is_past(change: Change, limit: float) -> bool:
+    """A regression that hits only some steps widens its own interval, and must not hide behind that."""
+    return change.low > limit or 1 + change.change > _FAR_PAST * (1 + limit)
+
+
+def _change(a: Sequence[Estimate], b: Sequence[Estimate], doubt: float = 0.0) -> Change:
+    """Each estimate is one run's. What runs vary by includes what their steps vary by, but a few cannot show it."""
+    mean_a = Estimate.mean_of(a)
+    mean_b = Estimate.mean_of(b)
+    half_width = _between_runs(a, b)
+    if len(a) + len(b) < RUNS_THAT_SHOW_NOISE:
+        half_width = max(half_width, math.hypot(mean_a.error / mean_a.value, mean_b.error / mean_b.value))
+    spread = math.exp(math.hypot(half_width, doubt))
+    ratio = mean_b.value / mean_a.value
+    low = ratio / spread - 1
+    high = ratio * spread - 1
+    verdict: Verdict = "no clear difference"
+    if low > _LEAST_CHANGE:
+        verdict = "slower"
+    elif high < -_LEAST_CHANGE:
+        verdict = "faster"
+    return Change(mean_a.value, mean_b.value, ratio - 1, low, high, verdict)
+
+
+def _between_runs(a: Sequence[Estimate], b: Sequence[Estimate]) -> float:
+    """The half-width of Student's interval for the logarithm of the ratio, with one variance for both sides."""
+    freedom = len(a) + len(b) - 2
+    if not freedom:
+        return 0.0
+    squares = sum(len(side) * statistics.pvariance([math.log(run.value) for run in side]) for side in (a, b))
+    return t_95(freedom) * math.sqrt(squares / freedom * (1 / len(a) + 1 / len(b)))
+
+
+def _part_change(name: str, a: Estimate, b: Estimate, label: str | None = None) -> PartChange:
+    return PartChange(name, a.value, b.value, b.value - a.value, math.hypot(a.error, b.error), label)
+
+
+def _action_changes(a: Side, b: Side) -> list[PartChange]:
+    changes = []
+    for key, known_as in (a.names | b.names).items():  # where both have it, B's name stands
+        if not parse(known_as.name).is_profilers:
+            changes.append(_part_change(known_as.name, a.action(key), b.action(key), known_as.label))
+    return _ranked(changes)
+
+
+def _ranked(changes: list[PartChange]) -> list[PartChange]:
+    return sorted(changes, key=lambda change: (-abs(change.change_s), change.name))
+
+
+def _by_action_s(deciding: Change, per_step: Change, actions: list[PartChange]) -> dict[str, float]:
+    """How far each has moved, by the measure that decides."""
+    a_scale = deciding.a_s / per_step.a_s
+    b_scale = deciding.b_s / per_step.b_s
+    return {action.label or action.name: action.b_s * b_scale - action.a_s * a_scale for action in actions}
+
+
+def _findings(runs: Sequence[RunData], limits: Thresholds) -> set[FindingName]:
+    """Those that most of the runs have."""
+    found = [{FindingName(each.kind, each.culprit) for each in diagnose(run, limits).findings} for run in runs]
+    return {name for name in set().union(*found) if 2 * sum(name in each for each in found) > len(found)}
+
+
+def flat_settings(run: RunData) -> dict[str, Any]:
+    """A run's settings and versions, with names such as `loaders.train.batch_size`."""
+    return _flat({**to_plain(run.lead.settings), "versions": run.manifest.versions}, "")
+
+
+def _flat(value: object, prefix: str) -> dict[str, Any]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = value[0] if len(value) == 1 else dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {prefix.removesuffix("."): value}
+    return {name: leaf for key, inner in value.items() for name, leaf in _flat(inner, f"{prefix}{key}.").items()}
+
+
+def _differences(first: RunData, second: RunData) -> list[Difference]:
+    a, b = ({**flat_settings(run), "stage": run.stage, "world_size": run.world_size} for run in (first, second))
+    return [Difference(name, a.get(name), b.get(name)) for name in sorted(a | b) if a.get(name) != b.get(name)]
+
+
+def _warnings(a: Side, b: Side, decided_by: Measure, differences: list[Difference]) -> Iterator[str]:
+    for each in differences:
+        if each.name in _NOT_COMPARABLE:
+            yield f"The runs may not be comparable: {each.name} is {each.a} in A and {each.b} in B."
+    if a.tokens and b.tokens and _differ(a.tokens, b.tokens):
+        yield (
+            f"Steps are not comparable ({a.tokens.value:,.0f} real tokens in A, {b.tokens.value:,.0f} in B): "
+            "time per token decides."
+        )
+    if decided_by == "per_sample":
+        yield f"Steps are not comparable ({a.samples:.0f} samples in A, {b.samples:.0f} in B): time per sample decides."
+    for path in sorted(set(filter(None, a.paths)).intersection(b.paths)):
+        yield f"The same run is on both sides: {path}"
+    a_host, b_host = (side.runs[0].data.lead.state.host for side in (a, b))
+    if a_host != b_host:
+        yield f"The runs are from different hosts: {a_host} and {b_host}."
+    for side in (a, b):
+        yield from _warnings_of_side(side)
+
+
+def _warnings_of_side(side: Side) -> Iterator[str]:
+    first = side.runs[0]
+    for run in side.runs:
+        if unlike := _differences(first.data, run.data):
+            yield f"Run {run.label} is no repeat of run {first.label}: {unlike[0].name} differs."
+        if not run.data.complete:
+            yield f"Run {run.label} is not complete."
+        yield from (f"Run {run.label}: {note}" for note in sorted(run.data.lead.damage))

@@ -1,0 +1,186 @@
+"""Is the work in one trace faster or slower than in another?"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
+
+from lightning_prof.analysis.intervals import t_95
+from lightning_prof.analysis.traces import bottleneck
+from lightning_prof.analysis.traces.windows import main_windows
+from lightning_prof.analysis.units import plural
+from lightning_prof.store.format import RunError
+from lightning_prof.store.trace_figures import TraceFigures, Work
+
+_LEAST_CHANGE = 0.02  # without an interval
+_MOST_ROWS = 15
+_IDLE = "idle: "
+_FAR_PAST = 1.5  # times the limit, as for runs
+
+
+class TraceChange(Struct, frozen=True):
+    name: str
+    a_s: float
+    b_s: float
+
+
+class TraceComparison(Struct, frozen=True):
+    """Times are for one step if both traces mark their steps, and else for the whole trace."""
+
+    a_runs: list[str]
+    b_runs: list[str]
+    unit: str  # "step" or "trace"
+    verdict: str
+    regression: bool
+    a_s: float
+    b_s: float
+    change: float
+    low: float | None  # of a 95% interval, which needs two steps a side
+    high: float | None
+    bounds: list[str | None]
+    parts: list[TraceChange]
+    classes: list[TraceChange]
+    kernels: list[TraceChange]
+    operators: list[TraceChange]
+    warnings: list[str]
+
+
+class _Side:
+    """The mean over its windows, and over the ranks of each."""
+
+    def __init__(self, windows: Sequence[Sequence[TraceFigures]], by_step: bool) -> None:
+        self._traces = [trace for window in windows for trace in window]
+        self._by_step = by_step
+        self.steps_s: list[float] = []
+        for window in windows if by_step else ():  # ranks wait for each other, so their steps are no further samples
+            self.steps_s += map(statistics.fmean, zip(*map(_step_times_s, window), strict=False))
+        self.mean_s = statistics.fmean(self.steps_s or [each.span_s for each in self._traces])
+
+    def each(self, amounts: Callable[[TraceFigures], Iterator[tuple[str, float]]]) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for trace in self._traces:
+            of_work, of_idle = self._shares_of_a_step(trace)
+            for name, seconds in amounts(trace):
+                share = of_idle if name.startswith(_IDLE) else of_work
+                found[name] = found.get(name, 0) + seconds * share / len(self._traces)
+        return found
+
+    def _shares_of_a_step(self, trace: TraceFigures) -> tuple[float, float]:
+        """Of a trace's work, and of its idle time. It may hold a part of a step, or lack the gap before its first."""
+        kernels_s = [step.kernel_s for step in trace.steps if step.kernel_s]
+        if not self._by_step or trace.time is None or not kernels_s:
+            share = self.mean_s / (trace.span_s or 1)
+            return share, share
+        of_work = statistics.fmean(kernels_s) / trace.kernel_s
+        idle_s = self.mean_s - of_work * (trace.time.span_s - trace.time.idle_s)
+        return of_work, max(0.0, idle_s) / (trace.time.idle_s or 1)
+
+
+def _step_times_s(trace: TraceFigures) -> list[float]:
+    """On the device, where the first lacks what came before its first kernel."""
+    on_device = [step.device.span_s for step in trace.steps if step.device is not None and step.kernels]
+    return on_device[1:] or on_device or [step.host_s for step in trace.steps]
+
+
+def _parts(trace: TraceFigures) -> Iterator[tuple[str, float]]:
+    if trace.time is None:
+        yield from _of(trace.host_by_phase)
+        return
+    yield "compute", trace.time.compute_s
+    yield "exposed communication", trace.time.exposed_communication_s
+    yield "exposed copies", trace.time.exposed_copy_s
+    yield from ((_IDLE + each.cause, each.idle_s) for each in trace.idle)
+
+
+def _of(rows: Sequence[Work]) -> Iterator[tuple[str, float]]:
+    return ((each.name, each.total_s) for each in rows)
+
+
+def _operators(trace: TraceFigures) -> Iterator[tuple[str, float]]:
+    return ((each.name, each.self_host_s if trace.time is None else each.self_device_s) for each in trace.operators)
+
+
+def _changes(a: _Side, b: _Side, amounts: Callable[[TraceFigures], Iterator[tuple[str, float]]]) -> list[TraceChange]:
+    in_a = a.each(amounts)
+    in_b = b.each(amounts)
+    rows = [TraceChange(name, in_a.get(name, 0), in_b.get(name, 0)) for name in in_a | in_b]
+    return sorted((row for row in rows if row.a_s or row.b_s), key=lambda row: -abs(row.b_s - row.a_s))[:_MOST_ROWS]
+
+
+def _error_s(a: _Side, b: _Side) -> float | None:
+    counts = [len(side.steps_s) for side in (a, b)]
+    if min(counts) < 2:
+        return None
+    return t_95(min(counts) - 1) * math.sqrt(
+        sum(statistics.variance(side.steps_s) / len(side.steps_s) for side in (a, b))
+    )
+
+
+def compare(
+    paths: Sequence[list[str]], sides: Sequence[Sequence[TraceFigures]], fail_above: float | None, left_out: str = ""
+) -> TraceComparison:
+    """`left_out` tells of a file that could not be read."""
+    windows = [[[side[index] for index in window] for window in main_windows(side)] for side in sides]
+    latest = [side[-1][0] for side in windows]
+    by_step = all(each.steps for side in windows for window in side for each in window)
+    a, b = (_Side(side, by_step) for side in windows)
+    if not a.mean_s:
+        raise ValueError(f"{paths[0][0]} takes no time, so nothing can be compared with it.")
+    change = b.mean_s / a.mean_s - 1
+    error_s = _error_s(a, b)
+    error = None if error_s is None else error_s / a.mean_s
+    verdict = "slower" if change > 0 else "faster"
+    is_past_limit = fail_above is not None and (
+        change - (error or 0) > fail_above or 1 + change > _FAR_PAST * (1 + fail_above)
+    )
+    if fail_above is not None and not is_past_limit and (gap := next(_gaps(sides, windows), None) or left_out):
+        raise RunError(f"{gap}, so B cannot be shown to be within the limit. Without a limit they can be compared.")
+    return TraceComparison(
+        a_runs=paths[0],
+        b_runs=paths[1],
+        unit="step" if by_step else "trace",
+        verdict=verdict if abs(change) > (_LEAST_CHANGE if error is None else error) else "no clear difference",
+        regression=is_past_limit,
+        a_s=a.mean_s,
+        b_s=b.mean_s,
+        change=change,
+        low=None if error is None else change - error,
+        high=None if error is None else change + error,
+        bounds=list(map(bottleneck.bound, latest)),
+        parts=_changes(a, b, _parts),
+        classes=_changes(a, b, lambda trace: _of(trace.by_class)),
+        kernels=_changes(a, b, lambda trace: _of(trace.by_kernel)),
+        operators=_changes(a, b, _operators),
+        warnings=list(_warnings(latest[0], latest[1], by_step, error is not None)),
+    )
+
+
+def _gaps(sides: Sequence[Sequence[TraceFigures]], windows: list[list[list[TraceFigures]]]) -> Iterator[str]:
+    """What the traces lack as evidence."""
+    for name, side in zip("AB", sides, strict=True):
+        if any(each.is_damaged for each in side):
+            yield f"Trace {name} is cut off or has lost events"
+    a, b = (side[-1] for side in windows)
+    if len(a) != len(b):
+        yield f"A has the traces of {plural(len(a), 'rank')}, and B of {len(b)}"
+    if (a[0].time is None) != (b[0].time is None):
+        yield "Only one of the traces has device events"
+    if bool(a[0].steps) != bool(b[0].steps):
+        yield "Only one of the traces marks its steps"
+
+
+def _warnings(a: TraceFigures, b: TraceFigures, by_step: bool, has_interval: bool) -> Iterator[str]:
+    if not by_step:
+        yield "Not both traces mark their steps, so their whole times are compared. They must hold the same work."
+    elif not has_interval:
+        yield "There are too few steps to tell how much they vary."
+    if (a.time is None) != (b.time is None):
+        yield "Only one of the traces has device events."
+    elif a.device != b.device:
+        yield f"The devices differ: {a.device or 'unknown'} and {b.device or 'unknown'}."
+    if a.has_stacks != b.has_stacks:
+        yield "Only one of the traces has Python's stacks, and recording those slows the host."
+    yield from (f"{side}: {note}" for side, trace in (("A", a), ("B", b)) for note in trace.notes)

@@ -1,0 +1,1 @@
+"""Time as the GPU saw it, and why the GPU was idle."""

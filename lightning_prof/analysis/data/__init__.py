@@ -1,0 +1,1 @@
+"""Loading, transferring and padding batches."""

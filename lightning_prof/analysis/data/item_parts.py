@@ -1,0 +1,112 @@
+"""Split the time that a loader takes to make its batches: sampler, read, decode, each transform, and collate."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from lightning_prof.analysis.lines import sampled, work
+from lightning_prof.analysis.lines.sampled import Stack
+from lightning_prof.analysis.lines.work import Work
+from lightning_prof.store.state import Call, Loader
+
+Kind = Literal["sampler", "read", "decode", "transform", "collate", "dataset"]
+
+_DECODES = re.compile(
+    r"PIL\.(ImageFile|\w+Plugin):(\w+\.)?(load|load_read|load_end)|cv2:im(read|decode)"
+    r"|(torchvision\.io|torchcodec|imageio|skimage\.io|tifffile|nibabel|pydicom|soundfile|av|decord|turbojpeg)\b.*"
+    r"|(torchaudio|librosa)\b.*[:.]load"
+)
+_CONVERTS_AN_IMAGE = re.compile(r"PIL\.Image:(Image\.)?convert")  # ends a decode, unless a transform calls it
+_OPENS_AN_IMAGE = re.compile(r"PIL\.Image:open")
+_OF_TRANSFORMS = re.compile(r"transform|augment|albument|kornia|audiomentations")
+_HOLDS_TRANSFORMS = re.compile(r"\w*Compose|\w*Sequential|RandomApply|RandomChoice|RandomOrder|OneOf|SomeOf|Lambda")
+_BASE_OF_TRANSFORMS = re.compile(r"_?(Basic|Dual|ImageOnly|RandomApply)?Transform|Module")
+
+
+class ItemPart(NamedTuple):
+    kind: Kind
+    name: str
+
+    def __str__(self) -> str:
+        return self.name if self.kind in ("transform", "dataset") else f"{self.kind} ({self.name})"
+
+
+def _full_name(call: Call) -> str:
+    return f"{call.module}:{call.function}"
+
+
+def _class_of(call: Call) -> str:
+    return call.function.rpartition(".")[0]
+
+
+def _after(calls: Sequence[Call], function: str) -> Sequence[Call] | None:
+    """The calls inside a method of torch's loader."""
+    for index, call in enumerate(calls):
+        if call.module.startswith("torch.utils.data") and call.function.rpartition(".")[2] == function:
+            return calls[index + 1 :]
+    return None
+
+
+def part_of(stack: Stack, loader: Loader) -> ItemPart | None:
+    """None for time in which no batch was made, such as a wait for the workers."""
+    if (inside := _after(stack.calls, "_next_index")) is not None:
+        named = [call for call in inside if call.is_own][:1] or [call for call in inside if "Sampler" in call.function]
+        return ItemPart("sampler", _class_of(named[-1]) or named[-1].function if named else "Sampler")
+    inside = _after(stack.calls, "fetch")
+    if inside is None and loader.num_workers is None and stack.calls:  # no DataLoader: all is the dataset's
+        inside = stack.calls
+    if inside is None:
+        return None
+    first = inside[0] if inside else None
+    if first is not None and _is_collate(first, loader):
+        return ItemPart("collate", first.function.removesuffix(".__call__"))
+    for call in inside:
+        if _DECODES.fullmatch(_full_name(call)):
+            return ItemPart("decode", call.module.partition(".")[0])
+    if transform := _transform(inside):
+        return ItemPart("transform", transform)
+    if any(_CONVERTS_AN_IMAGE.fullmatch(_full_name(call)) for call in inside):
+        return ItemPart("decode", "PIL")
+    for index, call in enumerate(inside):
+        alone = stack._replace(calls=tuple(inside[index : index + 1]))
+        if not call.is_own and (work.of_stack(alone) is Work.FILES or _OPENS_AN_IMAGE.fullmatch(_full_name(call))):
+            return ItemPart("read", sampled.callee_name(call))
+    if work.of_stack(stack) is Work.FILES:
+        return ItemPart("read", stack.own[-1].function if stack.own else "files")
+    return ItemPart("dataset", f"{loader.dataset}.{loader.method}")
+
+
+def _is_collate(call: Call, loader: Loader) -> bool:
+    return loader.collate_fn in call.function.split(".") or "collat" in call.function.lower()
+
+
+def _transform(inside: Sequence[Call]) -> str | None:
+    """The outermost that is no mere list of others: a library's by its module, the user's by how it is called."""
+    is_listed = False
+    is_in_a_base = False
+    for call in inside:
+        owner = _class_of(call)
+        if _HOLDS_TRANSFORMS.fullmatch(owner):
+            is_listed = True
+        elif _BASE_OF_TRANSFORMS.fullmatch(owner):  # which of them it is shows only in a frame further in
+            is_in_a_base = True
+        elif _is_a_transform(call, is_listed, is_in_a_base):
+            return owner or call.function
+    return "other transforms" if is_listed or is_in_a_base else None
+
+
+def _is_a_transform(call: Call, is_listed: bool, is_in_a_base: bool) -> bool:
+    if call.is_own:
+        return is_listed or call.function.endswith((".__call__", ".forward"))
+    return bool(_OF_TRANSFORMS.search(call.module) and (_class_of(call) or not is_in_a_base))
+
+
+def is_in_a_librarys_transform(stack: Stack) -> bool:
+    return any(_OF_TRANSFORMS.search(call.module) for call in stack.callees)
+
+
+def split(stacks: Sequence[Stack], loader: Loader) -> dict[ItemPart, list[Stack]]:
+    """The heaviest part first."""
+    return sampled.grouped(stacks, lambda stack: part_of(stack, loader))

@@ -1,0 +1,115 @@
+"""Getting batches: waiting for them, and moving them to the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lightning_prof.analysis.data import batch_making
+from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.lines import sampled
+from lightning_prof.analysis.model import model_time
+from lightning_prof.analysis.units import duration, plural
+from lightning_prof.remedies import slow_loaders
+
+_LEAST_SAMPLES = 20
+_NAMED_PARTS = 3
+_NAMED_FROM = 0.1  # of the time that making batches takes
+
+
+def data(job: Job) -> Iterator[Finding]:
+    for making in batch_making.of_each_loop(job):
+        count = making.steps.count
+        waited_s = job.cost_s(making.fetches) - making.start_wait_s
+        if not job.matters(waited_s) or waited_s / count < job.limits.min_per_batch_s:
+            continue
+        remedy = slow_loaders.remedy(making, waited_s)
+        samplers = [
+            part.name for part, its in making.parts.items() if part.kind == "sampler" and its[0] in remedy.stacks
+        ]
+        culprit = samplers[0] if samplers else _loader_name(job, making)
+        workers = making.loader.num_workers
+        what = "Loading data" if making.loop == job.run.main_loop else "Loading validation data"
+        where = "in the main process"
+        if workers and not samplers:
+            where = f"and its {plural(workers, 'worker')} cannot keep up"
+        each = f"{'a wait of ' if workers else ''}{duration(waited_s / count)} a batch"
+        evidence = (
+            f"{what} takes {job.share(waited_s)}: {'the sampler ' if samplers else ''}{culprit}, {each}, {where}."
+        )
+        yield Finding(
+            "data",
+            culprit,
+            evidence + _main_parts(making),
+            remedy.text,
+            waited_s * remedy.saves,
+            causes=job.causes(making.fetches),
+            stack=sampled.blame(remedy.stacks or making.item_stacks),
+            effect=remedy.effect,
+        )
+
+
+def _main_parts(making: BatchMaking) -> str:
+    stacks = [stack for its in making.parts.values() for stack in its]
+    if sampled.sample_count(stacks) < _LEAST_SAMPLES:
+        return ""
+    shares = {part: sampled.total_s(its) / sampled.total_s(stacks) for part, its in making.parts.items()}
+    named = [f"{part} {share:.0%}" for part, share in shares.items() if share >= _NAMED_FROM][:_NAMED_PARTS]
+    if not named or (len(named) == 1 and next(iter(shares)).kind in ("dataset", "sampler", "collate")):
+        return ""
+    return f" Making a batch is mostly {', '.join(named)}."
+
+
+def data_in_step(job: Job) -> Iterator[Finding]:
+    """Ranges that the user marked as data, and that run outside the loader."""
+    tree = job.tree
+    marked = tree.select(lambda node: node.action.is_users and node.phase == "data")
+    nodes = [i for i in marked if tree.loop[i] and not tree.enclosing(i, lambda node: node.action.is_fetch)]
+    if job.matters(seconds := job.cost_s(nodes)):
+        largest = tree.largest(nodes)
+        culprit = tree.own_name(largest)
+        place = tree.own_name(tree.nodes[largest].parent)
+        evidence = f"Preparing data takes {job.share(seconds)}: {culprit}, inside {place}."
+        advice = "Move it into the Dataset or collate_fn, where DataLoader workers do it ahead of time, or do it once."
+        stack = sampled.blame(job.stacks_in(nodes))
+        yield Finding("data", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=stack)
+
+
+def _loader_name(job: Job, making: BatchMaking) -> str:
+    tree = job.tree
+    loaders = job.settings.loaders.get(making.loop, [])
+    loader = making.loader
+    suspects = [each for each in loaders if each.num_workers == loader.num_workers]
+    name = " or ".join(dict.fromkeys(f"{each.dataset}.{each.method}" for each in suspects)) or "the loader"
+    if tree.nodes[largest := tree.largest(making.fetches)].action.is_users:
+        return f"{tree.own_name(largest)} in {name}"
+    if not loader.collate_fn:
+        return name
+    if sampled.sample_count(making.item_stacks) < _LEAST_SAMPLES:
+        return f"{name} or {loader.collate_fn}"
+    is_mostly_collate = sampled.total_s(making.stacks("collate")) > sampled.total_s(making.item_stacks) / 2
+    return loader.collate_fn if is_mostly_collate else name
+
+
+def transfer(job: Job) -> Iterator[Finding]:
+    tree = job.tree
+    nodes = tree.below(tree.select(lambda node: node.action.phase == "transfer" or node.phase == "transfer"))
+    batches = sum(steps.count for steps in job.loops.values())
+    seconds = job.cost_s(nodes)
+    if job.settings.device == "cuda" and job.tree.loader(job.run.main_loop).pin_memory is False:
+        seconds = max(seconds, model_time.steady_s(job, "transfer"))  # the device does nothing else meanwhile
+    if not nodes or not batches or not job.matters(seconds) or seconds / batches < job.limits.min_per_batch_s:
+        return
+    largest = tree.largest(nodes)
+    culprit = tree.own_name(largest)
+    hook = tree.nodes[largest].action.hook
+    evidence = f"Moving batches takes {job.share(seconds)}: {culprit}, {duration(seconds / batches)} a batch."
+    unpinned = job.settings.device == "cuda" and tree.loader(tree.loop[largest]).pin_memory is False
+    if hook not in ("transfer_batch_to_device", "batch_to_device"):
+        advice = "Move this work into the Dataset or collate_fn, where DataLoader workers do it ahead of time."
+    elif unpinned:
+        advice = "Set pin_memory=True on the DataLoader, so that the copy overlaps with the step."
+    else:
+        advice = f"Send fewer and smaller tensors. {job.python_capture(tree.loop[largest])} shows what is slow."
+    stack = sampled.blame(job.stacks_in(nodes))
+    yield Finding("transfer", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=stack)

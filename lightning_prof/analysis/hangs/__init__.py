@@ -1,0 +1,1 @@
+"""Stalled steps, and jobs that stop moving."""

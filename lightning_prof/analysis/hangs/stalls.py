@@ -1,0 +1,154 @@
+"""Rare, very slow steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lightning_prof.analysis.cuda import device_time
+from lightning_prof.analysis.hangs import location
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.steps import Steps, quantile
+from lightning_prof.analysis.units import duration, listed, plural
+from lightning_prof.store.format import FIRST_OF_PASS
+from lightning_prof.store.run_data import Node, RankData
+
+_LEAST_STEPS = 8
+_RARE = 0.1  # of all steps
+_FEW = 3
+# Waiting for another rank is that rank's stall. Compiling and checkpoints are slow by nature, and have rules.
+_NOT_STALLS = ("communication", "compile", "checkpoint")
+_STEPS_QUEUED = 3  # the host may notice a slow step of the device this much later
+
+
+def can_tell(job: Job) -> bool:
+    return any(steps.steady.sum() >= _LEAST_STEPS for steps in job.loops.values())
+
+
+def stall(job: Job) -> Iterator[Finding]:
+    explained: set[tuple[str, int]] = set()
+    for steps in job.loops.values():
+        explained |= {(steps.loop, step) for step in steps.index[_waits_for_others(job, steps)].tolist()}
+        for node, rows, excess_s in _stalls(job, steps):
+            seconds = float(excess_s @ steps.weights[rows])
+            limits = job.limits
+            enough = seconds >= limits.stalls_total_s and seconds >= limits.stalls_share * job.working_s
+            if enough or excess_s.max() >= limits.stall_always_s:
+                explained |= {(steps.loop, step) for step in steps.index[rows].tolist()}
+                yield _stall(job, steps, node, rows, rows[excess_s.argmax()], seconds)
+    # A hang that ended is a stall wherever it fell, and whatever share of the run it was.
+    for seen in job.state.stalls:
+        waiting = location.innermost_phase(seen) in ("communication", "compile")
+        if seen.hang and not waiting and not (seen.in_step and (seen.loop, seen.step) in explained):
+            culprit = location.hook_of(job, seen)
+            seconds = seen.duration_ns / 1e9
+            when = location.position(seen)
+            evidence = f"Nothing moved for {duration(seconds)} {when}, in {culprit}, at {seen.where}."
+            advice = f"Look at what {seen.where} waits for. The job then went on."
+            causes = frozenset(seen.actions[-1:])
+            stack = location.own_stack(job, seen)
+            yield Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=causes, stack=stack)
+
+
+def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For each node that stalled: the rows, and the time that it took beyond its usual."""
+    if steps.steady.sum() < _LEAST_STEPS:
+        return
+    nodes, matrix = steps.by_node
+    own = np.array([job.tree.nodes[node].phase not in _NOT_STALLS for node in nodes])
+    nodes = nodes[own]
+    matrix = matrix[:, own]
+    own_s = matrix.sum(axis=1)
+    weights = steps.weights[steps.steady]
+    usual_s, upper_s = (quantile(own_s[steps.steady], weights, share) for share in (0.5, 1 - _RARE))
+    limit_s = max(job.limits.stall_factor * usual_s, 3 * upper_s, usual_s + job.limits.stall_s)
+    rows = np.flatnonzero(steps.steady & (own_s - _reading_s(steps) > limit_s) & ~_waits_for_others(job, steps))
+    if not len(rows):
+        return
+    excess_s = matrix[rows] - np.median(matrix[steps.steady], axis=0)
+    columns = excess_s.argmax(axis=1)
+    for column in np.unique(columns):
+        mine = columns == column
+        node = job.tree.nodes[nodes[column]]
+        if node.phase == "optimizer" and _is_always_slow(node, excess_s[mine, column].max()):
+            continue  # under accumulation the update is rare, and always this slow
+        if node.action.is_fetch:  # a loader's start has a rule of its own
+            mine &= steps.rows["flags"][rows] & FIRST_OF_PASS == 0
+        if mine.any():
+            yield int(nodes[column]), rows[mine], excess_s[mine, column]
+
+
+def _reading_s(steps: Steps) -> np.ndarray:
+    """What each row may have lost to the thread that read a trace."""
+    seconds = np.zeros(len(steps.index))
+    for each in steps.rank_data.captures:
+        if each.reading_s and each.loop == steps.loop:
+            seconds[(steps.index >= each.start) & (steps.index <= each.read_by_step)] += each.reading_s
+    return seconds
+
+
+def _waits_for_others(job: Job, steps: Steps) -> np.ndarray:
+    """The rows that were long only because the GPU stood in a collective. The host then waits wherever it syncs."""
+    if job.run.world_size == 1 or device_time.timed(job.rank_data) is None:
+        return np.zeros(len(steps.index), bool)
+    own_s = device_time.own_s(steps, job.tree.select(lambda node: node.phase not in _NOT_STALLS))
+    excess_s = own_s - np.median(own_s)
+    lately_s = np.convolve(excess_s.clip(0), np.ones(_STEPS_QUEUED))[: len(own_s)]
+    waited_s = steps.wall_s - np.median(steps.wall_s)
+    found: np.ndarray = (waited_s >= job.limits.stall_s) & (lately_s < waited_s / 2)
+    return found
+
+
+def unexplained_wait(job: Job, steps: Steps, on_other_ranks: Sequence[Finding]) -> Iterator[Finding]:
+    """A step that waited for the others, when none of them shows a stall of its own."""
+    rows = np.flatnonzero(_waits_for_others(job, steps) & steps.steady)
+    usual_s = float(np.median(steps.wall_s))
+    seconds = float((steps.wall_s[rows] - usual_s).sum())
+    limits = job.limits
+    if not len(rows) or len(rows) > _FEW or on_other_ranks or not job.matters(seconds):
+        return
+    if seconds < limits.stalls_total_s or any(_is_busy_alone(part, seconds) for part in job.run.ranks):
+        return
+    worst = rows[steps.wall_s[rows].argmax()]
+    evidence = (
+        f"{steps.loop.capitalize()} step {steps.index[worst]} took {duration(steps.wall_s[worst])} against the usual "
+        f"{duration(usual_s)}, waiting for the GPU. No rank's own time shows why."
+    )
+    advice = "Look at the network, and at each rank's log for that moment. Of very short steps only some are timed."
+    yield Finding("stall", "a collective", evidence, advice, seconds, exceptional=True)
+
+
+def _is_busy_alone(part: RankData, seconds: float) -> bool:
+    """With what is slow by nature."""
+    return sum(node.self_ns for node in part.nodes if node.phase in ("compile", "checkpoint")) / 1e9 >= seconds / 2
+
+
+def _is_always_slow(node: Node, stall_s: float) -> bool:
+    return bool(node.self_ns / 1e9 / max(node.calls, 1) > stall_s / 2)
+
+
+def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seconds: float) -> Finding:
+    culprit = job.tree.own_name(node)
+    step = int(steps.index[worst])
+    usual = duration(float(np.median(steps.wall_s[steps.steady])))
+    took = duration(steps.wall_s[worst])
+    evidence = f"{steps.loop.capitalize()} step {step} took {took} against the usual {usual}, in {culprit}"
+    seen = [each for each in job.state.stalls if each.in_step and each.loop == steps.loop]
+    seen = [each for each in seen if each.step in steps.index[rows]]
+    seen.sort(key=lambda each: each.step != step)
+    where = seen[0].where if seen else None
+    stack = location.own_stack(job, seen[0]) if seen else job.blame_beside_model([node], seconds)
+    evidence += f", at {where}." if where else "."
+    if len(rows) > 1:
+        count = round(steps.weights[rows].sum())
+        evidence += f" In all {plural(count, 'step')} stalled there: {listed(steps.index[rows].tolist())}."
+    advice = f"Look at what {where or culprit} waits for, and move it off the training thread."
+    if not where and not stack:
+        loop = "" if steps.loop == "train" else f', loop="{steps.loop}"'
+        advice += f' If it recurs at that step, Capture("sample", start={step}, steps=1{loop}) shows the line.'
+    habit = len(rows) > _FEW or (len(rows) > 1 and _is_always_slow(job.tree.nodes[node], seconds / len(rows)))
+    causes = job.causes([node])
+    return Finding(
+        "stall", culprit, evidence, advice, seconds, job.rank, causes=causes, exceptional=not habit, stack=stack
+    )

@@ -1,0 +1,1 @@
+"""Sampled stacks, and the user's lines that take the time."""

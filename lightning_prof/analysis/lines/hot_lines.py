@@ -1,0 +1,196 @@
+"""Steady time in the step that is not the model's arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_prof.analysis.cuda import idle
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.lines import sampled, work
+from lightning_prof.analysis.lines.sampled import Stack
+from lightning_prof.analysis.lines.work import Work
+from lightning_prof.analysis.steps import Steps
+from lightning_prof.analysis.units import duration, number
+from lightning_prof.remedies import slow_lines
+from lightning_prof.remedies.slow_lines import Advice
+from lightning_prof.store.state import Call, CountedLine
+
+_IN_STEP = ("forward", "backward", "optimizer", "validation", "other")
+_LEAST_SAMPLES = 15
+_LEAST_STEPS = 5
+_STALLS = 2
+_BACKWARD_OF_FORWARD = 2.0  # at most
+_REMAINS = 0.15  # of a loop's time, once it is written with whole tensors
+_WITHOUT_TENSORS = 0.8  # of a loop's time is plain Python
+_TINY_LOOP = Advice(
+    "a Python loop",
+    "Replace the loop with operators on whole tensors: broadcasting, indexing, torch.vmap or torch._foreach_*.",
+    "rounding",
+)
+_TINY_RECURRENCE = Advice(
+    "a Python loop",
+    "Each round needs the one before, so use a fused form, such as nn.GRU or cumsum, or torch.compile the loop's body.",
+    "rounding",
+)
+
+
+class Waste(NamedTuple):
+    """Time of one kind, in one function."""
+
+    stacks: list[Stack]
+    advice: Advice
+    loop: CountedLine | None = None  # its busiest line, if it is a loop over tiny operators
+
+
+def can_tell(job: Job) -> bool:
+    """Without timing the device, a line that waits for it cannot be told from one that holds it up."""
+    knows_waits = job.settings.device in ("cpu", None) or idle.can_tell(job)
+    return knows_waits and sampled.sample_count(job.stacks) >= _LEAST_SAMPLES
+
+
+def hot_line(job: Job) -> Iterator[Finding]:
+    if not can_tell(job):
+        return
+    tree = job.tree
+    for loop, steps in job.loops.items():
+        batches = tree.below(tree.select(lambda node: node.action.is_batch, loop))
+        loading = tree.below(tree.select(lambda node: node.action.phase in ("data", "transfer"), loop))
+        nodes = [i for i in batches if tree.nodes[i].phase in _IN_STEP and tree.loop[i] == loop and i not in loading]
+        if steps.steady.sum() < _LEAST_STEPS:
+            continue
+        for waste in wastes(job, steps, job.stacks_in(nodes)):
+            seconds = _steady_s(job, steps, waste.stacks)
+            saving_s = seconds
+            backward_s = 0.0
+            if waste.loop is not None:
+                backward_s = _backward_s(job, loop, waste.loop, seconds)
+                saving_s = (seconds + backward_s) * (1 - _REMAINS)
+            is_large = seconds + backward_s >= steps.count * job.limits.min_per_batch_s
+            if is_large and job.matters(seconds + backward_s, _least_share(job, waste)):
+                yield _finding(job, steps, waste, seconds, backward_s, saving_s)
+
+
+def _least_share(job: Job, waste: Waste) -> float:
+    if waste.advice is slow_lines.SELF_LOG:
+        return job.limits.self_log_share
+    return job.limits.hot_line_share
+
+
+def wastes(job: Job, steps: Steps | None, stacks: Sequence[Stack]) -> list[Waste]:
+    """The heaviest first."""
+    found = []
+    rest = []
+    kinds = {id(stack): kind for kind, its in work.by_kind(stacks).items() for stack in its}
+    tiny = {} if steps is None else _tiny_loops(job, steps, stacks)
+    in_loops: dict[tuple[str, str], list[Stack]] = {}
+    for stack in stacks:
+        line = next((call for call in reversed(stack.own) if call in tiny), None)
+        if line is not None and kinds[id(stack)] in (Work.MODEL, Work.PYTHON):
+            in_loops.setdefault((line.file, line.function), []).append(stack)
+        elif stack.line is not None and kinds[id(stack)] is not Work.MODEL:
+            rest.append(stack)
+    for its in in_loops.values():
+        busiest = max(tiny, key=lambda line: sampled.total_s(sampled.through(its, line)))
+        # The loop's own line is to blame, and not what it calls.
+        cut = [stack._replace(calls=_down_to_loop(stack, tiny)) for stack in its]
+        found.append(Waste(cut, _about_loop(tiny[busiest], its), tiny[busiest]))
+    for of_function in sampled.grouped(rest, attrgetter("line.function")).values():
+        for kind, its in sampled.grouped(of_function, lambda stack: kinds[id(stack)]).items():
+            found.append(Waste(its, slow_lines.for_work(kind, its)))
+    found = [waste for waste in found if sampled.sample_count(waste.stacks) >= _LEAST_SAMPLES]
+    return sorted(found, key=lambda waste: -sampled.total_s(waste.stacks))
+
+
+def _about_loop(counted: CountedLine, stacks: list[Stack]) -> Advice:
+    in_python_s = sampled.total_s(work.by_kind(stacks).get(Work.PYTHON, []))
+    if in_python_s >= _WITHOUT_TENSORS * sampled.total_s(stacks) and not counted.graph_nodes:
+        return slow_lines.IN_STEP[Work.PYTHON]._replace(what=_TINY_LOOP.what)
+    return _TINY_RECURRENCE if counted.carried else _TINY_LOOP
+
+
+def _down_to_loop(stack: Stack, tiny: dict[Call, CountedLine]) -> tuple[Call, ...]:
+    last = max(index for index, call in enumerate(stack.calls) if call in tiny)
+    return stack.calls[: last + 1]
+
+
+def _tiny_loops(job: Job, steps: Steps, stacks: Sequence[Stack]) -> dict[Call, CountedLine]:
+    """The lines that run many times in a step, and so briefly that starting their operators is most of the cost."""
+    limits = job.limits
+    counts = {(each.file, each.line): each for each in job.state.counted_lines if each.loop == steps.loop}
+    found = {}
+    for line in {call for stack in stacks for call in stack.own}:
+        counted = counts.get((line.file, line.line))
+        if counted is None:
+            continue
+        its = sampled.through(stacks, line)
+        # A model's layers, or a sequence's time steps, each need the one before.
+        is_sequential = counted.carried or any("Cell." in call.function for stack in its for call in stack.calls)
+        is_models_own = is_sequential or _goes_through_modules(counted)
+        rounds = counted.runs / max(counted.entries, 1)
+        step_s = sampled.total_s(its) / steps.count
+        is_tiny = step_s <= max(counted.runs * limits.tiny_round_s, counted.graph_nodes * limits.tiny_operator_s)
+        if is_tiny and rounds >= (limits.sequential_rounds if is_models_own else limits.loop_rounds):
+            found[line] = counted
+    return found
+
+
+def _goes_through_modules(counted: CountedLine) -> bool:
+    """Each round calls a module of its own, such as a table or an expert, and not the same one for another sample."""
+    return 0 < counted.module_calls < 2 * counted.modules * max(counted.entries, 1)
+
+
+def _steady_s(job: Job, steps: Steps, stacks: Sequence[Stack]) -> float:
+    """Their time, less all that could be something else: warm-up, a stall or two, or a wait for a busy device."""
+    seconds = 0.0
+    for node, its in sampled.grouped(stacks, attrgetter("node")).items():
+        in_node_s = steps.time_in([node])
+        is_warm = steps.index >= steps.warm_up
+        slowest_s = np.sort(in_node_s[is_warm])[-_STALLS - 1 :]
+        warm_up_s = (in_node_s[~is_warm] - steps.mean(in_node_s.clip(0, slowest_s[0]))).clip(0).sum()
+        stalled_s = (slowest_s - slowest_s[0]).sum()
+        queued_s = job.tree.self_s([node]) - job.cost_s([node])
+        seconds += max(0.0, sampled.total_s(its) - float(warm_up_s + stalled_s) - queued_s)
+    return seconds
+
+
+def _backward_s(job: Job, loop: str, counted: CountedLine, seconds: float) -> float:
+    """Backward runs a tiny operator for each that forward ran, so it is divided as forward is."""
+    if not counted.graph_nodes:
+        return 0.0
+    tree = job.tree
+    forward_s = tree.self_s(tree.select(lambda node: node.phase == "forward", loop))
+    backward_s = job.cost_s(tree.select(lambda node: node.phase == "backward", loop))
+    return min(backward_s * min(1, seconds / max(forward_s, 1e-9)), _BACKWARD_OF_FORWARD * seconds)
+
+
+def describe(waste: Waste) -> str:
+    if waste.loop is not None:
+        rounds = f"{'over ' * waste.loop.cut_short}{number(waste.loop.runs)}"
+        return f"{waste.advice.what} of {rounds} small rounds a step"
+    callee = sampled.main_callee(waste.stacks)
+    return waste.advice.what if callee in (None, "Python itself") else f"{waste.advice.what} ({callee})"
+
+
+def _finding(job: Job, steps: Steps, waste: Waste, seconds: float, backward_s: float, saving_s: float) -> Finding:
+    heaviest = next(iter(sampled.grouped(waste.stacks, attrgetter("line")).values()))
+    stack = next(iter(sampled.grouped(heaviest, attrgetter("own"))))[::-1]
+    evidence = (
+        f"{stack[0].function} spends {job.share(seconds)} on {describe(waste)}: "
+        f"{duration(seconds / steps.count)} in each {steps.loop} step."
+    )
+    if backward_s:
+        evidence += f" Its backward takes about {duration(backward_s / steps.count)} more."
+    return Finding(
+        "hot_line",
+        stack[0].function,
+        evidence,
+        waste.advice.text,
+        saving_s,
+        causes=job.causes(stack.node for stack in waste.stacks if stack.node is not None),
+        stack=stack,
+        effect=waste.advice.effect,
+    )

@@ -1,0 +1,176 @@
+"""The sampled stacks of one rank, in seconds, and the lines of the user's that they name."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
+from typing import Literal, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from lightning_prof.actions import LOOPS
+from lightning_prof.store.run_data import RankData
+from lightning_prof.store.state import PLAIN_PYTHON, Call, Samples
+
+K = TypeVar("K", bound=Hashable)
+Where = Literal["training", "workers"]
+
+_LEAST_SAMPLES = 3  # for a line to be blamed
+_BLAMED_SHARE = 0.3
+_MOSTLY = 0.4
+_IMPORTED_BY_NAME = ("torch.nn.functional", "torch.nn.init", "torchvision.transforms.functional", "PIL.Image")
+
+
+class Stack(NamedTuple):
+    node: int | None  # None in a worker
+    loop: str | None  # known here only in a worker
+    phase: str
+    calls: tuple[Call, ...]  # outermost first
+    samples: int
+    seconds: float
+
+    @property
+    def where(self) -> Where:
+        return "workers" if self.node is None else "training"
+
+    @property
+    def own(self) -> tuple[Call, ...]:
+        """The user's frames, outermost first."""
+        return tuple(call for call in self.calls if call.is_own)
+
+    @property
+    def line(self) -> Call | None:
+        """The user's innermost."""
+        return next((call for call in reversed(self.calls) if call.is_own), None)
+
+    @property
+    def callees(self) -> tuple[Call, ...]:
+        """What that line calls, outermost first."""
+        start = max((index + 1 for index, call in enumerate(self.calls) if call.is_own), default=0)
+        return self.calls[start:]
+
+
+class Place(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    source: str
+
+    @classmethod
+    def of(cls, call: Call) -> Place:
+        return cls(call.file, call.line, call.function.rpartition(".")[2], call.source)
+
+
+class LineRow(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    phase: str
+    where: Where
+    total_s: float
+    source: str
+    calls: str | None  # what most of its time goes to
+    samples: int
+
+
+def of_training(part: RankData) -> list[Stack]:
+    """An action's time is known exactly, and its samples only divide it."""
+    samples = part.state.lines or Samples()
+    stored = [stack for stack in samples.stacks if stack.place < len(part.nodes) and stack.total_ns > 0]
+    sampled_ns: collections.Counter[int] = collections.Counter()
+    for stack in stored:
+        sampled_ns[stack.place] += stack.total_ns
+    return [
+        Stack(
+            node=stack.place,
+            loop=None,
+            phase=part.nodes[stack.place].phase,
+            calls=tuple(samples.calls[index] for index in stack.calls),
+            samples=stack.samples,
+            seconds=part.nodes[stack.place].self_ns / 1e9 * stack.total_ns / sampled_ns[stack.place],
+        )
+        for stack in stored
+        if not part.nodes[stack.place].action.is_profilers
+    ]
+
+
+def of_workers(part: RankData) -> list[Stack]:
+    """Seconds are summed over the workers."""
+    samples = Samples() if part.state.workers is None else part.state.workers.samples
+    return [
+        Stack(None, LOOPS[place], "data", tuple(samples.calls[index] for index in calls), count, total_ns / 1e9)
+        for place, calls, count, total_ns in samples.stacks
+    ]
+
+
+def total_s(stacks: Iterable[Stack]) -> float:
+    return sum(stack.seconds for stack in stacks)
+
+
+def sample_count(stacks: Iterable[Stack]) -> int:
+    return sum(stack.samples for stack in stacks)
+
+
+def grouped(stacks: Iterable[Stack], key: Callable[[Stack], K | None]) -> dict[K, list[Stack]]:
+    """The heaviest group first. Stacks whose key is None are left out."""
+    groups: dict[K, list[Stack]] = collections.defaultdict(list)
+    for stack in stacks:
+        if (found := key(stack)) is not None:
+            groups[found].append(stack)
+    return dict(sorted(groups.items(), key=lambda item: -total_s(item[1])))
+
+
+def rows(part: RankData) -> list[LineRow]:
+    stacks = of_training(part) + of_workers(part)
+    found = []
+    for line, of_line in grouped(stacks, attrgetter("line")).items():
+        at = Place.of(line)
+        for (phase, where), its in grouped(of_line, attrgetter("phase", "where")).items():
+            figures = (total_s(its), at.source, main_callee(its), sample_count(its))
+            found.append(LineRow(at.file, at.line, at.function, phase, where, *figures))
+    return sorted(found, key=attrgetter("total_s"), reverse=True)
+
+
+def blame(stacks: Sequence[Stack], whole_s: float | None = None) -> tuple[Call, ...]:
+    """The user's frames, innermost first, of the deepest line that holds a good part of the whole."""
+    least_s = _BLAMED_SHARE * (total_s(stacks) if whole_s is None else whole_s)
+    inside: dict[tuple[Call, ...], list[Stack]] = collections.defaultdict(list)
+    for stack in stacks:
+        own = stack.own
+        for depth in range(1, len(own) + 1):
+            inside[own[:depth]].append(stack)
+    blamed: tuple[Call, ...] = ()
+    while deeper := [path for path in inside if path[:-1] == blamed]:
+        heaviest = max(deeper, key=lambda path: total_s(inside[path]))
+        if total_s(inside[heaviest]) < least_s or sample_count(inside[heaviest]) < _LEAST_SAMPLES:
+            break
+        blamed = heaviest
+    return blamed[::-1]
+
+
+def through(stacks: Iterable[Stack], line: Call) -> list[Stack]:
+    return [stack for stack in stacks if line in stack.calls]
+
+
+def main_callee(stacks: Sequence[Stack]) -> str | None:
+    """The library's function in which these stacks mostly are, if there is one."""
+    groups = grouped(stacks, lambda stack: callee_name(stack.callees[0]) if stack.callees else None)
+    name = next(iter(groups), None)
+    return name if name is not None and total_s(groups[name]) >= _MOSTLY * total_s(stacks) else None
+
+
+def callee_name(call: Call) -> str:
+    """As a user would look it up: `numpy.load`, `Image.convert`, `sorted`, `.item`."""
+    if call == PLAIN_PYTHON:
+        return "Python itself"
+    if call.module == "builtins" or "." in call.function:
+        return call.function
+    if call.module in _IMPORTED_BY_NAME:
+        return f"{call.module.rpartition('.')[2]}.{call.function}"
+    return f"{call.module.partition('.')[0].lstrip('_')}.{call.function}"
+
+
+def short_place(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}:{line}"

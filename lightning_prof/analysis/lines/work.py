@@ -1,0 +1,111 @@
+"""What kind of work a sampled stack was doing. Without evidence to the contrary, it is the model's arithmetic."""
+
+from __future__ import annotations
+
+import enum
+import re
+import sys
+from collections.abc import Sequence
+from operator import attrgetter
+
+from lightning_prof.analysis.lines import sampled
+from lightning_prof.analysis.lines.sampled import Stack
+from lightning_prof.store.state import Call
+
+
+class Work(enum.Enum):
+    MODEL = enum.auto()
+    BUILDING = enum.auto()  # a module, a tokenizer or the like
+    COPY = enum.auto()
+    ARRAYS = enum.auto()  # NumPy, and the libraries that are built on it
+    FILES = enum.auto()
+    WAIT = enum.auto()
+    METRIC = enum.auto()
+    LOGGING = enum.auto()
+    TOKENIZER = enum.auto()
+    PYTHON = enum.auto()
+
+
+# Patterns for "module:function" of what the line calls. A method of an unknown object has no module.
+_PATTERNS = {
+    Work.METRIC: [
+        r"(torchmetrics|sklearn\.metrics|evaluate|sacrebleu|rouge_score|pycocotools|seqeval|jiwer)\b.*",
+    ],
+    Work.COPY: [
+        r"copy:.*|torch:(tensor|as_tensor)|:(clone|tolist)",
+        r"torch\.nn\.modules\.module:(Module\.)?(load_)?state_dict",
+    ],
+    Work.WAIT: [
+        r"time:sleep|:(acquire|recv|sendall|wait)",
+        r"(threading|queue|concurrent|subprocess|_?socket|ssl|select|selectors)\b.*",
+        r"(requests|urllib3?|httpx?|boto3|botocore)\b.*",
+    ],
+    Work.LOGGING: [
+        r"(logging|tqdm|rich|wandb|mlflow|tensorboardX?|torch\.utils\.tensorboard|matplotlib|seaborn)\b.*",
+        r"builtins:print|(pytorch_lightning|lightning)\..*[:.]log(_\w+)?",
+    ],
+    Work.FILES: [
+        r"(_?io|os|posix|pathlib|shutil|glob|codecs|encodings|_?json|_?csv|_?pickle|yaml|gzip|zipfile|tarfile)\b.*",
+        r"(sqlite3|h5py|lmdb|zarr|fsspec|safetensors|torch\.serialization|pandas\.io|pyarrow\.parquet)\b.*",
+        r"numpy\b.*[:.](load|loadtxt|genfromtxt|fromfile|save|savez\w*)|numpy\.lib\._?npyio\w*:.*",
+        r"builtins:open|:(read|readline|readlines|write|flush|execute|fetchall)",
+    ],
+    Work.TOKENIZER: [
+        r"(transformers\.tokenization\w*|tokenizers|sentencepiece|tiktoken|nltk|spacy)\b.*",
+    ],
+    Work.ARRAYS: [
+        r"(numpy|scipy|pandas|polars|sklearn|skimage|cv2|PIL|librosa|networkx|shapely|rdkit)\b.*|:astype",
+    ],
+    Work.PYTHON: [
+        r":(append|extend|join|startswith|replace|format|index|count|remove|findall|search|match)",
+    ],
+}
+_COMPILED = {work: re.compile("|".join(patterns)) for work, patterns in _PATTERNS.items()}
+_BUILDS = re.compile(r"torch\.nn\.modules\..*\.__init__|torch\.(nn\.init|hub):.*|.*[:.]from_pretrained")
+_READS_A_FILE = re.compile(r"\bcsv\.|\bopen\(")  # a line's text, since iterating over a file calls nothing by name
+# They only pass a call on, or happen once.
+_TRANSPARENT = ("functools", "typing", "abc", "contextlib", "operator", "_operator")
+_ONCE = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
+_TAKES_A_TENSOR = ("float", "int", "bool", "abs", "pow")  # that is arithmetic, or a wait for the device
+
+
+def _package(call: Call) -> str:
+    return call.module.partition(".")[0]
+
+
+def of_stack(stack: Stack) -> Work:
+    callees = [call for call in stack.callees if _package(call) not in _TRANSPARENT]
+    if not callees or any(_package(call) in _ONCE for call in callees):
+        return Work.MODEL
+    if any(_BUILDS.fullmatch(f"{call.module}:{call.function}") for call in callees):
+        return Work.BUILDING
+    first = callees[0]
+    for work, pattern in _COMPILED.items():
+        if pattern.fullmatch(f"{first.module}:{first.function}"):
+            return work
+    adds_tensors = first.function == "sum" and stack.line is not None and stack.line.function.endswith("forward")
+    if first.module == "builtins" and (first.function in _TAKES_A_TENSOR or adds_tensors):
+        return Work.MODEL
+    if all(_package(call) in sys.stdlib_module_names for call in callees):
+        return Work.FILES if stack.line and _READS_A_FILE.search(stack.line.source) else Work.PYTHON
+    return Work.MODEL
+
+
+def by_kind(stacks: Sequence[Stack]) -> dict[Work, list[Stack]]:
+    """The heaviest kind first. An operator such as `a @ b` names nobody, and goes with the calls on its line."""
+    on_arrays: set[Call | None] = set()
+    for line, its in sampled.grouped(stacks, attrgetter("line")).items():
+        named = {of_stack(stack) for stack in its if stack.callees} - {Work.PYTHON}
+        if re.search(r"\b(np|numpy)\.", line.source):
+            named.add(Work.ARRAYS)
+        if named == {Work.ARRAYS} and "torch" not in line.source:
+            on_arrays.add(line)
+
+    def kind(stack: Stack) -> Work:
+        return Work.ARRAYS if not stack.callees and stack.line in on_arrays else of_stack(stack)
+
+    return sampled.grouped(stacks, kind)
+
+
+def besides_the_model(stacks: Sequence[Stack]) -> list[Stack]:
+    return [stack for work, its in by_kind(stacks).items() if work is not Work.MODEL for stack in its]

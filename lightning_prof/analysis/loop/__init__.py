@@ -1,0 +1,1 @@
+"""The training loop: callbacks, logging, validation, checkpoints, set-up, and steps that grow slower."""

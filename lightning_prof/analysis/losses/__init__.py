@@ -1,0 +1,1 @@
+"""Losses that are not finite, and layers that do not learn."""

@@ -1,0 +1,156 @@
+"""The first loss that was not finite, and what led to it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_prof.analysis.hangs import location
+from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.losses import tensors
+from lightning_prof.analysis.units import listed, plural
+from lightning_prof.store.state import Losses, NotFinite
+
+_SHOWN_LOSSES = 6
+_RISEN = 10  # times the lowest of the recent losses
+_HUGE_WEIGHT = 1e5
+# A gradient scaler skips a step that overflows, and goes on. It cannot mend so many in a row, or so large a share.
+_SKIPPED_IN_A_ROW = 10
+_SKIPPED_SHARE = 0.2
+
+
+class _Cause(NamedTuple):
+    culprit: str
+    advice: str
+
+
+def can_tell(job: Job) -> bool:
+    return job.state.losses is not None
+
+
+def not_finite(job: Job) -> Iterator[Finding]:
+    """One rank's gradients reach all others with the next update, so only the earliest says anything."""
+    ranks = [Job(job.run, part, job.limits) for part in job.run.ranks]
+    found = [
+        (each, losses, seen)
+        for each in ranks
+        if (losses := each.rank_data.state.losses) and (seen := _fault(each, losses))
+    ]
+    if not found:
+        return
+    first, losses, seen = min(found, key=lambda each: each[2].step)
+    origin = tensors.origin_of_not_finite(first.rank_data, seen.step)
+    when = location.position(seen) if seen.is_exact else f"by train step {seen.step}, as logged"
+    evidence = f"The loss was {seen.value} {when}"
+    if first.rank is not None:
+        evidence += f" on rank {listed([each.rank for each, _, its in found if its.step == seen.step])}"
+    if not seen.has_ended:
+        evidence += ", and has not been finite since." if seen.count > 1 else "."
+    elif losses.latest is not None and not losses.latest.has_ended and losses.latest.count > 1:
+        evidence += f". From step {losses.latest.step} on, none has been finite."
+    else:
+        evidence += f". Later ones were finite again; in all, {losses.not_finite:,} were not."
+    cause = _cause(first, seen, origin)
+    facts = (*_facts(seen), *([origin.evidence] if origin else []))
+    yield Finding(
+        "not_finite",
+        cause.culprit,
+        evidence,
+        cause.advice,
+        None,
+        first.rank,
+        effect="numerics",
+        step=seen.step,
+        evidence_points=facts,
+    )
+
+
+def _fault(job: Job, losses: Losses) -> NotFinite | None:
+    if not losses.has_scaler:
+        return losses.first
+    latest = losses.latest
+    if latest is not None and not latest.has_ended:
+        has_broken_weights = latest.weights is not None and latest.weights.not_finite
+        if latest.count >= _SKIPPED_IN_A_ROW or has_broken_weights or job.rank_data.status == "failed":
+            return latest
+    is_often = losses.not_finite >= max(_SKIPPED_IN_A_ROW, _SKIPPED_SHARE * job.rank_data.count("train"))
+    return losses.first if is_often else None
+
+
+def _facts(seen: NotFinite) -> Iterator[str]:
+    if seen.losses_before:
+        yield f"The losses before it: {', '.join(f'{loss:.4g}' for loss in seen.losses_before[-_SHOWN_LOSSES:])}."
+    for each in seen.batch or ():
+        if each.not_finite:
+            yield f"The batch's tensor {each.name} was not finite, in {plural(each.not_finite, 'value')}."
+        else:
+            yield f"The batch's tensor {each.name} held only ignored labels."
+    if seen.batch == []:
+        yield "The batch was finite."
+    if seen.weights is None:
+        yield "Whether the weights were finite is not known."
+    elif seen.weights.not_finite:
+        count = plural(seen.weights.not_finite, "tensor")
+        yield f"The weights were already not finite: {count}, the first being {seen.weights.first_not_finite}."
+    else:
+        yield f"The weights were finite, and up to {seen.weights.largest:.3g} in size."
+
+
+def _was_diverging(seen: NotFinite) -> bool:
+    if seen.weights is not None and seen.weights.largest >= _HUGE_WEIGHT:
+        return True
+    sizes = [abs(loss) for loss in seen.losses_before]
+    if len(sizes) < 2:
+        return False
+    return max(sizes[-2:]) > _RISEN * max(statistics.median_low(sizes[: len(sizes) // 2]), 1.0)
+
+
+def _cause(job: Job, seen: NotFinite, origin: tensors.Origin | None) -> _Cause:
+    dataset = job.tree.loader("train").dataset
+    look = "" if origin else f" {_closer_look(seen)}"
+    has_broken_weights = seen.weights is not None and seen.weights.not_finite
+    broken = [each.name for each in seen.batch or () if each.not_finite]
+    if _was_diverging(seen) and (has_broken_weights or not broken):
+        return _Cause("the learning rate", _against_divergence(job, seen))
+    if has_broken_weights and seen.weights is not None:
+        if seen.step == 0:
+            return _Cause(seen.weights.first_not_finite, "Check how the weights are initialised or loaded.")
+        advice = (
+            "An earlier update wrote them, so a gradient was not finite although its loss was. Look for sqrt, log, "
+            "pow, norm or a division at 0, also in the branch that torch.where does not take."
+        )
+        if job.settings.precision == "16-true":
+            advice = 'An update wrote them. In float16 an optimiser\'s eps rounds to 0: use precision="16-mixed".'
+        return _Cause(origin.name if origin else seen.weights.first_not_finite, advice + look)
+    if broken:
+        advice = f"Find the samples of {dataset} that hold NaN or infinity, and drop or fill them (torch.nan_to_num)."
+        return _Cause(dataset, f"{advice} Look also at its normalisation, for a division by a spread of 0.")
+    if seen.batch:
+        advice = (
+            "A mean over no labels is 0/0. Drop the samples that have none, which truncation can cause, or use "
+            'reduction="sum" and divide by the number of labels, at least 1.'
+        )
+        return _Cause(dataset, advice)
+    advice = "Look for a log, a square root or a division at 0, an exp that overflows, or a row that is all masked."
+    if job.settings.precision in ("16-mixed", "16-true"):
+        advice += ' float16 ends at 65,504, and precision="bf16-mixed" does not.'
+    return _Cause(origin.name if origin else f"{job.model}.training_step", advice + look)
+
+
+def _against_divergence(job: Job, seen: NotFinite) -> str:
+    rate = "the learning rate"
+    if seen.learning_rates:
+        highest = max(seen.learning_rates)
+        rate += f" (it is {highest:.3g}; try {highest / 10:.3g} or less)"
+    advice = f"Training was diverging. Lower {rate}, or warm it up."
+    if job.settings.clips_gradients:
+        return advice
+    if job.settings.strategy is None or job.settings.manual_optimization:
+        return f"{advice} Clip the gradients too, with clip_grad_norm_."
+    return f"{advice} Clip the gradients too, with Trainer(gradient_clip_val=1.0)."
+
+
+def _closer_look(seen: NotFinite) -> str:
+    start = max(0, seen.step - 2)
+    return f'With the same seed, Capture("tensors", start={start}, steps={seen.step - start + 1}) names the module.'

@@ -1,0 +1,1 @@
+"""Where memory goes, leaks, and running out of it."""

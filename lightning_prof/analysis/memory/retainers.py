@@ -1,0 +1,77 @@
+"""Which attribute of the user's holds the memory that grows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lightning_prof.analysis.units import plural, size
+from lightning_prof.store.state import Call, Retainer, State
+
+_MANY_GRAPHS = 8
+_LONG_GRAPH_STEPS = 4  # a recurrent model may carry its state over a step or two on purpose
+_OF_THE_GROWTH = 0.3
+_GRAPHS_COUNT_AS = 0.6  # of the growth
+
+
+class Blame(NamedTuple):
+    culprit: str
+    evidence: str
+    advice: str
+    stack: tuple[Call, ...]
+
+
+def growing(state: State, rate_bytes: float, on_device: bool) -> Blame | None:
+    """The one that explains a leak of so many bytes a batch. What a graph holds is not known, so it may be the rest."""
+    if not state.retainers:
+        return None
+    first = state.retainers[0]
+    last = state.retainers[-1]
+    before = {each.name: each for each in first.found} if first is not last else {}
+    scores = []
+    for retainer in last.found:
+        earlier = before.get(retainer.name)
+        gained_bytes = _bytes(retainer, on_device) - (0 if earlier is None else _bytes(earlier, on_device))
+        steps = last.steps - (0 if earlier is None else first.steps)
+        may_grow = earlier is not None or (first is not last and not retainer.is_of_dataset)
+        share = gained_bytes / (rate_bytes * max(steps, 1)) if may_grow and retainer.items > 1 else 0
+        has_more_graphs = _has_many_graphs(retainer) and (earlier is None or retainer.graphs > earlier.graphs)
+        is_suspect = has_more_graphs or retainer.graph_steps >= _LONG_GRAPH_STEPS
+        scores.append(max(share, _GRAPHS_COUNT_AS * is_suspect))
+    if not scores or max(scores) < _OF_THE_GROWTH:
+        return None
+    return _blame(last.found[scores.index(max(scores))])
+
+
+def largest(state: State, least_bytes: float, on_device: bool) -> Blame | None:
+    """One that holds so much from before this step, or keeps old graphs, whose size is not known."""
+    for each in state.retainers[-1].found if state.retainers else []:
+        if _has_many_graphs(each) or each.graph_steps >= _LONG_GRAPH_STEPS:
+            return _blame(each)
+        if not each.graphs and _bytes(each, on_device) >= least_bytes:
+            return _blame(each)
+    return None
+
+
+def _bytes(retainer: Retainer, on_device: bool) -> int:
+    return retainer.device_bytes if on_device else retainer.held_bytes - retainer.device_bytes
+
+
+def _has_many_graphs(retainer: Retainer) -> bool:
+    """And not only this step's, such as each layer's features for a loss."""
+    return retainer.graphs >= _MANY_GRAPHS and retainer.oldest_graph_steps >= _LONG_GRAPH_STEPS
+
+
+def _blame(retainer: Retainer) -> Blame:
+    name = retainer.name
+    stack = () if retainer.line is None else (retainer.line,)
+    if _has_many_graphs(retainer):
+        evidence = f"{name} holds {plural(retainer.graphs, 'tensor')} that each keep the autograd graph of their step."
+    elif retainer.graph_steps >= _LONG_GRAPH_STEPS:
+        evidence = f"{name} keeps an autograd graph that reaches back through the earlier steps."
+    else:
+        evidence = f"{name} holds {plural(retainer.items, 'item')}, of about {size(retainer.held_bytes)}."
+        advice = f"Keep less in {name}: a running result in place of each batch, or a cache with a limit."
+        if retainer.is_of_dataset:
+            advice = f"Keep less in {name}: give it a limit, or read it from a file when it is needed."
+        return Blame(name, evidence, advice, stack)
+    return Blame(name, evidence, f"Call .detach() on each tensor that goes into {name}.", stack)

@@ -1,0 +1,1 @@
+"""The time of the model and its optimiser, and the settings that slow them."""

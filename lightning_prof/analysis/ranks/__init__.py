@@ -1,0 +1,1 @@
+"""Stragglers, and communication between ranks."""

@@ -1,0 +1,1 @@
+"""Idle cores, and garbage collection."""

@@ -1,0 +1,1 @@
+"""The bottleneck and the findings of a torch.profiler trace."""

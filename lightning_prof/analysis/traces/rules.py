@@ -1,0 +1,336 @@
+"""The findings in a trace. Each saving is of the traced time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from lightning_prof.analysis.job import Finding
+from lightning_prof.analysis.lines.sampled import short_place
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.analysis.traces import bottleneck
+from lightning_prof.analysis.units import duration, listed, plural, size
+from lightning_prof.store.state import Call
+from lightning_prof.store.trace_figures import AcrossRanks, Cause, Idle, TraceFigures
+
+# What mixed precision saves of products in float32. Tensor Cores are several times as fast, and casts cost some.
+_SAVED_BY_HALF = 0.5
+_SAVED_BY_SENDING_LESS = 0.5  # as with bf16, or an update after every second batch
+_NO_BUFFERS = "forward_sync_buffers=False, or on an older torch broadcast_buffers=False"
+_CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose")
+_LONG_GAP_S = 0.001
+_FIXED_STRAGGLER = 0.6  # of all waiting
+_WAITING_DECIDES = 0.5  # of the time in collectives
+MAY_BE_WAITING = " Some of it may be waiting for a slower rank, which a folder with the traces of all ranks shows."
+_ADVICE_OF_COLLECTIVE = {
+    "all_reduce": "Send gradients less often, with a larger batch or accumulation, or in bf16 (bf16_compress_hook).",
+    "broadcast": f"If these are DDP's buffers, set {_NO_BUFFERS}.",
+    **dict.fromkeys(
+        ("all_gather", "reduce_scatter"),
+        "Use a larger batch, shard within a node only, or keep the weights gathered (reshard_after_forward=False).",
+    ),
+}
+
+
+class _Trace:
+    def __init__(self, figures: TraceFigures, limits: Thresholds) -> None:
+        self.figures = figures
+        self.span_s = figures.span_s
+        self._least_share = limits.min_share
+
+    def matters(self, seconds: float) -> bool:
+        return seconds > 0 and seconds >= self._least_share * self.span_s
+
+    def share(self, seconds: float) -> str:
+        return f"{seconds / self.span_s:.0%} of the trace"
+
+    def of_the_span(self, kernels_s: float) -> float:
+        """Kernels on several streams or devices overlap, so their sum can be longer than the trace."""
+        figures = self.figures
+        all_s = sum(each.total_s for each in figures.by_class if each.name != "collective")
+        return kernels_s * figures.time.compute_s / all_s if figures.time is not None and all_s else 0.0
+
+    def idle(self, *causes: Cause) -> tuple[float, list[Idle]]:
+        places = [each for each in self.figures.idle if each.cause in causes]
+        return sum(each.idle_s for each in places), places
+
+
+def findings(figures: TraceFigures, limits: Thresholds) -> list[Finding]:
+    """Many small losses can together hold a device back, and then the largest is a finding however small it is."""
+    found = _findings(_Trace(figures, limits))
+    if bottleneck.bound(figures) not in ("compute", None) and not any(each.kind != "setting" for each in found):
+        small = _findings(_Trace(figures, Thresholds(min_share=0)))
+        found = [*[each for each in small if each.kind != "setting"][:1], *found]
+    return found
+
+
+def _findings(trace: _Trace) -> list[Finding]:
+    rules = (
+        _loading,
+        _launching,
+        _queued,
+        _host_work,
+        _sync,
+        _allocator,
+        _copies,
+        _communication,
+        _precision,
+        _float64,
+        _layout,
+    )
+    return sorted((each for rule in rules for each in rule(trace)), key=lambda each: -(each.saving_s or 0))
+
+
+def _stack(places: Sequence[Idle]) -> tuple[Call, ...]:
+    return () if places[0].line is None else (places[0].line,)
+
+
+def _place(idle: Idle) -> str:
+    what = idle.what or "Python outside any operator"
+    return (
+        what if idle.line is None else f"{what} in {idle.line.function} ({short_place(idle.line.file, idle.line.line)})"
+    )
+
+
+def _for_lines(trace: _Trace, places: Sequence[Idle]) -> str:
+    has_lines = trace.figures.has_stacks or any(each.line for each in places)
+    return "" if has_lines else " A trace with with_stack=True names the function."
+
+
+def _loading(trace: _Trace) -> Iterator[Finding]:
+    seconds, places = trace.idle("loading")
+    if trace.figures.time is None:
+        seconds = sum(each.total_s for each in trace.figures.host_by_phase if each.name == "data")
+    if not trace.matters(seconds):
+        return
+    names = " ".join(each.name for each in [*trace.figures.operators] if "DataLoader" in each.name)
+    who = "The loop" if trace.figures.time is None else "The device"
+    evidence = f"{who} waits for batches for {trace.share(seconds)}."
+    if "SingleProcess" in names:
+        evidence += " They are made in the main process."
+        advice = "Give the DataLoader workers: num_workers=4 to begin with, and pin_memory=True."
+    elif "MultiProcessing" in names:
+        evidence += " The DataLoader's workers do not keep up."
+        advice = (
+            "Raise num_workers if cores are idle. Else make each sample cheaper, by decoding or resizing ahead of time."
+        )
+    else:
+        advice = "Make the next batch while the device works, as a DataLoader with num_workers does."
+    stack = _stack(places) if places else ()
+    yield Finding("data", "DataLoader", evidence, advice, seconds, stack=stack, effect="numerics")  # workers' draws
+
+
+def _launching(trace: _Trace) -> Iterator[Finding]:
+    figures = trace.figures
+    seconds, places = trace.idle("launching")
+    if not places:  # then the trace has no launches at all
+        seconds, places = trace.idle("unknown") if figures.without_launch >= figures.kernels else (0, [])
+    if not trace.matters(seconds):
+        return
+    if places[0].cause == "unknown" and seconds / sum(each.gaps for each in places) >= _LONG_GAP_S:
+        evidence = f"The device is idle for {trace.share(seconds)}, in long gaps. The file has no launches to say why."
+        yield Finding("device_idle", "the host", evidence, "Trace the CPU together with the GPU.", None)
+        return
+    evidence = (
+        f"The device waits for launches for {trace.share(seconds)}: it has {plural(figures.kernels, 'kernel')} of "
+        f"typically {duration(figures.median_kernel_s)}, and finishes each before the host has launched the next."
+    )
+    phase = places[0].what
+    if phase not in ("", "other"):
+        evidence += f" The largest part, {duration(places[0].idle_s)}, is in {phase}."
+    advice = (
+        'Launch fewer and larger kernels: torch.compile(mode="reduce-overhead") replays them as a CUDA graph. '
+        "Or take a larger batch, with a learning rate and a schedule to match."
+    )
+    if any(each.what == "optimizer" and each.idle_s >= seconds / 5 for each in places):
+        advice += " Give the optimiser fused=True or foreach=True."
+    advice += " Tracing itself slows the host" + (", most of all with stacks," if figures.has_stacks else ",")
+    advice += " so an untraced job gains less."
+    yield Finding("device_idle", "small kernels", evidence, advice, seconds, effect="numerics")
+
+
+def _queued(trace: _Trace) -> Iterator[Finding]:
+    seconds, places = trace.idle("queued")
+    if bottleneck.bound(trace.figures) != "launch" or not trace.matters(seconds / 2):
+        return
+    gap = duration(seconds / sum(each.gaps for each in places))
+    evidence = f"The device pauses for {trace.share(seconds)} between kernels that were launched in time, {gap} a gap."
+    advice = (
+        "Gaps of microseconds are its own, and fewer kernels have fewer: fuse them with torch.compile. Longer ones "
+        "mean that another process shares the GPU, or that the stream waits for an event."
+    )
+    yield Finding("device_idle", "queued kernels", evidence, advice, seconds / 2, effect="numerics")
+
+
+def _host_work(trace: _Trace) -> Iterator[Finding]:
+    seconds, places = trace.idle("host work")
+    if not trace.matters(seconds):
+        return
+    named = [each for each in places if each.what != "elsewhere"]
+    where = "; ".join(f"{duration(each.idle_s)} in {_place(each)}" for each in named[:3])
+    evidence = (
+        f"The device stands still for {trace.share(seconds)} in gaps of over a millisecond, while the host works: "
+        f"{where}."
+    )
+    advice = "Shorten that work on the host, or move it to a thread or a worker." + _for_lines(trace, places)
+    if "flatten_dense_tensors" in named[0].what:
+        advice += f" DDP flattens the model's buffers to send them before each forward: try {_NO_BUFFERS}."
+    yield Finding("device_idle", named[0].what or "the host", evidence, advice, seconds, stack=_stack(named))
+
+
+def _sync(trace: _Trace) -> Iterator[Finding]:
+    seconds, places = trace.idle("sync")
+    if not trace.matters(seconds):
+        return
+    first = next(each for each in places if each.what != "elsewhere")
+    evidence = (
+        f"The host waits for the device in {_place(first)}, {plural(first.gaps, 'time')}. The queue is then empty, and "
+        f"such waits leave the device idle for {trace.share(seconds)}."
+    )
+    if re.search("nonzero|index|masked|unique", first.what) and "is_nonzero" not in first.what:
+        advice = "The size of that result depends on the values. Keep the shape, as torch.where does."
+    elif re.search("::(to|copy_|_to_copy)$", first.what):
+        advice = "Copy from and to pinned memory with non_blocking=True, and make constants on the device once."
+    else:
+        advice = (
+            "Remove .item(), .cpu(), print, `if tensor:` and synchronize() there, or do them only every so many steps."
+        )
+    yield Finding("host_sync", first.what, evidence, advice + _for_lines(trace, places), seconds, stack=_stack([first]))
+
+
+def _allocator(trace: _Trace) -> Iterator[Finding]:
+    seconds, places = trace.idle("allocator")
+    if not trace.matters(seconds):
+        return
+    call = places[0].what
+    count = next((each.count for each in trace.figures.operators if each.name == call), places[0].gaps)
+    evidence = (
+        f"The device is idle for {trace.share(seconds)} while the host allocates and frees memory, most of it in "
+    )
+    evidence += f"{plural(count, 'call')} of {call}."
+    if "Free" in call:
+        evidence += " Each also waits for the device."
+    advice = (
+        "Let torch's caching allocator keep its memory: unset PYTORCH_NO_CUDA_MEMORY_CACHING, and remove calls of "
+        "empty_cache(). If memory is nearly full, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. In a job's "
+        "first steps allocations are normal, so trace later ones."
+    )
+    yield Finding("host_sync", call, evidence, advice, seconds, stack=_stack(places))
+
+
+def _copies(trace: _Trace) -> Iterator[Finding]:
+    time = trace.figures.time
+    if time is None or not trace.matters(time.exposed_copy_s):
+        return
+    largest = trace.figures.copies[0]
+    evidence = (
+        f"Copies that no kernel hides take {trace.share(time.exposed_copy_s)}. The largest part is "
+        f"{plural(largest.count, 'time')} {largest.name}, {duration(largest.total_s)}."
+    )
+    if "Pageable" in largest.name:
+        advice = "Copy from and to pinned memory (pin_memory=True), with non_blocking=True."
+    elif "HtoD" in largest.name or "DtoH" in largest.name:
+        advice = (
+            "Copy less, such as bytes in place of floats, or copy on a second stream while the last batch computes."
+        )
+    else:
+        advice = (
+            "Look for clone(), contiguous() and copy_() of large tensors. With DDP, set gradient_as_bucket_view=True."
+        )
+    yield Finding("transfer", largest.name, evidence, advice, time.exposed_copy_s)
+
+
+def _communication(trace: _Trace) -> Iterator[Finding]:
+    time = trace.figures.time
+    if time is None or not trace.matters(time.exposed_communication_s):
+        return
+    by_name: dict[str, float] = {}
+    for each in trace.figures.collectives:
+        by_name[each.name] = by_name.get(each.name, 0) + (each.exposed_s or 0)
+    name = max(by_name, key=lambda each: (each != "collective", by_name[each]))
+    largest = next(each for each in trace.figures.collectives if each.name == name)
+    of_size = "" if largest.bytes is None else f" of {size(largest.bytes)}"
+    evidence = (
+        f"Communication that compute does not hide takes {trace.share(time.exposed_communication_s)}; compute hides "
+        f"{1 - time.exposed_communication_s / time.communication_s:.0%} of all communication. The largest part is "
+        f"{name}: {plural(largest.count, 'call')}{of_size}, {duration(largest.total_s / largest.count)} each."
+    )
+    advice = _ADVICE_OF_COLLECTIVE.get(name, "Give each step more work, with a larger batch.")
+    advice += MAY_BE_WAITING
+    yield Finding(
+        "communication",
+        name,
+        evidence,
+        advice,
+        _SAVED_BY_SENDING_LESS * time.exposed_communication_s,
+        effect="trade-off",
+    )
+
+
+def _precision(trace: _Trace) -> Iterator[Finding]:
+    figures = trace.figures
+    float32_s = trace.of_the_span(bottleneck.in_float32_s(figures))
+    seconds = _SAVED_BY_HALF * float32_s
+    if bottleneck.bound(figures) != "compute" or not figures.has_tensor_cores or not trace.matters(seconds):
+        return
+    total_s, plain_s = bottleneck.products_s(figures)
+    evidence = (
+        f"Products of matrices in float32 take {trace.share(float32_s)}, and {1 - plain_s / total_s:.0%} of the "
+        "products' time is on Tensor Cores."
+    )
+    has_bf16 = not re.search(r"V100|T4\b|RTX 20|TITAN", figures.device or "", re.IGNORECASE)
+    advice = f'Train in mixed precision: Trainer(precision="{"bf16" if has_bf16 else "16"}-mixed"), or torch.autocast.'
+    yield Finding("setting", "float32", evidence, advice, seconds, effect="numerics")
+
+
+def _float64(trace: _Trace) -> Iterator[Finding]:
+    seconds = trace.of_the_span(bottleneck.in_float64_s(trace.figures))
+    if bottleneck.bound(trace.figures) == "compute" and trace.matters(seconds / 2):
+        evidence = f"Products of matrices in float64 take {trace.share(seconds)}."
+        advice = (
+            "Unless you need 15 digits, convert the model and its inputs with .float(). Autocast leaves float64 alone."
+        )
+        yield Finding("setting", "float64", evidence, advice, seconds / 2, effect="numerics")
+
+
+def _layout(trace: _Trace) -> Iterator[Finding]:
+    seconds = trace.of_the_span(
+        sum(each.total_s for each in trace.figures.by_kernel if _CHANGES_LAYOUT.search(each.name))
+    )
+    if bottleneck.bound(trace.figures) != "compute" or not trace.matters(seconds):
+        return
+    evidence = f"Kernels that only reorder the channels of images for convolutions take {trace.share(seconds)}."
+    advice = "Move the model and its inputs with .to(memory_format=torch.channels_last)."
+    yield Finding("setting", "channels_last", evidence, advice, seconds, effect="numerics")
+
+
+def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], limits: Thresholds) -> Finding | None:
+    """If the time in collectives is mostly spent waiting for whichever rank comes last."""
+    span_s = max(each.span_s for each in traces)
+    # A wait that compute hides costs nothing.
+    exposed_s = max(span_s if each.time is None else each.time.exposed_communication_s for each in traces)
+    ranks = across.ranks
+    waiting_s = sum(each.waiting_s for each in ranks) / len(ranks)
+    transfer_s = sum(each.transfer_s for each in ranks) / len(ranks)
+    saving_s = min(exposed_s, sum(each.caused_s for each in ranks))
+    if not saving_s or saving_s < limits.min_share * span_s or waiting_s < _WAITING_DECIDES * (waiting_s + transfer_s):
+        return None
+    latest = max(ranks, key=lambda each: each.caused_s)
+    evidence = (
+        f"In collectives an average rank waits {duration(waiting_s)} for the others, and the transfers take only "
+        f"{duration(transfer_s)}."
+    )
+    if latest.caused_s >= _FIXED_STRAGGLER * sum(each.caused_s for each in ranks):
+        evidence += f" Rank {latest.rank} causes most of that: it comes last to {latest.last} of {across.collectives}."
+        advice = f"Read the trace of rank {latest.rank}: look at its share of the data, its host and its device."
+        if latest.last == 1:
+            advice += " A single late arrival may only mean that its profiler started later, so trace more steps."
+        return Finding(
+            "straggler", f"rank {latest.rank}", evidence, advice, min(saving_s, latest.caused_s), latest.rank
+        )
+    late = [each.rank for each in sorted(ranks, key=lambda each: -each.caused_s) if each.last]
+    evidence += f" The last to arrive changes: ranks {listed(late)}."
+    advice = (
+        "Even out the work of a step, for example by batching samples of like size. A faster network would not help."
+    )
+    return Finding("straggler", "uneven steps", evidence, advice, saving_s, effect="numerics")

@@ -1,0 +1,1 @@
+"""A loop that the user wrote, with plain PyTorch, Fabric or Accelerate."""

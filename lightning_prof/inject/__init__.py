@@ -1,0 +1,1 @@
+"""What `run` and `tune` put into the user's process."""

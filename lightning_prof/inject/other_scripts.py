@@ -1,0 +1,195 @@
+"""Inside a script that has no Lightning Trainer: begin the profile, or the trial, where its training does."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_prof import dynamo, imports, native
+from lightning_prof.faults import Faults
+from lightning_prof.patching import Function, Patches
+from lightning_prof.recording.ranges import is_recording
+
+_LIGHTNINGS_MODULES = ("pytorch_lightning.core.module", "lightning.pytorch.core.module")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the command asks of the script."""
+
+    profiler_arguments: dict[str, Any]
+    settings: str | None  # to apply
+    is_trial: bool
+
+    def new_profiler(self) -> Any:
+        arguments = {"save": False, "hang_after_s": None} if self.is_trial else self.profiler_arguments
+        return _open_blocks().ProfilerCore(**arguments)
+
+    def begin_changes(self, profiler: Any, model: Any, trainer: Any = None) -> Callable[[], object] | None:
+        """Returns what undoes them. The profiler is None if the script has its own."""
+        if not self.is_trial and self.settings is None:
+            return None
+        changing = imports.module("lightning_prof.inject.changing")
+        if self.settings is not None:
+            undo: Callable[[], object] | None = changing.apply_to_loop(self.settings, profiler, model)
+            return undo
+        changing.try_loop(profiler, model, trainer)
+        return None
+
+
+def around_train(request: Request, train: Function) -> Function:
+    """Of transformers' Trainer."""
+
+    def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        handler = trainer.callback_handler
+        has_its_own = is_recording() or any(map(_is_our_callback, handler.callbacks))
+        profiler = None
+        if request.is_trial or not has_its_own:
+            with Faults().guard("Starting the profile"):
+                profiler = request.new_profiler()
+        patches = Patches()
+
+        def when_prepared(on_train_begin: Function) -> Function:
+            def begin(*args: Any, **kwargs: Any) -> Any:
+                if (undo := request.begin_changes(profiler, trainer.model, trainer)) is not None:
+                    patches.also(undo)
+                return on_train_begin(*args, **kwargs)
+
+            return begin
+
+        patches.method(handler, "on_train_begin", when_prepared)
+        try:
+            with profiler or contextlib.nullcontext():
+                return train(trainer, *args, **kwargs)
+        finally:
+            patches.remove()
+
+    return call
+
+
+def _is_our_callback(callback: object) -> bool:
+    module = sys.modules.get("lightning_prof.trainer_callback")
+    return module is not None and isinstance(callback, module.TrainerCallback)
+
+
+class LoopDetector:
+    """Once there is an optimiser, training begins with the next pass over a DataLoader, or the next backward pass."""
+
+    def __init__(self, request: Request, on_found: Callable[[], object]) -> None:
+        self._request = request
+        self._on_found = on_found
+        self._patches = Patches()
+        self._is_looking = True
+        self.heeds_loaders = True  # until the script has a Trainer of transformers, which reads them to evaluate too
+        self._block: Any = None
+        self._trained: set[int] = set()  # the ids of the first optimiser's parameters
+        self._patches.function(torch.optim.Optimizer, "__init__", self._around_optimizer)
+        self._begin_before(torch.autograd, "backward")
+        self._begin_before(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+        self.watch_loader(torch.utils.data.DataLoader)
+
+    def watch_loader(self, loader_class: type) -> None:
+        if self._is_looking:
+            self._begin_before(loader_class, "__iter__")
+
+    def stand_back(self) -> None:
+        """The script trains with a Trainer."""
+        self._stop_looking()
+        if self._block is not None:
+            self._block.close()
+
+    def _stop_looking(self) -> None:
+        self._is_looking = False
+        self._patches.remove()
+
+    def _around_optimizer(self, make: Function) -> Function:
+        def call(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            make(optimizer, *args, **kwargs)
+            if not self._trained:
+                self._trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+                _import_the_profiler()
+
+        return call
+
+    def _begin_before(self, owner: Any, name: str) -> None:
+        def around(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                is_heeded = self.heeds_loaders or owner is torch.autograd
+                if torch.compiler.is_compiling() or not self._trained or not is_heeded or _is_elsewhere():
+                    return original(*args, **kwargs)
+                self._stop_looking()
+                is_outermost = getattr(owner, name) is original  # else another's wrapper has run, and must not again
+                self._begin()
+                return (getattr(owner, name) if is_outermost else original)(*args, **kwargs)
+
+            return call
+
+        self._patches.function(owner, name, around)
+
+    def _begin(self) -> None:
+        self._on_found()
+        dynamo.uncompiled(self._open_block)()
+
+    def _open_block(self) -> None:
+        request = self._request
+        may_change = False
+        profiler = model = None
+        with Faults().guard("Starting the profile"):
+            modules = _all_modules()
+            may_change = not _awaits_lightnings_trainer(modules)
+            model = _holder_of(self._trained, modules)
+            if may_change if request.is_trial else not is_recording():
+                profiler = request.new_profiler()
+                self._block = _open_blocks().OpenBlock(profiler)
+                if profiler._running_stage is not None and model is not None:
+                    profiler._plain_host.use_model(model)
+        if may_change and (undo := request.begin_changes(profiler, model)) is not None:
+            self._patches.also(undo)
+
+
+def _all_modules() -> list[torch.nn.Module]:
+    """From the collector's list. A hook that noted each new module would be traced by `torch.compile`."""
+    objects = gc.get_objects()
+    is_a_module = map(type.__subclasscheck__, itertools.repeat(torch.nn.Module), map(type, objects))
+    return [each for each in itertools.compress(objects, is_a_module) if "_modules" in vars(each)]
+
+
+def _awaits_lightnings_trainer(modules: list[torch.nn.Module]) -> bool:
+    """The script has a LightningModule, and no Fabric. Then settings are meant for its fit, and not for this."""
+    bases = [sys.modules[name].LightningModule for name in _LIGHTNINGS_MODULES if name in sys.modules]
+    has_fabric = any(type(each).__name__ == "_FabricModule" for each in modules)
+    return any(base.__subclasses__() for base in bases) and not has_fabric
+
+
+def _holder_of(trained: set[int], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
+    """The smallest module that has the most of those parameters, which leaves out wrappers such as DDP's."""
+
+    def fit(module: torch.nn.Module) -> tuple[int, bool, int]:
+        held = sum(id(each) in trained for each in torch.nn.Module.parameters(module))
+        size = sum(1 for _ in torch.nn.Module.modules(module))
+        return held, size > 1, -size  # a lone layer is the model only if nothing holds it
+
+    best = max(modules, key=fit, default=None)
+    return best if best is not None and fit(best)[0] else None
+
+
+def _open_blocks() -> Any:
+    return imports.module("lightning_prof.profilers.open_block")
+
+
+def _import_the_profiler() -> None:
+    """All ranks make their optimiser together, so none is timed waiting for this."""
+    with Faults().guard("Importing the profiler"):
+        _open_blocks()
+        dynamo.hide_our_code()  # or a step that is compiled whole would hide its backward pass from us
+
+
+def _is_elsewhere() -> bool:
+    return not native.is_first_thread() or torch.utils.data.get_worker_info() is not None

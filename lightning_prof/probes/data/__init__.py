@@ -1,0 +1,1 @@
+"""The shapes and the padding of batches."""

@@ -1,0 +1,1 @@
+"""Where a rank is when it stalls, hangs or fails."""

@@ -1,0 +1,1 @@
+"""The line sampler, which runs in the training process and in each DataLoader worker."""

@@ -1,0 +1,116 @@
+"""Python stacks, and which of their frames are the user's."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from lightning_prof import signals
+from lightning_prof.probes.lines import bytecode, snapshot
+
+_MAX_FRAMES = 100
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = "-packages" + os.sep
+LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+_FRAMEWORKS = ("torch", "torch_xla", "lightning_prof", *LIGHTNING)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: CodeType | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} ({self.function})"
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(file: str) -> bool:
+    return file.startswith(("<frozen", "<built-in", _PACKAGE, _STDLIB)) or _installed_package(file) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _installed_package(file: str) -> str | None:
+    """In site-packages, or wherever else pip has put it and left its record, as with `--target`."""
+    _, installed, inside = file.rpartition(_INSTALLED)
+    if installed:
+        return inside.partition(os.sep)[0]
+    path = Path(file)
+    return next((each.name for each in (path, *path.parents) if each.name in _recorded_in(each.parent)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _recorded_in(folder: Path) -> frozenset[str]:
+    names: set[str] = set()
+    with signals.suppress(OSError, ValueError):
+        is_on_the_path = any(isinstance(each, str) and Path(each).resolve() == folder.resolve() for each in sys.path[:])
+        for record in folder.glob("*.dist-info/RECORD") if is_on_the_path else ():
+            names.update(re.findall(r"^[^/,\n]+", record.read_text(errors="replace"), re.MULTILINE))
+    return frozenset(names)
+
+
+def _is_framework(file: str) -> bool:
+    """Of the libraries, those in which a user's code cannot live."""
+    package = _installed_package(file)
+    return is_library(file) if package is None else package in _FRAMEWORKS
+
+
+def is_own(file: str, module: str, own_packages: frozenset[str]) -> bool:
+    """Code that a library has generated, as torch.compile does, lies in no package and is still not the user's."""
+    if is_library(file):
+        return _installed_package(file) in own_packages
+    if file.startswith("<") and module not in ("__main__", "__mp_main__"):
+        return False
+    return module.partition(".")[0] not in _FRAMEWORKS
+
+
+def packages_of_job(frame: FrameType | None, model: object) -> frozenset[str]:
+    """The installed packages that are the job itself: that of the model's class, and the one that began the stage."""
+    files = [str(getattr(sys.modules.get(type(model).__module__), "__file__", ""))]
+    while frame is not None and _is_framework(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame is not None:
+        files.append(frame.f_code.co_filename)
+    return frozenset(package for file in files if (package := _installed_package(file)) and package not in _FRAMEWORKS)
+
+
+def stack_of(thread: int) -> tuple[Frame, ...]:
+    """Innermost first."""
+    found = list(snapshot.frames_in(snapshot.take(thread)))[::-1][:_MAX_FRAMES]
+    return tuple(_frame(code, bytecode.line_at(code, offset)) for code, offset, _ in found)
+
+
+def frames_of_error(error: BaseException) -> list[FrameType]:
+    """Innermost first."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+
+
+def stack_of_error(error: BaseException) -> tuple[Frame, ...]:
+    """Innermost first."""
+    found = list(traceback.walk_tb(error.__traceback__))[::-1][:_MAX_FRAMES]
+    return tuple(_frame(frame.f_code, line or 0) for frame, line in found)
+
+
+def _frame(code: CodeType, line: int) -> Frame:
+    return Frame(code.co_filename, line, code.co_name, code)
+
+
+def own_frames(stack: tuple[Frame, ...]) -> list[Frame]:
+    """The lines that the user can change. The call of `fit` says nothing, so the search ends at the loop."""
+    inside = []
+    for frame in stack:
+        if frame.function == "_call_and_handle_interrupt":
+            break
+        inside.append(frame)
+    own = [frame for frame in inside if not is_library(frame.file)]
+    installed = [frame for frame in inside if not _is_framework(frame.file)]  # the job itself may be a package
+    return own or installed

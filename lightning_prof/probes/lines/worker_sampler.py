@@ -1,0 +1,133 @@
+"""The sampler inside a DataLoader worker. A spawned worker imports this file, so it imports little."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import msgspec
+from torch.utils.data._utils import worker as torch_worker
+
+from lightning_prof import resources, signals
+from lightning_prof.probes.lines.sampler import Sampler
+from lightning_prof.probes.lines.snapshot import Snapshot
+from lightning_prof.probes.lines.tally import Tally
+from lightning_prof.probes.lines.trimming import Trimmer
+from lightning_prof.recording import ranges
+from lightning_prof.recording.threads import OtherThreads
+from lightning_prof.store import json_files
+from lightning_prof.store.state import BusyWorker, Samples, SideAction, WorkerTime
+
+TORCHS_MODULE = torch_worker.__name__
+LONGEST_MESSAGE = 200_000
+_CHANNEL_IS_FULL = (errno.EAGAIN, errno.ENOBUFS)
+_SEND_EVERY_S = 1.0
+_MOST_UNSENT = 100  # stacks, or ranges, so that a message stays within its length
+_SHORTEST_INTERVAL_S = 0.04
+_LONGEST_INTERVAL_S = 0.25
+_SAMPLES_IN_ELAPSED = 50
+
+
+class WorkerSettings(NamedTuple):
+    """What a worker is told when it starts."""
+
+    channel: Connection  # of datagrams, and it never blocks
+    loop: str
+    own_packages: frozenset[str]
+    sampled_s: float  # for how long this loop's workers have been sampled, so that a new one does not begin fast again
+
+
+class Message(msgspec.Struct, frozen=True):
+    """What a worker has measured since its last message."""
+
+    loop: str
+    samples: Samples
+    time: WorkerTime
+    ranges: list[SideAction]
+    error: str = ""
+    pid: int = 0
+    busy: BusyWorker | None = None  # where it was at its latest sample, unless it was waiting for work
+
+
+def worker_loop() -> Callable[..., Any]:
+    """torch looks this function up each time that it starts a worker."""
+    return torch_worker._worker_loop
+
+
+def set_worker_loop(function: Callable[..., Any]) -> None:
+    torch_worker._worker_loop = function
+
+
+def run_sampled(orders: WorkerSettings | None, loop: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+    """A worker's whole life. `loop` is None for torch's own. Nothing that fails here may reach the job."""
+    sampler = None
+    if orders is not None and not ranges.in_worker:  # else the stage is over, or another's sampler is here
+        with signals.suppress(Exception):
+            sampler = _WorkerSampler(orders)
+            sampler.start()
+    try:
+        return (loop or worker_loop())(*args, **kwargs)
+    finally:
+        if sampler is not None:
+            with signals.suppress(Exception):
+                sampler.stop()
+                sampler.send()
+
+
+class _WorkerSampler(Sampler):
+    def __init__(self, orders: WorkerSettings) -> None:
+        super().__init__()
+        self._orders = orders
+        self._trimmer = Trimmer(orders.own_packages)
+        self._tally = Tally()
+        self._native_thread = threading.get_native_id()
+        self._started_s = time.monotonic()
+        self._sent_s = self._started_s
+        self._sent_runnable_ns = resources.runnable_ns(self._native_thread)
+        self._ranges = OtherThreads(time.perf_counter_ns)
+        self._unsent_ranges: list[SideAction] = []
+        self._busy: BusyWorker | None = None
+        ranges.in_worker.append(self._ranges)
+
+    def interval_s(self) -> float:
+        elapsed_s = self._orders.sampled_s + time.monotonic() - self._started_s
+        return min(max(elapsed_s / _SAMPLES_IN_ELAPSED, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
+
+    def take(self, stack: Snapshot, weight_s: float) -> None:
+        calls = self._trimmer.trim(stack).calls
+        is_idle = not calls or calls[0].module.startswith("multiprocessing")
+        info = torch_worker.get_worker_info()
+        self._busy = None if is_idle or info is None else BusyWorker(info.id, os.getpid(), list(calls))
+        if not is_idle and len(self._tally) < _MOST_UNSENT:
+            self._tally.add(0, calls, round(weight_s * 1e9))
+        if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
+            self.send()
+
+    def fail(self, error: Exception) -> None:
+        self.send(f"{type(error).__name__}: {error}")
+
+    def send(self, error: str = "") -> None:
+        """What cannot be sent now goes with the next message."""
+        now_s = time.monotonic()
+        runnable_ns = resources.runnable_ns(self._native_thread)
+        spent = WorkerTime(round((now_s - self._sent_s) * 1e9), runnable_ns - self._sent_runnable_ns)
+        self._unsent_ranges = self._unsent_ranges or self._ranges.take_totals(_MOST_UNSENT)
+        message = Message(
+            self._orders.loop, self._tally.record(), spent, self._unsent_ranges, error, os.getpid(), self._busy
+        )
+        try:
+            os.write(self._orders.channel.fileno(), json_files.encode(message))
+        except OSError as refusal:
+            if refusal.errno not in _CHANNEL_IS_FULL:  # the stage is over, and this worker is a persistent one
+                self.ask_to_stop()
+                ranges.in_worker.clear()
+        else:
+            self._tally = Tally()
+            self._unsent_ranges = []
+            self._sent_s = now_s
+            self._sent_runnable_ns = runnable_ns

@@ -1,0 +1,1 @@
+"""Training losses that are NaN or infinite."""

@@ -1,0 +1,97 @@
+"""What can still be known when a loss is not finite. Only tensors in the host's memory are read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_prof import signals
+from lightning_prof.probes.memory import storages
+from lightning_prof.probes.training import BatchPart, Training
+from lightning_prof.store.state import BatchValues, Weights
+
+_IGNORED_BY_DEFAULT = -100
+
+
+def of_batch(
+    parts: dict[str, BatchPart], model: nn.Module | None, usual: Collection[str] = ()
+) -> list[BatchValues] | None:
+    """In those that are `usual`, only NaN is odd."""
+    if all(part.values is None for part in parts.values()):
+        return None
+    found = []
+    for name, bounds in _bounds(parts).items():
+        if bounds.has_nan or (bounds.is_infinite and name not in usual):
+            values = parts[name].values
+            is_finite = values.isfinite() if isinstance(values, Tensor) else np.isfinite(values)
+            found.append(BatchValues(name, int((~is_finite).sum())))
+        elif bounds.is_ignored(model) and name not in usual:
+            found.append(BatchValues(name, is_all_ignored=True))
+    return found
+
+
+def odd_in(parts: dict[str, BatchPart], model: nn.Module | None) -> set[str]:
+    """Of a sound batch, these are odd by design: a mask of minus infinity, or types of tokens that are all 0."""
+    return {name for name, bounds in _bounds(parts).items() if bounds.is_infinite or bounds.is_ignored(model)}
+
+
+class _Bounds(NamedTuple):
+    lowest: float  # an int for integers
+    highest: float
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.lowest)
+
+    @property
+    def is_infinite(self) -> bool:
+        return math.isinf(self.lowest) or math.isinf(self.highest)
+
+    def is_ignored(self, model: nn.Module | None) -> bool:
+        if type(self.lowest) is not int or self.lowest != self.highest:
+            return False
+        labels = (vars(each).get("ignore_index") for each in (() if model is None else nn.Module.modules(model)))
+        return self.lowest in (_IGNORED_BY_DEFAULT, *(label for label in labels if type(label) is int))
+
+
+def _bounds(parts: dict[str, BatchPart]) -> dict[str, _Bounds]:
+    found = {}
+    for name, (shape, _, values) in parts.items():
+        if values is None or 0 in shape:
+            continue
+        with signals.suppress(RuntimeError), torch.no_grad():  # torch has no minimum of some types, as of uint16
+            if isinstance(values, Tensor) or values.dtype.kind in "iuf":
+                found[name] = _Bounds(values.min().item(), values.max().item())
+    return found
+
+
+def of_weights(training: Training) -> Weights | None:
+    bounds = {name: _largest(tensor) for name, tensor in _readable_weights(training)}
+    if not bounds:
+        return None
+    broken = [name for name, largest in bounds.items() if not math.isfinite(largest)]
+    return Weights(len(broken), broken[0] if broken else "", max(filter(math.isfinite, bounds.values()), default=0.0))
+
+
+def _readable_weights(training: Training) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in training.named_parameters().items():
+        tensor = storages.local(parameter)
+        is_plain = not storages.is_wrapper(tensor) and tensor.is_cpu and tensor.layout is torch.strided
+        if is_plain and tensor.is_floating_point() and tensor.numel() and tensor.untyped_storage().nbytes():
+            yield name, tensor.detach()
+
+
+def _largest(tensor: Tensor) -> float:
+    """Without a temporary of the tensor's size. Both bounds are NaN if any value is."""
+    lowest, highest = torch.aminmax(tensor)
+    return max(abs(float(lowest)), abs(float(highest)))
+
+
+def learning_rates(training: Training) -> list[float]:
+    rates = (group.get("lr") for optimizer in training.optimizers() for group in optimizer.param_groups)
+    return sorted({float(rate) for rate in rates if isinstance(rate, (int, float)) and math.isfinite(rate)})[-4:]

@@ -1,0 +1,1 @@
+"""Memory use, its limits, what retains it, and failed allocations."""

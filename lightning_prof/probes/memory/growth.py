@@ -1,0 +1,104 @@
+"""Once memory has grown, measure for a few steps in which actions it does."""
+
+from __future__ import annotations
+
+import collections
+import functools
+
+from lightning_prof import action_names, resources
+from lightning_prof.actions import Action
+from lightning_prof.probes.probe import Probe, ProbeContext
+from lightning_prof.probes.system.usage import SystemProbe
+from lightning_prof.recording.observer import Hooks
+from lightning_prof.store.state import State
+
+_AFTER_STEPS = 10
+_FIRST_GROWTH_BYTES = 48e6  # and again at each doubling
+_PROBED_STEPS = 32
+_KEPT_ACTIONS = 24
+
+
+class _Gains:
+    """The changes of one gauge, by action."""
+
+    def __init__(self, gauge: resources.Gauge) -> None:
+        self._gauge = gauge
+        self._last_bytes = gauge()
+        self._by_action: collections.Counter[str] = collections.Counter()
+
+    def charge(self, action: str) -> None:
+        now_bytes = self._gauge()
+        self._by_action[action] += now_bytes - self._last_bytes
+        self._last_bytes = now_bytes
+
+    def largest(self, steps: int) -> dict[str, float]:
+        ranked = sorted(self._by_action.items(), key=lambda item: -abs(item[1]))
+        return {action: gain / steps for action, gain in ranked[:_KEPT_ACTIONS] if gain}
+
+
+class MemoryProbe(Probe):
+    name = "Probing memory"
+
+    def __init__(self, stage: ProbeContext) -> None:
+        super().__init__(stage)
+        self._baseline_bytes: int | None = None
+        self._growth_bytes = _FIRST_GROWTH_BYTES
+        # Python's small objects, and all of another allocator's, show only in resident memory.
+        self._resident: _Gains | None = None
+        self._heap: _Gains | None = None
+        self._resident_result: dict[str, float] = {}
+        self._heap_result: dict[str, float] = {}
+        self._open: list[str] = []
+        self._steps = 0
+
+    def tick(self) -> None:
+        rss_bytes = self.stage.probe(SystemProbe).rss_bytes
+        if self._baseline_bytes is None:
+            if self.session.steps_done >= _AFTER_STEPS:
+                self._baseline_bytes = rss_bytes
+        elif rss_bytes - self._baseline_bytes > self._growth_bytes:
+            self._growth_bytes = 2 * (rss_bytes - self._baseline_bytes)
+            self.stage.between_steps(self.look_closer)
+
+    def store(self, state: State) -> None:
+        state.memory_gains = self._resident_result
+        state.heap_gains = self._heap_result
+
+    def look_closer(self) -> None:
+        if self in self.session.recorder.observers:
+            return
+        heap_gauge = resources.heap_gauge()
+        self._heap = None if heap_gauge is None else _Gains(heap_gauge)
+        self._resident = _Gains(resources.resident_gauge())
+        self._open = [action_names.EPOCH]  # stands for all that was open before
+        self._steps = 0
+        self.listen()
+
+    def watch(self, action: Action) -> Hooks:
+        return functools.partial(self._started, action.name), self._stopped
+
+    def begin_step(self, loop: str, step: int) -> None:
+        # From one step's start to another's, so that all which a step takes and gives back is in the sum.
+        if self._steps == _PROBED_STEPS:
+            self._charge()
+            if self._resident is not None:
+                self._resident_result = self._resident.largest(self._steps)
+            if self._heap is not None:  # a leak makes the heap too slow to read, and then the earlier result stands
+                self._heap_result = self._heap.largest(self._steps)
+            self.stop_listening()
+        self._steps += 1
+
+    def _started(self, action: str) -> str:
+        self._charge()
+        self._open.append(action)
+        return action
+
+    def _stopped(self, action: str) -> None:
+        self._charge()
+        if action in self._open[1:]:
+            del self._open[self._open.index(action, 1)]
+
+    def _charge(self) -> None:
+        for gains in (self._resident, self._heap):
+            if gains is not None:
+                gains.charge(self._open[-1])

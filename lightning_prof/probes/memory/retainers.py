@@ -1,0 +1,53 @@
+"""Once memory has grown, search the user's objects for what holds it."""
+
+from __future__ import annotations
+
+from lightning_prof.probes.cuda.probe import CudaProbe
+from lightning_prof.probes.memory import attributes, graphs
+from lightning_prof.probes.probe import Probe, ProbeContext
+from lightning_prof.probes.system.usage import SystemProbe
+from lightning_prof.store.state import RetainerScan, State
+
+_AFTER_STEPS = 3
+_FIRST_GROWTH_BYTES = 32e6  # and again at each doubling
+_STEPS_BETWEEN = 8  # two searches, which together tell what grows
+
+
+class RetainerProbe(Probe):
+    name = "Searching for what holds memory"
+
+    def __init__(self, stage: ProbeContext) -> None:
+        super().__init__(stage)
+        self._searches: list[RetainerScan] = []
+        self._first_node = graphs.next_number()
+        self._baseline_bytes: int | None = None
+        self._growth_bytes = _FIRST_GROWTH_BYTES
+        self._again_at: int | None = None
+
+    def tick(self) -> None:
+        steps = self.session.steps_done
+        device = self.stage.probe(CudaProbe).latest_memory_limit()
+        used_bytes = self.stage.probe(SystemProbe).rss_bytes + (0 if device is None else device.own_bytes)
+        if self._baseline_bytes is None:
+            self._baseline_bytes = used_bytes if steps >= _AFTER_STEPS else None
+        elif self._again_at is not None:
+            if steps >= self._again_at:
+                self._again_at = None
+                self.stage.between_steps(self.search)
+        elif used_bytes - self._baseline_bytes > self._growth_bytes:
+            self._growth_bytes = 2 * (used_bytes - self._baseline_bytes)
+            self._again_at = steps + _STEPS_BETWEEN
+            self.stage.between_steps(self.search)
+
+    def store(self, state: State) -> None:
+        state.retainers = self._searches
+
+    def search(self) -> None:
+        """On the training thread."""
+        steps = self.session.steps_done
+        nodes_per_step = (graphs.next_number() - self._first_node) / max(1, self.session.loops["train"].count)
+        earlier = [each for each in self._searches if each.steps < steps][-1:]
+        self._searches = [
+            *earlier,
+            RetainerScan(steps, attributes.largest_retainers(self.stage.training, nodes_per_step)),
+        ]

@@ -1,0 +1,1 @@
+"""The model's structure, its forward hooks, and compiling."""

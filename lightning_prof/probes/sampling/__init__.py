@@ -1,1 +1,0 @@
-"""The parts of the line sampler, which runs in the training process and in each DataLoader worker."""

@@ -1,0 +1,1 @@
+"""The machine and the process: CPU time, host memory and garbage collection."""

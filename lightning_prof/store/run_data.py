@@ -1,0 +1,155 @@
+"""A run as data: the manifest and one part for each rank."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from lightning_prof.action_names import parse
+from lightning_prof.actions import LOOPS, WORKING_LOOPS, Action
+from lightning_prof.store.folder import Folder
+from lightning_prof.store.results import Result
+from lightning_prof.store.state import CaptureEntry, Manifest, Settings, SideAction, Spread, State
+from lightning_prof.store.table import Array, Table, extend_sample, sample
+
+
+class Node(NamedTuple):
+    """A `StoredNode` with its action's name."""
+
+    parent: int
+    name: str
+    phase: str
+    calls: int
+    self_ns: int
+    spread: Spread | None
+
+    @property
+    def action(self) -> Action:
+        return parse(self.name)
+
+
+class Source(Protocol):
+    """Where a part gets what is too large for its state: a run folder, or the memory of a running job."""
+
+    damage: set[str]  # what could not be read so far
+
+    def rows(self, table: str) -> Iterable[Table]: ...
+
+    def ready_sample(self, table: str) -> Table | None:
+        """The table's sample, if it can be had without reading all rows."""
+
+    def result(self, capture: CaptureEntry) -> Result | None: ...
+
+
+@dataclass
+class RankData:
+    """What one rank recorded. Its tables and its captures' results are read on demand."""
+
+    state: State
+    source: Source
+    totals_only: bool = False  # its samples were not fetched, and are empty
+    # A profiler knows of two things that no run folder holds: the user's actions around the stage, and a capture
+    # that belongs to no window.
+    outside_actions: Sequence[SideAction] = ()
+    unsaved_capture: tuple[CaptureEntry, Result] | None = None
+
+    def __post_init__(self) -> None:
+        self.rank = self.state.rank
+        self.status = self.state.status
+        self.wall_s = self.state.wall_ns / 1e9
+        self.nodes = [
+            Node(parent, self.state.actions[action].name if parent >= 0 else "", phase, calls, self_ns, spread)
+            for parent, action, phase, calls, self_ns, spread in self.state.nodes
+        ]
+        self._samples: dict[str, tuple[Table, Array]] = {}
+
+    @property
+    def complete(self) -> bool:
+        return self.status == "finished"
+
+    @property
+    def settings(self) -> Settings:
+        return self.state.settings
+
+    @property
+    def damage(self) -> set[str]:
+        return self.source.damage
+
+    @property
+    def captures(self) -> list[CaptureEntry]:
+        if self.unsaved_capture is None:
+            return self.state.captures
+        return [*self.state.captures, self.unsaved_capture[0]]
+
+    def result(self, capture: CaptureEntry) -> Result | None:
+        if self.unsaved_capture is not None and capture is self.unsaved_capture[0]:
+            return self.unsaved_capture[1]
+        return self.source.result(capture)
+
+    def count(self, loop: str) -> int:
+        totals = self.state.loops.get(loop)
+        return 0 if totals is None else totals.count
+
+    def rows(self, name: str) -> Iterator[Table]:
+        """A whole table in chunks, as far as the totals go: a running job's tables may be a flush ahead."""
+        counts = np.array([self.count(loop) for loop in LOOPS])
+        for chunk in self.source.rows(name):
+            if "loop" in chunk.columns:
+                chunk = chunk.where(chunk["step"] < counts[chunk["loop"]])
+            yield chunk
+
+    def sample(self, name: str) -> tuple[Table, Array]:
+        """A bounded sample of a table, and the number of rows that each row stands for."""
+        if name not in self._samples:
+            rows = self.source.ready_sample(name)
+            if rows is None:
+                rows = functools.reduce(extend_sample, self.rows(name), Table.of(name))
+            self._samples[name] = sample(rows)
+        return self._samples[name]
+
+    def forget_samples(self) -> None:
+        """For those who go through all ranks: a thousand ranks' samples would not fit in memory."""
+        self._samples.clear()
+
+
+@dataclass
+class RunData:
+    manifest: Manifest
+    ranks: list[RankData]  # by rank; never empty
+    folder: Folder | None = None
+    notes: list[str] = field(default_factory=list)  # on opening it
+    only_rank: bool = False  # one rank's own view, in which the others are not missed
+
+    @property
+    def stage(self) -> str | None:
+        return self.manifest.stage
+
+    @property
+    def world_size(self) -> int:
+        return self.manifest.world_size
+
+    @property
+    def lead(self) -> RankData:
+        """The lowest rank that there is, which top-level figures describe."""
+        return self.ranks[0]
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        if self.only_rank:
+            return []
+        return sorted(set(range(self.world_size)) - {part.rank for part in self.ranks})
+
+    @property
+    def complete(self) -> bool:
+        return not self.missing_ranks and all(part.complete for part in self.ranks)
+
+    @property
+    def main_loop(self) -> str:
+        """The loop that the stage is about."""
+        if self.stage in LOOPS:
+            return str(self.stage)
+        return next((loop for loop in WORKING_LOOPS if self.lead.count(loop)), "train")  # a plain loop may only test

@@ -1,0 +1,1 @@
+"""Protected, timed runs of a script, their statistics, and the search that `tune` makes with them."""

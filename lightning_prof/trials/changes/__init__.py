@@ -1,0 +1,1 @@
+"""How each setting is applied to a running script."""

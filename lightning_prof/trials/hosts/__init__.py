@@ -1,0 +1,1 @@
+"""For each host, how settings reach its training and how a trial times it."""

@@ -1,0 +1,180 @@
+"""Apply settings to one fit of a Trainer, from outside its script."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_prof import dynamo
+from lightning_prof.hosts.lightning import private_names as names
+from lightning_prof.hosts.lightning.packages import TUNERS, package_of
+from lightning_prof.patching import Around, Function
+from lightning_prof.trials.changes.change import SettingChange
+from lightning_prof.trials.changes.every import KINDS
+from lightning_prof.trials.controls import NotApplicable
+from lightning_prof.trials.options import Options
+
+_COUNTS_OF_BATCHES = ("limit_train_batches", "val_check_interval")
+
+
+def is_a_real_fit(trainer: Any) -> bool:
+    """Lightning's Tuner runs its searches as fits that end early."""
+    is_a_search = any(
+        getattr(each, names.ENDS_THE_FIT, False) for each in trainer.callbacks if isinstance(each, TUNERS)
+    )
+    return bool(trainer.state.fn == "fit") and not is_a_search
+
+
+class TrainerControls:
+    def __init__(
+        self, trainer: Any, model: torch.nn.Module, options: Options, on_not_applicable: Callable[[str], None]
+    ) -> None:
+        self.model = model
+        self.accumulation = int(trainer.accumulate_grad_batches)
+        self.training_loaders: list[Any] = []
+        self.validation_loaders: list[Any] = []
+        self.changes = [kind(options, self) for kind in KINDS]
+        self._trainer = trainer
+        self._package = package_of(trainer)
+        self._internals = names.Internals(trainer)
+        self._on_not_applicable = on_not_applicable
+        self._wanted = [change for change in self.changes if change.given]
+        self._undo = contextlib.ExitStack()
+        self._loaded_in_epoch: dict[bool, int] = {}
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        strategy = self._trainer.strategy
+        patches = self._internals.patches
+        with self._undo:
+            self.at_end(patches.remove)
+            self._each("at_start")
+            self._internals.patch(names.STRATEGY_SETUP, functools.partial(self._before, "on_model"))
+            patches.method(strategy, "process_dataloader", self._around_loader)
+            self._internals.patch(names.RUN_STAGE, functools.partial(self._before, "on_optimizers"))
+            yield
+
+    @property
+    def has_trained(self) -> bool:
+        """A loader can be loaded again in a later epoch."""
+        return bool(self._loaded_in_epoch.get(True, self._trainer.current_epoch) != self._trainer.current_epoch)
+
+    def _each(self, moment: str) -> None:
+        for change in self._wanted:
+            with self._trying(change):
+                getattr(change, moment)()
+
+    @contextlib.contextmanager
+    def _trying(self, change: SettingChange) -> Iterator[None]:
+        try:
+            yield
+        except NotApplicable as misfit:
+            self._on_not_applicable(f"{Options(**change.given)} does not fit this script, because {misfit}.")
+
+    def _before(self, moment: str, method: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._each(moment)
+            return method(*args, **kwargs)
+
+        return call
+
+    def _around_loader(self, process: Function) -> Function:
+        def call(loader: Any) -> Any:
+            is_training = bool(self._trainer.training)
+            for change in self._wanted:
+                with self._trying(change):
+                    loader = change.on_loader(loader, is_training)
+            loaders = self.training_loaders if is_training else self.validation_loaders
+            if self._loaded_in_epoch.setdefault(is_training, epoch := self._trainer.current_epoch) == epoch:
+                loaders.append(loader)  # those of later epochs are the same, loaded again
+            return process(loader)
+
+        return call
+
+    # What changes use
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._trainer.strategy.root_device)
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return list(self._trainer.optimizers)
+
+    @property
+    def ddp(self) -> DistributedDataParallel | None:
+        wrapper = self._trainer.strategy.model
+        return wrapper if isinstance(wrapper, DistributedDataParallel) else None
+
+    @property
+    def allows_fused_optimizer(self) -> bool:
+        return not (self._trainer.gradient_clip_val and "mixed" in str(self._trainer.precision))
+
+    def at_end(self, undo: Callable[[], object]) -> None:
+        self._undo.callback(undo)
+
+    def around_calls(self, module: torch.nn.Module, around: Around) -> None:
+        self.at_end(dynamo.replace_call(module, around))
+
+    def set_precision(self, precision: str) -> None:
+        plugins = self._package.plugins
+        present = self._trainer.strategy.precision_plugin
+        if present.precision == precision:
+            return
+        if type(present) not in (plugins.Precision, plugins.MixedPrecision, plugins.DoublePrecision):
+            raise NotApplicable(f"the Trainer's precision is {type(present).__name__}'s to handle")
+        plugin = plugins.MixedPrecision(precision, self.device.type) if "mixed" in precision else plugins.Precision()
+        self._set(self._trainer.strategy, "precision_plugin", plugin)
+
+    def set_anomaly_mode(self, is_on: bool) -> None:
+        self._set_private(names.DETECT_ANOMALY, is_on)
+
+    def set_ddp(self, arguments: dict[str, Any]) -> None:
+        strategy = self._trainer.strategy
+        if type(strategy).setup is not self._package.strategies.DDPStrategy.setup:
+            raise NotApplicable(f"the strategy is {type(strategy).__name__}, and not DDP")
+        self._set_private(names.DDP_ARGUMENTS, {**(self._internals.read(names.DDP_ARGUMENTS) or {}), **arguments})
+
+    def set_accumulation(self, batches: int) -> None:
+        """What the Trainer counts in batches is scaled, so that it stands for the same samples."""
+        trainer = self._trainer
+        if trainer.accumulate_grad_batches == batches:
+            return
+        if not self.model.automatic_optimization:
+            raise NotApplicable("the model steps its optimisers itself")
+        counts = {name: count for name in _COUNTS_OF_BATCHES if type(count := getattr(trainer, name)) is int}
+        for name, count in counts.items():
+            if count * batches % self.accumulation:
+                raise NotApplicable(f"{name}={count} would be no whole number of those batches")
+        for name, count in counts.items():
+            self._set(trainer, name, count * batches // self.accumulation)
+        self._set(trainer, "accumulate_grad_batches", batches)
+
+    def check_accumulation(self, batches: int) -> None:
+        trainer = self._trainer
+        if batches == self.accumulation:
+            return
+        if any(each.interval == "step" and each.frequency != 1 for each in trainer.lr_scheduler_configs):
+            raise NotApplicable(
+                "a scheduler's frequency counts batches, so the learning rate would change at other steps"
+            )
+        if trainer.global_step:
+            so_far = (trainer.fit_loop.total_batch_idx + 1) / trainer.global_step
+            if abs(so_far - self.accumulation) < abs(so_far - batches):
+                raise NotApplicable(
+                    "the fit resumes from a checkpoint that counts its progress in the script's own batches"
+                )
+
+    def _set_private(self, name: names.Name, value: object) -> None:
+        if not self._internals.has(name):
+            raise NotApplicable(f"this Lightning has no {name}")
+        self._set(self._internals.owner(name), name.attribute, value)
+
+    def _set(self, owner: object, name: str, value: object) -> None:
+        self.at_end(functools.partial(setattr, owner, name, getattr(owner, name)))
+        setattr(owner, name, value)

@@ -1,0 +1,174 @@
+"""One trial of `lightning-prof tune`, inside the script: time the start of a fit, answer, and wait to be ended.
+
+The fit never returns, so nothing that the script does after it can run.
+"""
+
+from __future__ import annotations
+
+import collections.abc
+import math
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.hosts.lightning import private_names as names
+from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, quiet_hooks
+from lightning_prof.patching import Function
+from lightning_prof.probes.dependence.probe import DependenceProbe
+from lightning_prof.trials import projection
+from lightning_prof.trials.answering import COMPARED_LOSSES, end_trial, failure_of, when_done
+from lightning_prof.trials.hosts import lightning_silence
+from lightning_prof.trials.hosts.lightning_controls import TrainerControls
+from lightning_prof.trials.pace import Batch, Pace
+from lightning_prof.trials.records import Failure, TrialSpec
+
+_VALIDATION_BATCHES = 2
+
+
+def run_fit(trainer: Any, model: torch.nn.Module, order: TrialSpec, fit: Callable[[], object]) -> NoReturn:
+    """The Trainer's profiler must be one of ours."""
+    controls = TrainerControls(trainer, model, order.options, lambda reason: end_trial(order, Failure(reason)))
+    meter = _Meter(order, controls, trainer.limit_val_batches)
+    trainer.callbacks.append(meter)
+    if trainer.limit_val_batches and (type(trainer.limit_val_batches) is float or trainer.limit_val_batches > 1):
+        trainer.limit_val_batches = _VALIDATION_BATCHES
+
+    def without_checkpoints(method: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            lightning_silence.silence_checkpoints(trainer)
+            return method(*args, **kwargs)
+
+        return call
+
+    # All callbacks are known by then. A search of Lightning's needs its own checkpoint, and runs later still.
+    has_search = any(isinstance(each, TUNERS) for each in trainer.callbacks)
+    names.Internals(trainer).patch(names.RUN_STAGE if has_search else names.STRATEGY_SETUP, without_checkpoints)
+    try:
+        with controls.applied():
+            fit()
+    except BaseException as error:
+        traceback.print_exc()
+        end_trial(order, failure_of(error))
+    end_trial(order, Failure("the fit ended before its first batch"))
+
+
+class _Meter(AnyCallback):
+    """Rank 0 answers for all. The others wait for it in their next collective."""
+
+    _pace: Pace
+
+    def __init__(self, order: TrialSpec, controls: TrainerControls, validation_limit: float) -> None:
+        quiet_hooks(self)
+        self._order = order
+        self._controls = controls
+        self._validation_limit = validation_limit
+        self._started_s = self._last_s = time.perf_counter()
+        self._validation_started_s = 0.0
+        self._validations_s: list[float] = []
+        self._first_step = self._step = 0
+        self._batch_index = -1
+        self._batches_per_pass = math.inf
+        self._losses: list[list[torch.Tensor]] = [[]]
+        self._rates: list[float] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AnyCallback, ()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loaders = self._controls.training_loaders
+        workers = max((getattr(each, "num_workers", 0) for each in loaders), default=0)
+        prefetch = max((getattr(each, "prefetch_factor", 0) or 0 for each in loaders), default=0)
+        self._batches_per_pass = trainer.num_training_batches
+        self._pace = Pace(self._order.measure_s, workers, workers * prefetch, self._batches_per_pass)
+        self._first_step = self._step = trainer.global_step
+        self._last_s = time.perf_counter()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._validation_started_s = when_done(self._controls.device)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._validations_s.append(when_done(self._controls.device) - self._validation_started_s)
+            self._last_s += self._validations_s[-1]
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if len(self._losses) <= COMPARED_LOSSES:
+            self._rates += [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        pace = self._pace
+        is_update = trainer.global_step != self._step
+        self._step = trainer.global_step
+        if batch_idx <= self._batch_index:  # a loader without a length has shown it
+            self._batches_per_pass = self._batch_index + 1
+        self._batch_index = batch_idx
+        if len(self._losses) <= COMPARED_LOSSES:
+            self._keep_loss(trainer, outputs, is_update)
+        now_s = when_done(self._controls.device) if is_update and not pace.has_begun else time.perf_counter()
+        pace.add(Batch(now_s - self._last_s, batch_idx == 0), is_update)
+        self._last_s = now_s
+        if pace.has_enough and trainer.is_global_zero:
+            pace.lengthen_last(when_done(self._controls.device) - now_s)
+            self._answer(trainer, self._batches_left(trainer))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            end_trial(self._order, None)
+        if self._pace.all:
+            self._answer(trainer, 0)
+
+    def _keep_loss(self, trainer: Any, outputs: Any, is_update: bool) -> None:
+        """Lightning has divided it by the batches of an update. A model that returns none may have logged one."""
+        loss = outputs.get("loss") if isinstance(outputs, collections.abc.Mapping) else outputs
+        if loss is None:
+            loss = next((value for name, value in trainer.callback_metrics.items() if "loss" in name), None)
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._losses[-1].append(loss.detach().clone())
+        if is_update and self._losses[-1]:
+            self._losses.append([])
+
+    def _batches_left(self, trainer: Any) -> float:
+        left = math.inf
+        if trainer.max_epochs not in (None, -1):
+            left = (trainer.max_epochs - trainer.current_epoch) * self._batches_per_pass - self._batch_index - 1
+        if trainer.max_steps != -1:
+            batches_per_step = len(self._pace.all) / (self._step - self._first_step)
+            left = min(left, (trainer.max_steps - self._step) * batches_per_step)
+        return max(0, left)
+
+    def _validation(self, trainer: Any) -> projection.Validation:
+        lengths = [_length(loader) for loader in self._controls.validation_loaders]
+        limit = self._validation_limit
+        whole = sum(int(length * limit) if type(limit) is float else min(length, int(limit)) for length in lengths)
+        in_trial = min(whole, sum(min(length, _VALIDATION_BATCHES) for length in lengths))
+        every = getattr(trainer, "val_check_batch", None) or math.inf
+        if trainer.check_val_every_n_epoch is not None:
+            every = min(every, self._batches_per_pass) * trainer.check_val_every_n_epoch
+        return projection.Validation(every, in_trial, whole - in_trial, self._validations_s)
+
+    def _answer(self, trainer: Any, batches_left: float) -> NoReturn:
+        progress = projection.Progress(
+            training_s=when_done(self._controls.device) - self._started_s - sum(self._validations_s),
+            batches_left=batches_left,
+            batches_per_pass=self._batches_per_pass,
+            validation=self._validation(trainer),
+            losses=[sum(map(float, update)) for update in self._losses[:-1]],
+            rates=tuple(map(float, self._rates)),
+        )
+        trainer.profiler._current.probe(DependenceProbe).settle()
+        run = trainer.profiler.run
+        job = Job(run, run.lead, Thresholds())
+        controls = self._controls
+        end_trial(self._order, projection.measurement(job, self._pace, progress, controls.changes, controls.device))
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return _VALIDATION_BATCHES

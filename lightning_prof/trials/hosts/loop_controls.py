@@ -1,0 +1,227 @@
+"""Apply settings to a loop that is about to begin: a plain one, Fabric's, Accelerate's or that of transformers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import optimizer as all_optimizers
+from torch.utils import _pytree
+
+from lightning_prof import dynamo
+from lightning_prof.hosts.loaders import data_loader_in, plain_loaders, prefetching_loaders
+from lightning_prof.patching import Around, Function, Patches
+from lightning_prof.trials.changes.change import SettingChange
+from lightning_prof.trials.changes.ddp import DataParallel
+from lightning_prof.trials.changes.every import KINDS
+from lightning_prof.trials.changes.loading import MicroBatches, Workers
+from lightning_prof.trials.controls import NotApplicable
+from lightning_prof.trials.options import Options
+from lightning_prof.weak import WeakObjects
+
+_ONLY_WITH_LIGHTNING = "only Lightning's Trainer lets that be changed from outside"
+OUT_OF_REACH = (
+    "Without Lightning's Trainer, tune cannot change the batch size, DDP's arguments, or the precision other than to "
+    "bf16. `lightning-prof run` says whether those would help."
+)
+
+
+def can_apply(options: Options) -> bool:
+    is_set_up_already = options.given(*MicroBatches.names, *DataParallel.names)
+    return not is_set_up_already and options.precision in (None, "bf16-mixed")
+
+
+class LoopControls:
+    """The script has made its loaders and optimisers, so each is changed when it is first used.
+
+    Any pass over the data may be the script's last, and a loop that counts steps ends in mid-pass. So when a pass ends,
+    or the model is used for anything else, all that the rest of the script could notice is put back, until training
+    goes on.
+    """
+
+    accumulation = 1
+    ddp = None
+    allows_fused_optimizer = True
+
+    def __init__(
+        self, model: torch.nn.Module | None, options: Options, on_not_applicable: Callable[[str], None]
+    ) -> None:
+        self.model = torch.nn.Module() if model is None else model
+        self.training_loaders: list[Any] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.changes = [kind(options, self) for kind in KINDS]
+        self.has_trained = False
+        self._has_model = model is not None
+        self._on_not_applicable = on_not_applicable
+        self._wanted = [change for change in self.changes if change.given]
+        self._patches = Patches()
+        self._of_the_pass = Patches()
+        self._undoing = self._patches  # where `at_end` puts its work
+        self._is_suspended = False
+        self._has_a_batch = False  # that no update has used yet
+        self._mode_in_training: bool | None = None
+        self._changed: WeakObjects[object] = WeakObjects()  # loaders
+        self._training_loaders: WeakObjects[object] = WeakObjects()
+
+    def apply(self) -> None:
+        for change in list(self._wanted):
+            with self._trying(change):
+                if not can_apply(Options(**change.given)):
+                    self._wanted.remove(change)
+                    raise NotApplicable(_ONLY_WITH_LIGHTNING)
+        self._patches.also(self._of_the_pass.remove)
+        self._set_switches()
+        self._each("on_model")
+        for loader_class in (*plain_loaders(), *prefetching_loaders()):
+            self._patches.function(loader_class, "__iter__", self._before_a_pass)
+        self._patches.function(torch.nn.Module, "train", self._around_mode)
+        self._patches.also(all_optimizers.register_optimizer_step_pre_hook(self._before_update).remove)
+
+    def undo(self) -> None:
+        self._patches.remove()
+
+    def pass_began(self, loader: object, loop: str) -> None:
+        if loop == "train":
+            self._resume()
+
+    def batch_came(self, loop: str) -> None:
+        self._has_a_batch = loop == "train"
+        if self._has_a_batch:
+            self._resume()
+
+    def step_ended(self, loop: str) -> None:
+        pass
+
+    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+        if loop == "train" or self._is_suspended:
+            self._suspend()
+
+    def _suspend(self) -> None:
+        self._is_suspended = True
+        self._has_a_batch = False
+        self._of_the_pass.remove()
+        self._changed.clear()
+
+    def _resume(self) -> None:
+        if self._is_suspended:
+            self._is_suspended = False
+            self._set_switches()
+
+    def _around_mode(self, train: Function) -> Function:
+        def call(module: torch.nn.Module, mode: bool = True) -> Any:
+            is_ours = not torch.compiler.is_compiling() and module is self.model and self.has_trained
+            if is_ours and not self._has_a_batch and mode != module.training:
+                if mode != self._mode_in_training:
+                    self._suspend()
+                elif not self._training_loaders.values():  # else the next batch does it
+                    self._resume()
+            return train(module, mode)
+
+        return call
+
+    def _set_switches(self) -> None:
+        self._undoing = self._of_the_pass
+        try:
+            self._each("at_start")
+        finally:
+            self._undoing = self._patches
+
+    def _each(self, moment: str) -> None:
+        for change in self._wanted:
+            with self._trying(change):
+                getattr(change, moment)()
+
+    @contextlib.contextmanager
+    def _trying(self, change: SettingChange) -> Iterator[None]:
+        try:
+            yield
+        except NotApplicable as misfit:
+            self._on_not_applicable(f"{Options(**change.given)} does not fit this script, because {misfit}.")
+
+    def _before_a_pass(self, start: Function) -> Function:
+        def call(given: Any) -> Any:
+            loader = data_loader_in(given)
+            if loader is not None and loader not in self._changed and torch.utils.data.get_worker_info() is None:
+                if torch.is_grad_enabled() and not self._training_loaders.values():
+                    self._training_loaders.add(loader)
+                self._changed.add(loader)
+                settings = {name: value for name, value in vars(loader).items() if name in Workers.names}
+                self._of_the_pass.also(
+                    functools.partial(vars(loader).update, settings, timeout=vars(loader)["timeout"])
+                )
+                for change in self._wanted:
+                    with self._trying(change):
+                        changed = change.on_loader(loader, loader in self._training_loaders)
+                        vars(loader).update(vars(changed), _iterator=vars(loader).get("_iterator"))
+            return start(given)
+
+        return call
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._resume()
+        self._has_a_batch = False
+        self._mode_in_training = self.model.training
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+            self._each("on_optimizers")
+            self.has_trained = True
+
+    # What changes use
+
+    @property
+    def device(self) -> torch.device:
+        trained = (each for optimizer in self.optimizers for each in optimizer.param_groups[0]["params"])
+        return next((each.device for each in (*self.model.parameters(), *trained)), torch.device("cpu"))
+
+    def at_end(self, undo: Callable[[], object]) -> None:
+        self._undoing.also(undo)
+
+    def around_calls(self, module: torch.nn.Module, around: Around) -> None:
+        def in_training(plain: Function) -> Function:
+            changed = around(plain)
+            return lambda *args, **kwargs: (changed if self._is_training() else plain)(*args, **kwargs)
+
+        self.at_end(dynamo.replace_call(module, in_training))
+
+    def _is_training(self) -> bool:
+        """Without a batch that waits for its update, the call itself has to tell."""
+        is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if is_exported or self._is_suspended:
+            return False
+        return self._has_a_batch or (torch.is_grad_enabled() and self._mode_in_training in (None, self.model.training))
+
+    def set_precision(self, precision: str) -> None:
+        """As Fabric and Accelerate do it: forward runs under autocast, and what it returns is float32 again."""
+        if not self._has_model:
+            raise NotApplicable("no module holds the optimiser's parameters")
+        self.around_calls(self.model, functools.partial(_in_bf16, self.device.type))
+
+    def set_anomaly_mode(self, is_on: bool) -> None:
+        self.at_end(functools.partial(torch.set_anomaly_enabled, torch.is_anomaly_enabled()))
+        torch.set_anomaly_enabled(is_on)
+
+    def set_accumulation(self, batches: int) -> None:
+        raise NotApplicable(_ONLY_WITH_LIGHTNING)
+
+    def check_accumulation(self, batches: int) -> None:
+        raise NotApplicable(_ONLY_WITH_LIGHTNING)
+
+    def set_ddp(self, arguments: dict[str, Any]) -> None:
+        raise NotApplicable(_ONLY_WITH_LIGHTNING)
+
+
+def _in_bf16(device_type: str, forward: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, torch.bfloat16):
+            return _pytree.tree_map_only(torch.Tensor, _widened, forward(*args, **kwargs))
+
+    return call
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

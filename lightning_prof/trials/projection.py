@@ -1,0 +1,102 @@
+"""From the part of a fit that a trial has run: the time of the whole fit, and what to try next."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import resource
+import sys
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.model import model_time, updates
+from lightning_prof.trials.changes.change import Account, SettingChange
+from lightning_prof.trials.pace import Pace
+from lightning_prof.trials.records import Measurement
+
+ENDLESS_BATCHES = 100_000  # stands for a length that is not known
+
+
+@dataclass(frozen=True)
+class Validation:
+    every_batches: float  # of training
+    batches_in_trial: int  # of one pass
+    batches_left_out: int
+    timed_s: list[float]  # the passes that fell into the trial
+
+
+@dataclass(frozen=True)
+class Progress:
+    training_s: float  # since the fit began, without validation
+    batches_left: float
+    batches_per_pass: float
+    validation: Validation
+    losses: list[float]
+    rates: tuple[float, ...] = ()
+
+
+def measurement(
+    job: Job, pace: Pace, progress: Progress, changes: list[SettingChange], device: torch.device
+) -> Measurement:
+    left = progress.batches_left if math.isfinite(progress.batches_left) else ENDLESS_BATCHES - len(pace.all)
+    batches = len(pace.all) + left
+    steps = job.loops["train"]
+    loading = BatchMaking(job, steps)
+    pass_start_s = _start_of_workers_s(loading) if pace.pass_start_s is None else pace.pass_start_s
+    fit_s = progress.training_s + left * pace.batch_s + left // progress.batches_per_pass * pass_start_s
+    fit_s += batches // progress.validation.every_batches * _validation_pass_s(job, loading, progress.validation)
+    proposals = []
+    if (model := job.state.model) is not None:
+        passes = batches / progress.batches_per_pass
+        account = Account(job, model, loading, fit_s, passes, pass_start_s, math.isfinite(progress.batches_left))
+        proposals = [proposal for change in changes for proposal in change.propose(account)]
+    return Measurement(
+        fit_s=float(fit_s),
+        model_s=model_time.steady_s(job, *model_time.MODEL, "optimizer") / steps.count * batches,
+        optimizer_s=updates.updating_s(job) / steps.count * batches,
+        compiling_s=job.tree.self_s(job.tree.select(lambda node: node.phase == "compile")),
+        batches=round(batches),
+        is_length_known=math.isfinite(progress.batches_left),
+        losses=tuple(loss if math.isfinite(loss) else None for loss in progress.losses),
+        rates=progress.rates,
+        peak_bytes=_peak_bytes(device),
+        proposals=tuple(proposals),
+        lines=tuple(line for change in changes if change.given for line in change.lines()),
+    )
+
+
+def _start_of_workers_s(loading: BatchMaking) -> float:
+    if not loading.loader.num_workers or loading.loader.persistent_workers:
+        return 0.0
+    return max(0.0, float(loading.waits_s[0]) - loading.usual_wait_s)
+
+
+def _validation_pass_s(job: Job, loading: BatchMaking, validation: Validation) -> float:
+    """A sample that the trial leaves out is taken to load and go forward as quickly as one of training."""
+    loader = job.tree.loader("validate")
+    forward_s = model_time.steady_s(job, "forward") / loading.steps.count
+    batch_s = (
+        max(forward_s, loading.batch_s / loader.num_workers) if loader.num_workers else forward_s + loading.batch_s
+    )
+    if loader.batch_size and loading.loader.batch_size:
+        batch_s *= loader.batch_size / loading.loader.batch_size
+    return (
+        min(validation.timed_s, default=validation.batches_in_trial * batch_s) + validation.batches_left_out * batch_s
+    )
+
+
+def _peak_bytes(device: torch.device) -> int:
+    """A GPU's; or else this process's, with what its loaders' workers now hold of their own."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    workers = {child.pid for child in multiprocessing.active_children()}
+    for pid in workers:
+        with contextlib.suppress(psutil.Error):
+            peak += psutil.Process(pid).memory_full_info().uss
+    return peak

@@ -1,0 +1,73 @@
+"""What passes between the `tune` command and the process of a trial. No torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from lightning_prof.analysis.job import Effect
+from lightning_prof.trials.options import Options
+
+Span = Literal["fit", "model", "optimizer"]  # each holds the next
+
+
+class Proposal(Struct, frozen=True):
+    options: Options
+    effect: Effect
+    promise: float  # a guess of the share of the fit that it saves, which orders the trials
+    caveat: str = ""  # what a short trial cannot show
+    touches: Span = "fit"
+
+
+class Measurement(Struct, frozen=True, tag=True):
+    fit_s: float  # of the whole fit, from the part that ran
+    model_s: float = 0.0  # of which in forward, backward and the optimiser
+    optimizer_s: float = 0.0
+    compiling_s: float = 0.0  # in torch.compile
+    batches: int = 0  # of the whole fit
+    is_length_known: bool = True
+    losses: tuple[float | None, ...] = ()  # of the first updates; None is one that is not finite
+    rates: tuple[float, ...] = ()  # the learning rates of those updates, where the size of a batch can be changed
+    peak_bytes: int = 0
+    proposals: tuple[Proposal, ...] = ()
+    lines: tuple[str, ...] = ()  # the code that does what the trial's options did
+    notes: tuple[str, ...] = ()  # on what trials of this script cannot do
+
+
+class Failure(Struct, frozen=True, tag=True):
+    reason: str
+    is_timeout: bool = False
+    output: str = ""  # the end of what the script wrote
+
+
+Outcome = Measurement | Failure
+
+
+class TrialSpec(Struct, frozen=True):
+    """What a trial is to do. It reaches all of the trial's processes through their environment."""
+
+    options: Options
+    folder: str  # the trial's own
+    measure_s: float
+
+    def answer(self, outcome: Outcome) -> None:
+        """The first answer stands: when one rank fails, the others fail after it."""
+        draft = Path(self.folder, f"outcome-{os.getpid()}")
+        draft.write_bytes(msgspec.json.encode(outcome))
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, self._answer)
+
+    def outcome(self) -> Outcome | None:
+        if not self._answer.exists():
+            return None
+        outcome: Outcome = msgspec.json.decode(self._answer.read_bytes(), type=Outcome)
+        return outcome
+
+    @property
+    def _answer(self) -> Path:
+        return Path(self.folder, "outcome.json")

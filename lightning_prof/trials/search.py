@@ -1,0 +1,248 @@
+"""Which trial comes next, and which changes are kept. It knows of runs only what they answer."""
+
+from __future__ import annotations
+
+import functools
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Literal
+
+from lightning_prof.analysis.job import Effect
+from lightning_prof.remedies import effects
+from lightning_prof.trials.evidence import Evidence, LossCheck, SpeedUp
+from lightning_prof.trials.options import Options
+from lightning_prof.trials.records import Failure, Measurement, Outcome, Proposal, Span
+
+BASELINE = Options()
+LEAST_GAIN = 1.02  # which the low end of an interval must pass: of many trials, some look good by chance
+_LEAST_PROMISE = 0.015
+_PLAIN_GAIN = 1.15  # one run is enough to keep a change whose interval begins here
+_WORTH_MORE_RUNS = 1.04  # at the high end
+_MOST_RUNS = 4  # of one set of options
+_BETWEEN_BASELINES = 3  # other runs
+_PRECISE = 1.15  # the high end of an interval over its low end
+_PATIENCE = 3  # times the baseline's run
+_PATIENCE_S = 10
+
+Verdict = Literal["kept", "within noise", "no gain", "failed", "not allowed", "no time"]
+
+
+class ScriptFailed(ValueError):
+    def __init__(self, failure: Failure) -> None:
+        problem = f"The script as it is gave no measurement: {failure.reason}."
+        if failure.is_timeout:
+            problem = "The budget ran out before the script had made a few updates. Give a larger --budget."
+        super().__init__(f"{problem} Its output ends:\n{failure.output}" if failure.output else problem)
+
+
+@dataclass
+class Trial:
+    proposal: Proposal
+    verdict: Verdict
+    effect: Effect
+    on_top_of: Options = BASELINE
+    speed_up: SpeedUp | None = None
+    loss: LossCheck = field(default_factory=LossCheck)
+    peak_bytes: int | None = None
+    problem: str = ""
+    is_final: bool = False
+
+    @property
+    def options(self) -> Options:
+        return self.on_top_of.and_then(self.proposal.options)
+
+
+class Search:
+    """Greedy: each change is tried on top of those that have been kept.
+
+    First each proposal gets one run. What is left of the budget goes to those that were within noise, together
+    and then alone, and to running the best settings and the baseline in turn.
+    """
+
+    def __init__(
+        self, run: Callable[[Options, float], Outcome], budget_s: float, allowed: Effect, clock: Callable[[], float]
+    ) -> None:
+        self.evidence = Evidence()
+        self.trials: dict[Options, Trial] = {}
+        self.best = BASELINE
+        self.history: list[Options] = []
+        self.allowed = allowed
+        self._run = run
+        self._clock = clock
+        self._deadline_s = clock() + budget_s
+        self._took_s: dict[Options, float] = {}
+        self._failures: dict[Options, Failure] = {}
+
+    def carry_out(self) -> None:
+        if not self._measure(BASELINE):
+            raise ScriptFailed(self._failures[BASELINE])
+        while self._try_a_new_one() or self._settle_an_open_one():
+            pass
+        self._confirm()
+
+    def untried(self) -> list[Proposal]:
+        """The most promising first, by the account of the best settings so far."""
+        runs = self.evidence.of(self.best)
+        proposals = [each for each in runs[-1].proposals if each.promise >= _LEAST_PROMISE] if runs else []
+        new = [each for each in proposals if each.options not in self.trials and self._changes_anything(each)]
+        return sorted(new, key=attrgetter("promise"), reverse=True)
+
+    def speed_up_of_best(self) -> SpeedUp:
+        kept = [trial.proposal for trial in self.trials.values() if trial.verdict == "kept"]
+        return self.evidence.speed_up(BASELINE, self.best, _widest(kept))
+
+    def _changes_anything(self, proposal: Proposal) -> bool:
+        return self.best.and_then(proposal.options) != self.best
+
+    def _try_a_new_one(self) -> bool:
+        proposal = next(iter(self.untried()), None)
+        if proposal is None or not self._has_time_for(2):
+            return False
+        if self._allows(proposal.effect):
+            self._try(proposal, is_final=False)
+        else:
+            self.trials[proposal.options] = Trial(
+                proposal, "not allowed", proposal.effect, self.best, problem=proposal.caveat
+            )
+        return True
+
+    def _settle_an_open_one(self) -> bool:
+        waiting = [each for each in self.trials.values() if each.verdict == "within noise" and not each.is_final]
+        gains = {each.proposal: each.speed_up.value for each in waiting if each.speed_up is not None}
+        hopeful = sorted(filter(self._changes_anything, gains), key=gains.__getitem__, reverse=True)
+        if not hopeful or not self._has_time_for(2):
+            return False
+        together = _combination([each for each in hopeful if gains[each] > LEAST_GAIN])
+        self._try(hopeful[0] if together is None or together.options in self.trials else together, is_final=True)
+        return True
+
+    def _try(self, proposal: Proposal, is_final: bool) -> None:
+        before = self.best
+        after = before.and_then(proposal.options)
+        is_measured = self._measure(after)
+        if is_measured and len(self.evidence.of(BASELINE)) < 2 and self._has_time_for(1):
+            self._measure(BASELINE)  # it shows what the script does not repeat by itself
+        trial = self._judged(proposal) if is_measured else self._failed(proposal)
+        while trial.verdict == "within noise" and (more := self._to_repeat(trial, is_final)) is not None:
+            self.trials[proposal.options] = trial  # in case of Ctrl-C
+            if not self._has_time_for(1) or not self._measure(more):
+                break
+            trial = self._judged(proposal)
+        if after in self._failures:
+            trial = self._failed(proposal)
+        trial.is_final = is_final
+        self.trials.pop(proposal.options, None)  # so that the table is in the order of the verdicts
+        self.trials[proposal.options] = trial
+        if trial.verdict == "kept":
+            self.best = after
+        if self.history[-_BETWEEN_BASELINES:].count(BASELINE) == 0 and self._has_time_for(1):
+            self._measure(BASELINE)
+
+    def _to_repeat(self, trial: Trial, is_final: bool) -> Options | None:
+        """The side with fewer runs, while another could settle it."""
+        assert trial.speed_up is not None
+        before = len(self.evidence.of(trial.on_top_of))
+        after = len(self.evidence.of(trial.options))
+        if trial.speed_up.value <= LEAST_GAIN:
+            return None
+        most = _MOST_RUNS if is_final else 2
+        if before <= after and before < most:
+            return trial.on_top_of
+        looks_clear = trial.speed_up.low > LEAST_GAIN
+        return trial.options if after < most and (is_final or looks_clear) else None
+
+    def _judged(self, proposal: Proposal) -> Trial:
+        evidence = self.evidence
+        before = self.best
+        after = before.and_then(proposal.options)
+        speed_up = evidence.speed_up(before, after, proposal.touches)
+        loss = evidence.loss_check(before, after)
+        effect = effects.worst(proposal.effect, loss.effect)
+        keeps_the_samples = proposal.effect == "none" or (proposal.effect == "rounding" and proposal.options.batch_size)
+        if keeps_the_samples and loss.effect == "numerics":  # it does something that nothing has explained
+            effect = "changed"
+        problem = loss.problem or evidence.loss_check(BASELINE, after).problem
+        is_plain = evidence.speed_up_within(before, after, proposal.touches).low > _PLAIN_GAIN
+        is_repeated = is_plain or len(evidence.of(after)) > 1
+        could_gain = speed_up.high > _WORTH_MORE_RUNS or speed_up.low > LEAST_GAIN
+        verdict: Verdict = "within noise" if could_gain else "no gain"
+        if speed_up.low > LEAST_GAIN and is_repeated and len(evidence.of(before)) > 1:
+            verdict = "kept"
+        if verdict != "no gain" and not self._allows(effect):
+            verdict = "not allowed"
+        if problem:
+            verdict = "failed"
+        peak_bytes = max(run.peak_bytes for run in evidence.of(after))
+        return Trial(proposal, verdict, effect, before, speed_up, loss, peak_bytes, problem)
+
+    def _failed(self, proposal: Proposal) -> Trial:
+        failure = self._failures.get(self.best.and_then(proposal.options))
+        if failure is None:
+            return Trial(proposal, "no time", proposal.effect, self.best)
+        return Trial(proposal, "failed", proposal.effect, self.best, problem=failure.reason)
+
+    def _confirm(self) -> None:
+        while self.best:
+            runs = {options: len(self.evidence.of(options)) for options in (self.best, BASELINE)}
+            options = min(runs, key=runs.__getitem__)
+            speed_up = self.speed_up_of_best()
+            is_precise = runs[options] > 1 and speed_up.low > _PLAIN_GAIN and speed_up.high / speed_up.low < _PRECISE
+            if is_precise or runs[options] > _MOST_RUNS or self._left_s() < self._took_s[options]:
+                return
+            if not self._measure(options):
+                return
+
+    def _measure(self, options: Options) -> bool:
+        started_s = self._clock()
+        left_s = self._left_s()
+        limit_s = left_s
+        if options and not options.compile:
+            limit_s = min(left_s, _PATIENCE * self._took_s[BASELINE] + _PATIENCE_S)
+        elif options:  # compiling takes as long as it takes, but time must be left to confirm the rest
+            limit_s = max(min(left_s, self._took_s[BASELINE]), left_s - 2 * self._took_s[BASELINE])
+        is_cut_short = bool(self.history) and (limit_s == left_s or bool(options.compile))
+        self.history.append(options)
+        outcome = self._run(options, limit_s)
+        if isinstance(outcome, Measurement):
+            self.evidence.add(options, outcome)
+            self._took_s[options] = self._clock() - started_s
+        elif not (outcome.is_timeout and is_cut_short):
+            self._failures[options] = outcome
+        return isinstance(outcome, Measurement)
+
+    def failure_of(self, options: Options) -> Failure | None:
+        return self._failures.get(options)
+
+    def _allows(self, effect: Effect) -> bool:
+        return effects.worst(effect, self.allowed) == self.allowed
+
+    def _left_s(self) -> float:
+        return self._deadline_s - self._clock()
+
+    def _has_time_for(self, runs: int) -> bool:
+        """Beside those that it takes to confirm what has been kept."""
+        owed = sum(max(0, 2 - len(self.evidence.of(each))) for each in (self.best, BASELINE)) if self.best else 0
+        return self._left_s() >= (runs + owed) * self._took_s[self.best]
+
+
+def _combination(proposals: list[Proposal]) -> Proposal | None:
+    """Of those that set different things: small gains can add up to one that shows."""
+    parts: list[Proposal] = []
+    for proposal in proposals:
+        if not any(proposal.options.given().keys() & part.options.given().keys() for part in parts):
+            parts.append(proposal)
+    if len(parts) < 2:
+        return None
+    return Proposal(
+        options=functools.reduce(Options.and_then, (part.options for part in parts)),
+        effect=effects.worst(*(part.effect for part in parts)),
+        promise=sum(part.promise for part in parts),
+        caveat=" ".join(dict.fromkeys(part.caveat for part in parts if part.caveat)),
+        touches=_widest(parts),
+    )
+
+
+def _widest(proposals: list[Proposal]) -> Span:
+    return min((proposal.touches for proposal in proposals), key=typing.get_args(Span).index)

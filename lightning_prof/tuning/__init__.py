@@ -1,1 +1,0 @@
-"""`lightning-prof tune` and `run --apply`: the only code that changes how a job trains."""
