@@ -139,7 +139,7 @@ class Script:
         started_ns = self.session.started_unix_ns
         return Manifest(stage=self.stage, world_size=self.world_size, started_unix_ns=started_ns, versions={})
 
-    def part(self):
+    def rank_data(self):
         self.session.status = "finished"
         return part_of(self.session)
 
