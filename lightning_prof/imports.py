@@ -1,6 +1,7 @@
-"""Under `run` and `tune`, import what the profiler needs without running, or hiding, a file of the user's project.
+"""Import late, or wait for the script's own imports, without running or hiding a file of the user's project.
 
-The script's folder comes first on `sys.path`, so its `html.py` would be taken for the standard library's.
+Under `run` and `tune` the script's folder comes first on `sys.path`, so its `html.py` would be taken for
+the standard library's.
 """
 
 from __future__ import annotations
@@ -8,14 +9,17 @@ from __future__ import annotations
 import contextlib
 import glob
 import importlib
+import importlib.util
 import os
 import pkgutil
 import random
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
+
+from lightning_prof.faults import Faults
 
 _state = threading.local()
 _start_up_path: list[str] = []
@@ -44,6 +48,16 @@ def module(name: str) -> Any:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Afterwards the script imports what it would have, and draws the random numbers that it would have."""
+    drawn = random.getstate()  # rich draws a number when it is imported
+    try:
+        with _without_the_project():
+            yield
+    finally:
+        random.setstate(drawn)
+
+
+@contextlib.contextmanager
+def _without_the_project() -> Iterator[None]:
     if not _start_up_path or getattr(_state, "libraries", None):
         yield
         return
@@ -53,7 +67,6 @@ def isolated() -> Iterator[None]:
     # A copy of a package that the script has imported is the one in use. No script means to replace `html`, though.
     scripts = _take_out(name for name in contested & sys.stdlib_module_names if _lies_in(name, project))
     absent = contested - sys.modules.keys()
-    drawn = random.getstate()
     _state.libraries = libraries
     sys.meta_path[:] = [_LibraryFinder if each is PathFinder else each for each in sys.meta_path]
     try:
@@ -61,7 +74,6 @@ def isolated() -> Iterator[None]:
     finally:
         sys.meta_path[:] = [PathFinder if each is _LibraryFinder else each for each in sys.meta_path]
         _state.libraries = None
-        random.setstate(drawn)
         _take_out(absent)
         sys.modules.update(scripts)
 
@@ -89,3 +101,40 @@ def _lies_in(name: str, project: list[str]) -> bool:
 def _take_out(names: Iterable[str]) -> dict[str, Any]:
     packages = set(names)
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
+
+
+def after_import(callbacks: dict[str, Callable[[Any], None]]) -> None:
+    """Call each with the module of that name, once the script has imported it."""
+    waiting = {name: callback for name, callback in callbacks.items() if name not in sys.modules}
+    for name in callbacks.keys() - waiting.keys():
+        callbacks[name](sys.modules[name])
+    if waiting:
+        sys.meta_path.insert(0, _ImportHook(waiting))
+
+
+class _ImportHook:
+    """Lets the usual finders load a module, and then calls back."""
+
+    def __init__(self, callbacks: dict[str, Callable[[Any], None]]) -> None:
+        self._callbacks = callbacks
+        self._is_finding = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._callbacks or self._is_finding:
+            return None
+        self._is_finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_call(module: Any) -> None:
+                execute(module)
+                if (callback := self._callbacks.pop(name, None)) is not None:  # a spec may be asked for and never used
+                    with Faults().guard(f"Hooking into {name}"), isolated():
+                        callback(module)
+
+            spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
+        return spec

@@ -12,6 +12,7 @@ from msgspec import Struct
 from lightning_prof.action_names import parse
 from lightning_prof.actions import PHASES, Role
 from lightning_prof.analysis.cuda import device_time
+from lightning_prof.remedies.dialects.registry import dialect_of
 from lightning_prof.store.run_data import Node, RankData
 from lightning_prof.store.state import ActionStats, Loader
 from lightning_prof.store.table import Array, Table
@@ -162,7 +163,9 @@ class Tree:
         loader = self.loader(self.loop[index])
         if action.is_fetch and loader is not _UNKNOWN_LOADER:
             return f"{loader.dataset}.{loader.method}"
-        if action.role in (Role.FORWARD, Role.BACKWARD) and self._settings.model:
+        if action.role is Role.FORWARD and self._settings.model:
+            return dialect_of(self._settings).step_name(self._settings.model, action.hook)
+        if action.role is Role.BACKWARD and self._settings.model:
             return f"{self._settings.model}.{action.hook}"
         return action.short or "the Trainer's own set-up"
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from lightning_prof.analysis import xla
 from lightning_prof.analysis.cuda import idle, tracing_cost
 from lightning_prof.analysis.data import batches, loader_starts, loading, padding
+from lightning_prof.analysis.finding import Finding
 from lightning_prof.analysis.hangs import causes, stalls
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import hot_lines
-from lightning_prof.analysis.loop import around_steps, checkpoints, trends
+from lightning_prof.analysis.loop import callbacks, checkpoints, loggers, setup, trends, validation
 from lightning_prof.analysis.losses import layers, not_finite
 from lightning_prof.analysis.memory import leaks, out_of_memory
-from lightning_prof.analysis.model import arithmetic, model_time, modules, switches, updates
+from lightning_prof.analysis.model import arithmetic, compiling, model_time, modules, switches, updates
 from lightning_prof.analysis.ranks import communication, stragglers
 from lightning_prof.analysis.system import garbage_collection
 
@@ -75,19 +77,19 @@ CHECKS = [
         can_tell=_has_fetches,
     ),
     Check("transfer", [loading.transfer], _has_phase("transfer")),
-    Check("callbacks", [around_steps.callback], _has_phase("callbacks")),
+    Check("callbacks", [callbacks.callback], _has_phase("callbacks")),
     Check("checkpoints", [checkpoints.checkpoint], _has_phase("checkpoint")),
-    Check("logging", [around_steps.logging], _has_phase("logging")),
-    Check("validation", [around_steps.validation], _has_phase("validation")),
-    Check("set-up", [around_steps.setup], _has_phase("setup")),
+    Check("logging", [loggers.logging], _has_phase("logging")),
+    Check("validation", [validation.validation], _has_phase("validation")),
+    Check("set-up", [setup.setup], _has_phase("setup")),
     Check("garbage collection", [garbage_collection.gc]),
-    Check("recompiling", [garbage_collection.recompile, garbage_collection.compiling], _has_compiled),
+    Check("recompiling", [compiling.recompile, compiling.compiling], _has_compiled),
     Check("padding", [padding.padding], _has_tokens, _knows_the_models_time),
     Check(
         "settings",
         [
             switches.anomaly_mode,
-            switches.threads,
+            switches.too_many_threads,
             arithmetic.half_without_hardware,
             arithmetic.float64,
             arithmetic.float32_on_gpu,
@@ -101,7 +103,9 @@ CHECKS = [
     ),
     Check("your lines", [hot_lines.hot_line], can_tell=hot_lines.can_tell),
     Check("modules", [modules.hotspot], can_tell=modules.can_tell),
-    Check("the device", [idle.cuda, idle.xla], _has_accelerator, idle.can_tell),
+    Check(
+        "the device", [idle.cuda, xla.host_sync], _has_accelerator, lambda job: idle.can_tell(job) or xla.can_tell(job)
+    ),
     Check("stragglers", [stragglers.straggler], _has_other_ranks, stragglers.can_tell),
     Check("communication", [communication.communication], _has_other_ranks, lambda job: job.main_steps is not None),
     Check("stalls", [causes.hang, stalls.stall], can_tell=stalls.can_tell),

@@ -1,12 +1,10 @@
-"""What a rule of diagnosis reads, and what it returns."""
+"""What a rule of diagnosis reads."""
 
 from __future__ import annotations
 
 import collections
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
 
 from lightning_prof.action_names import parse
 from lightning_prof.analysis import steps as step_statistics
@@ -16,30 +14,9 @@ from lightning_prof.analysis.lines.sampled import Stack
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration
+from lightning_prof.remedies.dialects.registry import dialect_of
 from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.state import Call
-
-# What following a finding's first advice does to training.
-Effect = Literal["none", "rounding", "numerics", "trade-off", "changed"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    culprit: str
-    evidence: str
-    advice: str
-    saving_s: float | None
-    rank: int | None = None  # None: the job as a whole
-    capture: str | None = None  # the path of a capture that shows more
-    causes: frozenset[str] = frozenset()  # the actions whose time it explains, so that no other finding repeats it
-    exceptional: bool = False  # a stall that came only a few times, in an action that is usually quick
-    stack: tuple[Call, ...] = ()  # the user's frames, innermost first
-    effect: Effect = "none"
-    step: int | None = None  # at which it happened, if it is one event
-    evidence_points: tuple[str, ...] = ()  # sentences that follow the evidence, and read best as a list
-    advice_points: tuple[str, ...] = ()
-    is_side_effect: bool = False  # of whatever else is found in its causes, to which it is then added
 
 
 class Job:
@@ -51,6 +28,7 @@ class Job:
         self.state = part.state
         self.limits = limits
         self.settings = part.settings
+        self.dialect = dialect_of(self.settings)
         self.model: str = self.settings.model or "the model"
         self.wall_s = part.wall_s
         self.rank = part.rank if run.world_size > 1 else None
@@ -84,6 +62,10 @@ class Job:
         in_loader = [stack for stack in stacks if stack.phase == "data"]
         return sampled.blame(in_loader or work.besides_the_model(stacks), seconds)
 
+    def waiting_line(self, action: str, waited_s: float) -> tuple[Call, ...]:
+        """The line that waits for a device. Launching takes next to no time, so it holds the wait's seconds."""
+        return sampled.blame(self.stacks_in(self.tree.select(lambda node: node.name == action)), 2 * waited_s)
+
     def with_source(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Call, ...]:
         """Frames that were not sampled, with their text if the sampler has seen it."""
         sources = {(call.file, call.line): call.source for stack in self.stacks for call in stack.own}
@@ -92,6 +74,21 @@ class Job:
     @property
     def main_steps(self) -> Steps | None:
         return self.loops.get(self.run.main_loop)
+
+    @property
+    def steps_s(self) -> float:
+        """All steps of the main loop, at their steady pace."""
+        steps = self.main_steps
+        return 0.0 if steps is None else steps.mean(steps.wall_s) * steps.count
+
+    @property
+    def accumulation(self) -> int | None:
+        """The batches of an update, or None if the script's own code decides."""
+        settings = self.settings
+        batches = (
+            None if settings.manual_optimization else settings.batches_per_step or settings.accumulate_grad_batches
+        )
+        return None if batches is None else int(batches)
 
     @functools.cached_property
     def working_s(self) -> float:
@@ -127,7 +124,7 @@ class Job:
             ((stats.max_ns or 0) / 1e9 for stats in self.rank_data.state.actions if stats.name == action), default=0
         )
 
-    def causes(self, nodes: Iterable[int]) -> frozenset[str]:
+    def actions_of(self, nodes: Iterable[int]) -> frozenset[str]:
         return frozenset(self.tree.nodes[index].name for index in nodes)
 
     def python_capture(self, loop: str | None = "train", start: int = 10) -> str:

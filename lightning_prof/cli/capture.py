@@ -45,18 +45,18 @@ def main(arguments: argparse.Namespace) -> None:
     finally:
         with contextlib.suppress(OSError):  # a request that was not yet carried out ends with its file
             mailbox.withdraw(name)
-    _show(run.folder, run.world_size, name, parts)
+    _show(run, run.folder, name, parts)
     if errors := {part.rank: error for part in parts if (error := _answer(part, name).error)}:
         raise RunError(f"Rank {listed(list(errors))}: {next(iter(errors.values()))}")
 
 
-def _show(folder: Folder, world_size: int, name: str, parts: list[RankData]) -> None:
+def _show(run: Run, folder: Folder, name: str, parts: list[RankData]) -> None:
     """The first rank's result, and every rank's file."""
     taken = [(part, entry) for part in parts for entry in part.captures if entry.request == name]
     lines = []
     for part, entry in taken[:1]:
         if (result := part.result(entry)) is not None:
-            lines += [*capture_text.one(replace(entry, path=None), result, world_size, Thresholds()), ""]
+            lines += [*capture_text.one(replace(entry, path=None), result, run, Thresholds()), ""]
     lines += [f"File: {folder / entry.path}" for _, entry in taken if entry.path]
     terminal.show("".join(f"{line}\n" for line in lines))
 

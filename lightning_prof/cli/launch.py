@@ -10,12 +10,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from lightning_prof.capture import config
 from lightning_prof.capture.spec import positive_seconds
 from lightning_prof.cli import terminal
-from lightning_prof.inject.injection import APPLY, LAUNCHED_PID, SETTINGS
+from lightning_prof.environment import APPLY, LAUNCHED_PID, SETTINGS, with_startup_hook
 
 
 def command_of(arguments: argparse.Namespace) -> list[str]:
@@ -32,11 +31,6 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
     return command
 
 
-def hooked_environment() -> dict[str, str]:
-    startup = str(Path(__file__).parents[1] / "inject" / "startup")
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))}
-
-
 def main(arguments: argparse.Namespace) -> None:
     command = command_of(arguments)
     settings: dict[str, object] = {}
@@ -46,7 +40,7 @@ def main(arguments: argparse.Namespace) -> None:
         settings["hang_after_s"] = positive_seconds("--hang-after-s", arguments.hang_after_s)
     if arguments.no_lines:
         settings["lines"] = False
-    environment = {**hooked_environment(), SETTINGS: json.dumps(settings), LAUNCHED_PID: str(os.getpid())}
+    environment = {**with_startup_hook(), SETTINGS: json.dumps(settings), LAUNCHED_PID: str(os.getpid())}
     if path := arguments.config or os.environ.get(config.VARIABLE):
         # A bad file is refused here. Once the job has begun, it costs only a warning.
         environment[config.VARIABLE] = environment[config.CHECKED_VARIABLE] = config.ConfigFile(path).path

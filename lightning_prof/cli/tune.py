@@ -16,7 +16,7 @@ import msgspec
 from lightning_prof.analysis.units import duration
 from lightning_prof.capture import config
 from lightning_prof.cli import launch, terminal
-from lightning_prof.inject import injection
+from lightning_prof.environment import APPLY, SETTINGS, with_startup_hook
 from lightning_prof.sandbox.sandbox import Sandbox, Unprotected
 from lightning_prof.trials import options as settings_file
 from lightning_prof.trials import text
@@ -52,8 +52,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _runner(sandbox: Sandbox, command: list[str], arguments: argparse.Namespace) -> TrialRunner:
-    environment = launch.hooked_environment()
-    for variable in (config.VARIABLE, injection.SETTINGS, injection.APPLY):
+    environment = with_startup_hook()
+    for variable in (config.VARIABLE, SETTINGS, APPLY):
         environment.pop(variable, None)
     measure_s = min(max(arguments.budget * _MEASURING_SHARE, _LEAST_MEASURING_S), _MOST_MEASURING_S)
     try:

@@ -18,6 +18,7 @@ EndStage = Callable[[BaseException | None], None]  # finishes the stage, with th
 class Host(Training, abc.ABC):
     """One object serves one stage. A method that raises costs one warning."""
 
+    name: str | None = None  # stored as `Settings.host`, which chooses the dialect of the advice. None is Lightning
     root_phase = "other"  # of the time outside any action
     # Whether a job depends on this stage. Then a misuse of `start` and `stop` is mended, and does not raise.
     is_training = True

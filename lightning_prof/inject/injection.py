@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import atexit
 import functools
-import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 from lightning_prof import imports, native
+from lightning_prof.environment import APPLY, LAUNCHED_PID, SETTINGS, TRIAL
 from lightning_prof.faults import Faults
+from lightning_prof.hosts.lightning.private_names import PACKAGE_NAMES, RUNS_A_STAGE, TRAINER_MODULE
+from lightning_prof.patching import Patches
 from lightning_prof.profilers.script_end import make_exits_visible
 from lightning_prof.stage import sigterm_descriptor
 
-SETTINGS = "LIGHTNING_PROF_RUN"
-LAUNCHED_PID = "LIGHTNING_PROF_RUN_PID"
-APPLY = "LIGHTNING_PROF_APPLY"
-_TRIAL = "LIGHTNING_PROF_TRIAL"  # `tuning.processes.ORDER`, which is slow to import
-_RUNS_A_STAGE = "_run"  # private to Lightning, and here because its table of such names imports torch
-_TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
+_TRAINERS = tuple(f"{name}.{TRAINER_MODULE}" for name in PACKAGE_NAMES)
 _PATIENCE_S = 30
 _WHAT_IS_FOUND = "a Trainer of Lightning or transformers, or an optimiser of torch with a DataLoader or a backward pass"
 
@@ -30,37 +26,37 @@ _detectors: list[Any] = []
 
 
 def install() -> None:
-    if _TRIAL in os.environ or SETTINGS in os.environ:
+    if TRIAL in os.environ or SETTINGS in os.environ:
         extensions = {
             "torch": _look_for_a_loop,
             "accelerate.data_loader": _watch_accelerate,
             "transformers.trainer": _extend_transformers,
             "torchdata.stateful_dataloader": _watch_torchdata,
-            **dict.fromkeys(_TRAINERS, _extend_for_a_trial if _TRIAL in os.environ else _extend),
+            **dict.fromkeys(_TRAINERS, _extend_for_a_trial if TRIAL in os.environ else _extend),
         }
-        if _TRIAL in os.environ:
+        if TRIAL in os.environ:
             from lightning_prof.sandbox import redirection
 
             extensions.update(redirection.install())
         imports.remember_path()
         make_exits_visible()
         sigterm_descriptor.reserve()
-        sys.meta_path.insert(0, _Finder(extensions))
+        imports.after_import(extensions)
 
 
 def _request() -> Any:
     import json
 
-    from lightning_prof.inject.other_scripts import Request
+    from lightning_prof.inject.request import Request
 
-    return Request(json.loads(os.environ.get(SETTINGS, "{}")), os.environ.get(APPLY), _TRIAL in os.environ)
+    return Request(json.loads(os.environ.get(SETTINGS, "{}")), os.environ.get(APPLY), TRIAL in os.environ)
 
 
 def _look_for_a_loop(torch: Any) -> None:
-    from lightning_prof.inject.other_scripts import LoopDetector
+    from lightning_prof.inject.loop_detector import LoopDetector
 
     _detectors.append(LoopDetector(_request(), _found))
-    if _TRIAL in os.environ:
+    if TRIAL in os.environ:
         from lightning_prof.trials import processes
 
         processes.begin_trial()
@@ -92,7 +88,7 @@ def _found() -> None:
 def _found_a_trainer() -> None:
     _found()
     while _detectors:
-        _detectors.pop().stand_back()
+        _detectors.pop().stop_for_a_trainer()
 
 
 def _say_unless_soon(found: native.Event) -> None:
@@ -113,37 +109,8 @@ def _say(text: str) -> None:
         )
 
 
-class _Finder:
-    """Lets the usual finders load a module, and then adds to it."""
-
-    def __init__(self, extensions: dict[str, Callable[[Any], None]]) -> None:
-        self._extensions = extensions
-        self._is_finding = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._extensions or self._is_finding:
-            return None
-        self._is_finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_finding = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_extend(module: Any) -> None:
-                execute(module)
-                if (extend := self._extensions.pop(name, None)) is not None:  # a spec may be asked for and never used
-                    with Faults().guard(f"Hooking into {name}"), imports.isolated():
-                        extend(module)
-
-            spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
-        return spec
-
-
 def _extend_transformers(module: Any) -> None:
-    from lightning_prof.inject.other_scripts import around_train
-    from lightning_prof.patching import Patches
+    from lightning_prof.inject.transformers_scripts import around_train
 
     for_good = Patches()
     for_good.function(module.Trainer, "__init__", _ignoring_loaders)
@@ -156,7 +123,7 @@ def _ignoring_loaders(method: Callable[..., None]) -> Callable[..., None]:
 
     def call(*args: Any, **kwargs: Any) -> None:
         for detector in _detectors:
-            detector.heeds_loaders = False
+            detector.ignore_loaders()
         method(*args, **kwargs)
 
     return call
@@ -171,25 +138,23 @@ def _found_before(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _extend(module: Any) -> None:
-    from lightning_prof.patching import Patches
 
     trainer_class = module.Trainer
     for_good = Patches()
     for_good.function(trainer_class, "__init__", _equipping_after)
     # A copy of a Trainer, as in a spawned process, comes without our profiler and without a call of __init__.
-    if hasattr(trainer_class, _RUNS_A_STAGE):
-        for_good.function(trainer_class, _RUNS_A_STAGE, _equipping_before)
+    if hasattr(trainer_class, RUNS_A_STAGE):
+        for_good.function(trainer_class, RUNS_A_STAGE, _equipping_before)
     if APPLY in os.environ:
-        for_good.function(trainer_class, _RUNS_A_STAGE, _with_settings)
+        for_good.function(trainer_class, RUNS_A_STAGE, _with_settings)
 
 
 def _extend_for_a_trial(module: Any) -> None:
-    from lightning_prof.patching import Patches
 
     trainer_class = module.Trainer
     for_good = Patches()
     for_good.function(trainer_class, "__init__", _silencing_after)
-    for_good.function(trainer_class, _RUNS_A_STAGE, _as_a_trial)
+    for_good.function(trainer_class, RUNS_A_STAGE, _as_a_trial)
 
 
 def _with_settings(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,12 +1,17 @@
 """`Profiler`: the core as a profiler that Lightning's Trainer accepts."""
 
+from lightning_prof import imports
 from lightning_prof.hosts.alone import AloneHost
-from lightning_prof.hosts.lightning.host import LightningHost, running_trainer
-from lightning_prof.hosts.lightning.packages import AnyProfiler
+from lightning_prof.hosts.host import Host
 from lightning_prof.hosts.lightning.private_names import MODULE_OF_PROFILER
+from lightning_prof.hosts.lightning.profiler_base import AnyProfiler, is_lightning_imported
 from lightning_prof.probes.system.garbage_collection import settle_imports
 from lightning_prof.profilers.core import ProfilerCore
 
+_LIGHTNINGS_HOST = "lightning_prof.hosts.lightning.host"
+
+if is_lightning_imported():  # now, and not at the start of a fit
+    imports.module(_LIGHTNINGS_HOST)
 settle_imports()
 
 
@@ -28,6 +33,14 @@ class Profiler(ProfilerCore, AnyProfiler):
     # nothing, and does it in C, where no signal's handler can run.
     __del__ = staticmethod(int)  # type: ignore[assignment]
 
+    @property
+    def local_rank(self) -> int:
+        return self._local_rank or 0
+
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
-        trainer = running_trainer(self)
-        self._begin(stage, AloneHost(local_rank) if trainer is None else LightningHost(trainer), local_rank, log_dir)
+        host: Host = AloneHost(local_rank)
+        if is_lightning_imported():
+            lightning = imports.module(_LIGHTNINGS_HOST)
+            if (trainer := lightning.running_trainer(self)) is not None:
+                host = lightning.LightningHost(trainer)
+        self._begin(stage, host, local_rank, log_dir)

@@ -17,9 +17,9 @@ from lightning_prof.capture.window import Window
 from lightning_prof.faults import Faults, Refusal
 from lightning_prof.hosts.alone import AloneHost
 from lightning_prof.hosts.host import Host
-from lightning_prof.hosts.loop.finder import LoopFinder
-from lightning_prof.hosts.loop.host import PlainHost, Stopped
-from lightning_prof.hosts.transformers.host import follow_trainers
+from lightning_prof.hosts.loop.host import LoopHost
+from lightning_prof.hosts.registry import host_for_a_block
+from lightning_prof.hosts.stepped import Stopped
 from lightning_prof.probes.system.garbage_collection import settle_imports
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.start_stop import StartedActions
@@ -64,7 +64,7 @@ class ProfilerCore:
         "_session",
         "_guests",
         "_enclosing",
-        "_plain_host",
+        "_block_host",
         "_between_stages",
         "_started_actions",
         "profile",
@@ -114,7 +114,7 @@ class ProfilerCore:
         self._host_of_stage: Host = AloneHost()
         self._guests: list[ProfilerCore] = []  # those of callbacks, which share the stage
         self._enclosing: list[_EnclosingStage] = []
-        self._plain_host: PlainHost | None = None
+        self._block_host: LoopHost | None = None
         self._between_stages = BetweenStages(self._clock)
         self._started_actions = StartedActions()
         self._rank: int | None = None
@@ -132,6 +132,13 @@ class ProfilerCore:
         else:  # pickled by 0.1.0
             self._child_run = ChildRunPointer.for_lifetime_of(self)
         self._reset()
+
+    def _take_run_options(self, options: dict[str, Any], is_made_by_run: bool) -> None:
+        """Those of `lightning-prof run`, for a profiler that exists already. Its own folder stays."""
+        self.dirpath = self.dirpath or options.get("dirpath")
+        self.hang_after_s = options.get("hang_after_s", self.hang_after_s)
+        self._samples_lines &= options.get("lines", True)
+        self._joins_short_stages |= is_made_by_run
 
     # Actions
 
@@ -199,6 +206,7 @@ class ProfilerCore:
         paused = joining.take_paused(kind, host.model()) if self._joins_short_stages else None
         stage = self._current = paused or self._new_stage(kind, ranks, faults)
         stage.use_training(host)
+        stage.name_host(host.name)
         self._enter_stage(stage)
         with stage.faults.guard("Attaching to the training loop"):
             host.attach(stage, functools.partial(self._end_stage, stage))
@@ -332,12 +340,10 @@ class ProfilerCore:
         """Record the block as a fit. The run goes below `dirpath`, or else the working directory."""
         if self._running_stage is not None:
             raise RuntimeError("This profiler is already recording a stage.")
-        host = PlainHost()
+        host = host_for_a_block()
         self._begin("fit", host)
-        self._plain_host = host
+        self._block_host = host
         if (stage := self._running_stage) is not None:
-            with stage.faults.guard("Looking for the loop"):
-                follow_trainers(host, LoopFinder(host))
             with stage.faults.guard("Watching for SIGTERM"):
                 if sigterm.can_watch():
                     stage.on_finish(sigterm.SigtermWatch(functools.partial(self._before_sigterm, stage)).close)
@@ -351,9 +357,9 @@ class ProfilerCore:
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
         was_stopped = isinstance(error, Stopped)
         error = None if endings.is_a_regular_exit(error) else error
-        if self._plain_host is not None:
-            self._plain_host.close(error)
-            self._plain_host = None
+        if self._block_host is not None:
+            self._block_host.close(error)
+            self._block_host = None
         if self._current is not None:
             self._end_stage(self._current, None if was_stopped else error)
         self._leave_host()
@@ -363,9 +369,9 @@ class ProfilerCore:
         """A loader's batches, each of which makes one step of `loop`: train, validate, test or predict."""
         if loop not in WORKING_LOOPS:
             raise unknown("loop", loop, WORKING_LOOPS)
-        if self._plain_host is None:
+        if self._block_host is None:
             raise RuntimeError("iterate() works inside `with profiler:`.")
-        return self._plain_host.iterate(loader, loop)
+        return self._block_host.iterate(loader, loop)
 
     # Results
 

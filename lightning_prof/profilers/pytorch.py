@@ -22,7 +22,7 @@ from lightning_prof.capture.tools.on_first_action import OnFirstAction
 from lightning_prof.capture.tools.tool import Tool
 from lightning_prof.capture.triggers import BySchedule, EarlyBatches, Trigger
 from lightning_prof.capture.window import Export, Window
-from lightning_prof.hosts.lightning.packages import MISCONFIGURATION
+from lightning_prof.hosts.lightning.profiler_base import misconfiguration
 from lightning_prof.probes.training import Training
 from lightning_prof.profilers.base import Profiler
 from lightning_prof.profilers.core import HANG_AFTER_S
@@ -35,7 +35,7 @@ from lightning_prof.store.results import Result
 from lightning_prof.store.state import CaptureEntry
 
 # Lightning's class raises its own exception, in whichever package the user imported. The rest of ours raise ValueError.
-Misconfigured: Any = type("Misconfigured", (*MISCONFIGURATION, ValueError), {"__module__": __name__})
+
 _DEFAULT = "default"
 _SCHEDULE_KEYS = tuple(inspect.signature(torch.profiler.schedule).parameters)
 
@@ -108,7 +108,7 @@ class PyTorchProfiler(Profiler):
             dirpath, filename, captures=captures, config=config, hang_after_s=hang_after_s, save=save, lines=lines
         )
         if sort_by_key is not None and sort_by_key not in self.AVAILABLE_SORT_KEYS:
-            raise Misconfigured(
+            raise misconfiguration(
                 f"Found sort_by_key: {sort_by_key}. Should be within {sorted(self.AVAILABLE_SORT_KEYS)}."
             )
         _check_table_kwargs(table_kwargs or {})
@@ -239,13 +239,13 @@ def _checked_schedule(schedule: Any) -> Any:
         try:
             _from_mapping(schedule)(0)
         except (AssertionError, TypeError, ValueError) as error:
-            raise Misconfigured(f"schedule={schedule!r} is no valid torch.profiler.schedule: {error}") from None
+            raise misconfiguration(f"schedule={schedule!r} is no valid torch.profiler.schedule: {error}") from None
         return dict(schedule)
     if schedule is not None and schedule != _DEFAULT:
         if not callable(schedule):
-            raise Misconfigured(f"Schedule should be a callable or a mapping. Found: {schedule}")
+            raise misconfiguration(f"Schedule should be a callable or a mapping. Found: {schedule}")
         if not isinstance(action := schedule(0), ProfilerAction):
-            raise Misconfigured(f"Schedule should return a `torch.profiler.ProfilerAction`. Found: {action}")
+            raise misconfiguration(f"Schedule should return a `torch.profiler.ProfilerAction`. Found: {action}")
     return schedule
 
 

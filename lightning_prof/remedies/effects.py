@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lightning_prof.analysis.data import batches
-from lightning_prof.analysis.job import Effect, Job
-from lightning_prof.store.state import Dependence
+from lightning_prof.analysis.job import Job
+from lightning_prof.remedies.records import Effect
+from lightning_prof.store.state import Dependence, Loader
 
-_ORDER: tuple[Effect, ...] = ("none", "rounding", "numerics", "trade-off", "changed")
 _OTHER_DRAWS = "Shuffling and random augmentation then draw other numbers, as with another seed."
 
 
@@ -17,31 +17,23 @@ class Consequence(NamedTuple):
     reason: str = ""  # a sentence for the user
 
 
-def worst(*effects: Effect) -> Effect:
-    return max(effects, key=_ORDER.index)
-
-
-def _known(job: Job) -> Dependence:
-    return job.state.dependence or Dependence()
-
-
-def of_workers(job: Job) -> Consequence:
-    """Of another number of them. Each has a copy of the dataset for one pass, and random numbers of its own."""
-    known = _known(job)
-    persists = any(each.persistent_workers for its in job.settings.loaders.values() for each in its)
+def of_workers(dependence: Dependence | None, loader: Loader | None) -> Consequence:
+    """Of another number of workers. Each has a copy of the dataset for one pass, and random numbers of its own."""
+    known = dependence or Dependence()
+    persists = loader is not None and loader.persistent_workers
     if where := known.changed_within_pass or (known.changed_between_passes if persists else ""):
         return Consequence(
             "changed", f"The dataset may change during training ({where}), and each worker has its own copy."
         )
-    is_a_stream = any(each.method == "__iter__" for each in job.settings.loaders.get("train", []))
+    is_a_stream = loader is None or loader.method == "__iter__"
     if known.draws_in_loading is False and known.has_read_source and not is_a_stream:
         return Consequence("none")
     return Consequence("numerics", "Workers draw other random numbers, as with another seed.")
 
 
-def of_persistent_workers(job: Job) -> Consequence:
-    """They keep the dataset of the first pass. torch also draws one seed less for each later pass."""
-    known = _known(job)
+def of_persistent_workers(dependence: Dependence | None) -> Consequence:
+    """Persistent workers keep the dataset of the first pass. torch also draws one seed less for each later pass."""
+    known = dependence or Dependence()
     if where := known.changed_within_pass or known.changed_between_passes:
         return Consequence("changed", f"Persistent workers would not see how the script changes the dataset ({where}).")
     if not known.has_read_source:
@@ -51,21 +43,21 @@ def of_persistent_workers(job: Job) -> Consequence:
     return Consequence("numerics", _OTHER_DRAWS)
 
 
-def of_caching(job: Job) -> Effect:
+def of_caching(dependence: Dependence | None) -> Effect:
     """Of keeping what the dataset returns, which freezes whatever is random in it or changes later."""
-    known = _known(job)
+    known = dependence or Dependence()
     is_fixed = known.draws_in_loading is False and not (known.changed_within_pass or known.changed_between_passes)
     return "none" if is_fixed and known.has_read_source else "changed"
 
 
-def of_reordering(job: Job) -> Effect:
+def of_reordering(dependence: Dependence | None) -> Effect:
     """Of the same arithmetic in another layout or by other kernels, where dropout picks other elements."""
-    return "rounding" if _known(job).draws_in_step is False else "numerics"
+    return "rounding" if dependence is not None and dependence.draws_in_step is False else "numerics"
 
 
 def of_other_batches(job: Job, is_last_update_full: bool) -> Consequence:
     """Of making each update from larger or smaller batches of the same samples."""
-    known = _known(job)
+    known = job.state.dependence or Dependence()
     if known.counts_batches:
         return Consequence(
             "changed", f"The script counts batches ({known.counts_batches}): scale that to the new size."
@@ -86,7 +78,7 @@ def of_other_batches(job: Job, is_last_update_full: bool) -> Consequence:
         return Consequence("numerics", "A mean over tokens then weighs the sequences otherwise.")
     if not is_last_update_full:
         return Consequence("numerics", "An epoch's last update is not full, and is then weighted otherwise.")
-    return Consequence(of_reordering(job))
+    return Consequence(of_reordering(known))
 
 
 def is_last_update_full(job: Job) -> bool:

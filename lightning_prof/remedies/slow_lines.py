@@ -6,68 +6,86 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_prof.analysis.job import Effect
 from lightning_prof.analysis.lines import sampled, work
 from lightning_prof.analysis.lines.sampled import Stack
 from lightning_prof.analysis.lines.work import Work
+from lightning_prof.remedies.records import Edit, Effect, Term, Text
+from lightning_prof.store.state import Call
 
 
-class Advice(NamedTuple):
-    what: str  # as in "... is spent on"
-    text: str
+class SlowWork(NamedTuple):
+    what: str  # completes "... is spent on"
+    text: Text
     effect: Effect = "none"
 
+    def edit(self, stack: tuple[Call, ...]) -> Edit:
+        return Edit(self.text, stack, effect=self.effect)
 
+
+_INSTEAD_OF_PYTHON = (
+    "Work it out once if it does not change. Else use a compiled library for it, or operators on whole tensors."
+)
 IN_STEP = {
-    Work.BUILDING: Advice("building a module", "Build it once, in __init__ or setup(), and keep it."),
-    Work.COPY: Advice(
+    Work.BUILDING: SlowWork("building a module", ("Build it once, in __init__ or ", Term.IN_SETUP, ", and keep it.")),
+    Work.COPY: SlowWork(
         "copying", "Make the copy once, outside the loop or the step, or copy only the part that changes."
     ),
-    Work.ARRAYS: Advice(
+    Work.ARRAYS: SlowWork(
         "NumPy or the like, on the host",
         "Work it out once if it does not change. Else move it into the Dataset, or write it with torch operators.",
         "rounding",
     ),
-    Work.FILES: Advice("reading files", "Read the file once, in setup(), and keep what it holds."),
-    Work.WAIT: Advice("waiting", "Take the wait out of the step: do it once, or on another thread."),
-    Work.METRIC: Advice(
+    Work.FILES: SlowWork("reading files", ("Read the file once, ", Term.IN_SETUP, ", and keep what it holds.")),
+    Work.WAIT: SlowWork("waiting", "Take the wait out of the step: do it once, or on another thread."),
+    Work.METRIC: SlowWork(
         "a metric",
         "Only collect in the step, with metric.update(), and compute at the end of the epoch. "
         "With torchmetrics, validate_args=False skips its checks too.",
     ),
-    Work.LOGGING: Advice(
+    Work.LOGGING: SlowWork(
         "logging",
         "Log fewer values, or log them only every so many steps. The price is a coarser record.",
         "trade-off",
     ),
-    Work.TOKENIZER: Advice("tokenising", "Tokenise once, ahead of training, or in the loader's collate_fn."),
-    Work.PYTHON: Advice(
+    Work.TOKENIZER: SlowWork("tokenising", "Tokenise once, ahead of training, or in the loader's collate_fn."),
+    Work.PYTHON: SlowWork(
         "plain Python",
-        "Work it out once if it does not change. Else use a compiled library for it, or operators on whole tensors.",
+        _INSTEAD_OF_PYTHON,
     ),
 }
-_THROUGH_STATE_DICT = Advice(
+_THROUGH_STATE_DICT = SlowWork(
     "copying",
     "state_dict() and load_state_dict() walk the whole model. Collect the tensors in lists once, and change them in "
     "place; for a moving average, torch._foreach_lerp_(averages, weights, 1 - decay) does all in one call.",
     "rounding",
 )
-_WRITING = Advice(
+_WRITING = SlowWork(
     "writing files", "Collect what you write, and write it at the end of the epoch, or on another thread."
 )
-SELF_LOG = Advice(
+SELF_LOG = SlowWork(
     "logging",
     "Lightning does this work for each value in each step, even if it writes none. Log only when "
     "batch_idx % self.trainer.log_every_n_steps == 0, or keep sums in a tensor and log them at the end of the epoch. "
     "The price is a coarser record.",
     "trade-off",
 )
+TINY_LOOP = SlowWork(
+    "a Python loop",
+    "Replace the loop with operators on whole tensors: broadcasting, indexing, torch.vmap or torch._foreach_*.",
+    "rounding",
+)
+TINY_RECURRENCE = SlowWork(
+    "a Python loop",
+    "Each round needs the one before, so use a fused form, such as nn.GRU or cumsum, or torch.compile the loop's body.",
+    "rounding",
+)
+NO_SYNC = "Remove .item(), .cpu(), print, `if tensor:` and synchronize() there, or do them only every so many steps."
 _REDUCTIONS = ("sum", "min", "max", "any", "all")
 _CALLS_SELF_LOG = re.compile(r"lightning(module)?\.log(_dict)?$", re.IGNORECASE)
 _WRITES = re.compile(r"save|write|dump|flush|\.to_")
 
 
-def for_work(kind: Work, stacks: Sequence[Stack]) -> Advice:
+def for_work(kind: Work, stacks: Sequence[Stack]) -> SlowWork:
     callee = sampled.main_callee(stacks) or ""
     if "state_dict" in callee:
         return _THROUGH_STATE_DICT
@@ -75,7 +93,7 @@ def for_work(kind: Work, stacks: Sequence[Stack]) -> Advice:
         return SELF_LOG
     if callee in _REDUCTIONS:
         text = f"If {callee}() gets a tensor here, it takes each element in turn: write tensor.{callee}() instead."
-        return Advice("plain Python", f"{text} {IN_STEP[Work.PYTHON].text}", "rounding")
+        return SlowWork("plain Python", f"{text} {_INSTEAD_OF_PYTHON}", "rounding")
     if kind is Work.FILES and _WRITES.search(callee):
         return _WRITING
     return IN_STEP[kind]

@@ -36,7 +36,7 @@ def render(run: RunData, limits: Thresholds) -> list[str]:
     """The lead's first and latest captures, or another rank's if only that one has any."""
     part = captures.first_with_captures(run)
     shown = list(captures.with_results(part, part.captures[:1] + part.captures[1:][-_LATEST_SHOWN:]))
-    lines = [line for entry, result in shown for line in ("", *one(entry, result, run.world_size, limits))][1:]
+    lines = [line for entry, result in shown for line in ("", *one(entry, result, run, limits))][1:]
     if more := sum(len(each.captures) for each in run.ranks) - len(shown):
         lines.append(f"{plural(more, 'more capture')}: report --json lists all.")
     return lines
@@ -53,11 +53,11 @@ def heading(entry: CaptureEntry, world_size: int) -> str:
     return f"Capture: {', '.join(facts)}"
 
 
-def one(entry: CaptureEntry, result: Result, world_size: int, limits: Thresholds) -> Iterator[str]:
-    yield heading(entry, world_size)
+def one(entry: CaptureEntry, result: Result, run: RunData, limits: Thresholds) -> Iterator[str]:
+    yield heading(entry, run.world_size)
     if isinstance(result, TraceResult):
         if result.figures is not None:
-            yield from trace_text.in_a_capture(result.figures, limits)
+            yield from trace_text.in_a_capture(result.figures, run, limits)
         yield from _operators(result)
         yield from _modules(result)
         yield from _collectives(result)
@@ -69,7 +69,7 @@ def one(entry: CaptureEntry, result: Result, world_size: int, limits: Thresholds
         yield from paragraph(result.text)
     elif result.by_action is not None:
         for action, text in result.by_action.items():
-            yield f"Profile stats for: {clean(action)}" + (f" rank: {entry.rank}" if world_size > 1 else "")
+            yield f"Profile stats for: {clean(action)}" + (f" rank: {entry.rank}" if run.world_size > 1 else "")
             yield from map(clean, text.split("\n"))
             yield ""
     elif entry.tool == "python":

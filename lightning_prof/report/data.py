@@ -23,6 +23,7 @@ from lightning_prof.analysis.memory.memory_use import MemoryFigures
 from lightning_prof.analysis.steps import StepFigures
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import listed
+from lightning_prof.remedies.dialects.registry import dialect_of
 from lightning_prof.report import hardware, trace_data
 from lightning_prof.report.findings import FindingRow
 from lightning_prof.store.json_files import to_plain
@@ -127,7 +128,7 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         ],
         traces=[
             trace_data.row_of(trace_data.TraceFile(entry.path, replace(result.figures, rank=entry.rank)))
-            | {"findings": list(map(to_plain, trace_data.findings_of(result.figures, limits)))}
+            | {"findings": list(map(to_plain, trace_data.findings_of(result.figures, run, limits)))}
             for entry, result in captures.traces(captures.first_with_captures(run, "torch"))
             if result.figures is not None
         ],
@@ -144,7 +145,7 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
             for part in run.ranks
         ],
         missing_ranks=run.missing_ranks,
-        findings=[FindingRow.of(each) for each in diagnosis.findings],
+        findings=[FindingRow.of(each, dialect_of(lead.settings)) for each in diagnosis.findings],
         checked=diagnosis.checked,
         not_checked=diagnosis.not_checked,
         memory=memory_use.figures(lead),

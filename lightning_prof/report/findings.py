@@ -1,11 +1,38 @@
-"""A finding as all reports have it."""
+"""A finding as all reports have it, with its remedies in the words of the job's host."""
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
-from lightning_prof.analysis.job import Effect, Finding
+from lightning_prof.analysis.finding import Finding
 from lightning_prof.analysis.lines.sampled import Place
+from lightning_prof.remedies.dialects.dialect import Dialect
+from lightning_prof.remedies.dialects.spellings import Expression, Instruction
+from lightning_prof.remedies.records import Edit, Effect, Remedy, Setting, Value
+
+
+class RemedyRow(Struct, frozen=True):
+    kind: Literal["setting", "edit", "inspect"]
+    text: str
+    effect: Effect
+    saving_s: float | None
+    setting: str | None = None
+    value: Value | None = None
+    file: str | None = None
+    line: int | None = None
+
+    @classmethod
+    def of(cls, remedy: Remedy, dialect: Dialect) -> RemedyRow:
+        """A change that has neither a setting nor a known line is left for the user to place, and so is `inspect`."""
+        common = (dialect.text(remedy), remedy.effect, remedy.saving_s)
+        if isinstance(remedy, Setting) and not isinstance(main := dialect.spellings(remedy)[0], Instruction):
+            value = str(main.value) if isinstance(main.value, Expression) else main.value
+            return cls("setting", *common, setting=main.name, value=value)
+        if isinstance(remedy, Edit) and remedy.stack:
+            return cls("edit", *common, file=remedy.stack[0].file, line=remedy.stack[0].line)
+        return cls("inspect", *common)
 
 
 class FindingRow(Struct, frozen=True):
@@ -13,31 +40,38 @@ class FindingRow(Struct, frozen=True):
     culprit: str
     evidence: str
     advice: str
+    remedies: list[RemedyRow]
     saving_s: float | None
     rank: int | None
     capture: str | None
     stack: list[Place]
     effect: Effect
     step: int | None
-    points: list[str]  # the sentences of `evidence` and `advice` that read best as a list
+    points: list[str]  # the sentences of `evidence` and `advice` that reports show as a list
 
     @classmethod
-    def of(cls, found: Finding) -> FindingRow:
+    def of(cls, found: Finding, dialect: Dialect) -> FindingRow:
+        remedies = [RemedyRow.of(each, dialect) for each in found.remedies]
+        texts = [each.text for each in remedies]
         return cls(
             kind=found.kind,
             culprit=found.culprit,
             evidence=" ".join([found.evidence, *found.evidence_points]),
-            advice=" ".join([found.advice, *found.advice_points]),
+            advice=" ".join(texts),
+            remedies=remedies,
             saving_s=found.saving_s,
             rank=found.rank,
             capture=found.capture,
             stack=[Place.of(call) for call in found.stack],
             effect=found.effect,
             step=found.step,
-            points=[*found.evidence_points, *found.advice_points],
+            points=[*found.evidence_points, *texts[1:]],
         )
 
-    def split(self, text: str) -> tuple[str, list[str]]:
-        """The evidence or the advice as its opening, and the points that follow."""
-        points = [point for point in self.points if point in text]
-        return text.removesuffix(" ".join(points)).rstrip(), points
+    @property
+    def evidence_points(self) -> list[str]:
+        return self.points[: len(self.points) - len(self.remedies[1:])]
+
+    @property
+    def evidence_opening(self) -> str:
+        return self.evidence.removesuffix(" ".join(self.evidence_points)).rstrip()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from lightning_prof.analysis.units import duration
 from lightning_prof.report import lines_text
-from lightning_prof.report.findings import FindingRow
+from lightning_prof.report.findings import FindingRow, RemedyRow
 from lightning_prof.report.layout import paragraph
 
 # There is no training to keep the same, or each change says what it does.
@@ -25,24 +25,29 @@ def render(findings: Sequence[FindingRow], wall_s: float, indent: str = "") -> I
         yield from _finding(finding, f"{indent}{place}. ", wall_s)
 
 
-def saving(finding: FindingRow, wall_s: float) -> str:
-    return f"Saves about {duration(finding.saving_s)} of {duration(wall_s)}." if finding.saving_s else ""
-
-
 def _finding(finding: FindingRow, label: str, wall_s: float) -> Iterator[str]:
     indent = " " * len(label)
-    evidence, facts = finding.split(finding.evidence)
-    advice, changes = finding.split(finding.advice)
+    evidence = finding.evidence_opening
     if finding.rank is not None and f"rank {finding.rank}" not in finding.evidence.lower():
         evidence = f"On rank {finding.rank}: {evidence}"
     yield from paragraph(evidence, label)
-    for fact in facts:
+    for fact in finding.evidence_points:
         yield from paragraph(fact, f"{indent}- ")
     yield from lines_text.stack(finding.stack, f"{indent}  ")
-    yield from paragraph(" ".join(filter(None, [advice, saving(finding, wall_s), effect(finding)])), indent)
-    for change in changes:
-        yield from paragraph(change, f"{indent}- ")
+    best, *others = finding.remedies
+    saving = f"Saves about {duration(best.saving_s)} of {duration(wall_s)}." if best.saving_s else ""
+    yield from paragraph(" ".join(filter(None, [best.text, saving, effect(finding)])), indent)
+    for remedy in others:
+        yield from paragraph(alternative(finding, remedy), f"{indent}- ")
 
 
 def effect(finding: FindingRow) -> str:
+    """Of the finding's first remedy."""
     return "" if finding.kind in _MENDS_TRAINING else _EFFECTS[finding.effect]
+
+
+def alternative(finding: FindingRow, remedy: RemedyRow) -> str:
+    """A remedy after the first, with its own saving and effect."""
+    saving = f"Saves about {duration(remedy.saving_s)}." if remedy.saving_s else ""
+    has_effect = finding.kind not in _MENDS_TRAINING and (remedy.saving_s or remedy.effect != "none")
+    return " ".join(filter(None, [remedy.text, saving, _EFFECTS[remedy.effect] if has_effect else ""]))

@@ -56,7 +56,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=units.duration, number=units.number, size=units.size)
-    environment.globals.update(short_place=sampled.short_place, effect=findings_text.effect, most_rows=_MOST_ROWS)
+    environment.globals.update(short_place=sampled.short_place, most_rows=_MOST_ROWS)
+    environment.globals.update(effect=findings_text.effect, alternative=findings_text.alternative)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = resources.files("lightning_prof.report") / "assets"
     environment.globals["asset"] = lambda name: Markup((assets / name).read_text(encoding="utf-8"))
@@ -207,7 +208,7 @@ def _operators(run: RunData, limits: Thresholds) -> dict[str, Any]:
         "operators": [to_plain(row) for row in ranked],
         "on_device": result.has_device,
         "device_verdict": "" if result.figures is None else bottleneck.verdict(result.figures),
-        "device_findings": [] if result.figures is None else trace_data.findings_of(result.figures, limits),
+        "device_findings": [] if result.figures is None else trace_data.findings_of(result.figures, run, limits),
         "traced_s": result.figures and result.figures.span_s,
         "device_sections": [] if result.figures is None else list(trace_sections.of_device(result.figures)),
         "trace_title": capture_text.heading(entry, run.world_size),

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from lightning_prof.analysis.job import Finding
+from lightning_prof.analysis import overlap
+from lightning_prof.analysis.finding import Finding
 from lightning_prof.analysis.thresholds import Thresholds
-from lightning_prof.analysis.traces import bottleneck
-from lightning_prof.analysis.traces import rules as rules
+from lightning_prof.analysis.traces import bottleneck, rules
 from lightning_prof.analysis.traces.windows import chosen_window
 from lightning_prof.analysis.units import plural
+from lightning_prof.remedies.dialects.dialect import Dialect
+from lightning_prof.remedies.dialects.registry import dialect_of
 from lightning_prof.report.findings import FindingRow
 from lightning_prof.store.json_files import to_plain
+from lightning_prof.store.run_data import RunData
+from lightning_prof.store.state import Settings
 from lightning_prof.store.trace_figures import AcrossRanks, DeviceTime, TraceFigures, Transfer, Work
 
 # The bytes that pass each rank's link, for each byte of the message, with so many ranks.
@@ -68,7 +72,14 @@ def report_of(
     ]
     if across is not None and across.unmatched:
         notes.append(f"Collectives that could not be matched between the ranks: {across.unmatched:,}.")
-    return TraceReport(files, shown, across, list(map(FindingRow.of, found)), notes)
+    dialect = _dialect_in(shown.figures)
+    return TraceReport(files, shown, across, [FindingRow.of(each, dialect) for each in found], notes)
+
+
+def _dialect_in(figures: TraceFigures) -> Dialect:
+    """Lightning's profilers leave their marks in a trace. No other host can be told from plain PyTorch."""
+    is_lightnings = any(each.name.startswith(("[pl]", "[Strategy]")) for each in figures.operators)
+    return dialect_of(Settings(host=None if is_lightnings else "loop"))
 
 
 def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, limits: Thresholds) -> list[Finding]:
@@ -76,9 +87,7 @@ def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, limits: Th
     waiting = None if across is None else rules.waiting(across, [each.figures for each in files], limits)
     best: dict[tuple[str, str], Finding] = {}
     for file in files:
-        for finding in rules.findings(file.figures, limits):
-            if across is not None and across.collectives and finding.kind == "communication":
-                finding = dataclasses.replace(finding, advice=finding.advice.removesuffix(rules.MAY_BE_WAITING))
+        for finding in rules.findings(file.figures, limits, knows_waits=bool(across and across.collectives)):
             key = (finding.kind, finding.effect)
             if key not in best or (finding.saving_s or 0) > (best[key].saving_s or 0):
                 best[key] = dataclasses.replace(
@@ -87,12 +96,12 @@ def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, limits: Th
     found = list(best.values())
     if waiting is not None:
         found = [waiting, *(each for each in found if each.kind != "communication")]
-    return sorted(found, key=lambda each: -(each.saving_s or 0))
+    return overlap.resolve(found, max(each.figures.span_s for each in files))
 
 
-def findings_of(figures: TraceFigures, limits: Thresholds) -> list[FindingRow]:
+def findings_of(figures: TraceFigures, run: RunData, limits: Thresholds) -> list[FindingRow]:
     """Of one of a run's own captures. They stay apart from the run's, since tracing slows the host."""
-    return list(map(FindingRow.of, rules.findings(figures, limits)))
+    return [FindingRow.of(each, dialect_of(run.lead.settings)) for each in rules.findings(figures, limits)]
 
 
 def notes_of(figures: TraceFigures) -> list[str]:

@@ -12,6 +12,7 @@ from lightning_prof.report import findings_text, trace_data, trace_sections
 from lightning_prof.report.layout import bar, paragraph, table
 from lightning_prof.report.trace_data import TraceReport
 from lightning_prof.report.trace_sections import Section
+from lightning_prof.store.run_data import RunData
 from lightning_prof.store.trace_figures import TraceFigures
 
 _MOST_ROWS = 8
@@ -55,9 +56,9 @@ def device_time(figures: TraceFigures, indent: str = "") -> Iterator[str]:
             yield f"{indent}  {name:<22}{duration(seconds):>10}{share:>8.1%}  {bar(share, 50)}".rstrip()
 
 
-def in_a_capture(figures: TraceFigures, limits: Thresholds) -> Iterator[str]:
+def in_a_capture(figures: TraceFigures, run: RunData, limits: Thresholds) -> Iterator[str]:
     yield from paragraph(bottleneck.verdict(figures))
-    yield from findings_text.render(trace_data.findings_of(figures, limits), figures.span_s, "  ")
+    yield from findings_text.render(trace_data.findings_of(figures, run, limits), figures.span_s, "  ")
     yield from device_time(figures, "  ")
     for section in trace_sections.of_device(figures):
         yield from _table(section, _MOST_ROWS, "  ")

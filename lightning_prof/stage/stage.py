@@ -119,6 +119,10 @@ class Stage:
     def since_resuming_ns(self) -> int:
         return self.session.recorder.now_ns() - self._resumed_ns
 
+    def name_host(self, name: str | None, version: str | None = None) -> None:
+        self.settings.host = name
+        self.settings.host_version = version
+
     def use_training(self, training: Training) -> None:
         self.training = self.scheduler.training = training
 

@@ -68,7 +68,8 @@ class Settings(Struct, omit_defaults=True):
     deterministic: bool = False
     tf32: bool = False  # for products of matrices
     cudnn_benchmark: bool = False
-    host: str | None = None  # "transformers", or "loop" for one that was found
+    host: str | None = None  # the name that the host declares; None is Lightning
+    host_version: str | None = None  # where advice depends on it
     batches_per_step: int | None = None  # where a step is a whole update, as for transformers
 
 

@@ -20,11 +20,11 @@ _LONGEST_REASON = 300
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
-def end_trial(order: TrialSpec, outcome: Outcome | None) -> NoReturn:
+def end_trial(spec: TrialSpec, outcome: Outcome | None) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if outcome is not None:
-        order.answer(outcome)
+        spec.answer(outcome)
     while True:
         threading.Event().wait()
 

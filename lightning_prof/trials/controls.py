@@ -1,50 +1,56 @@
-"""What a change needs of the framework that runs the fit."""
+"""How settings reach a host's training: the base of each host's controls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from lightning_prof.patching import Around
+from lightning_prof.trials.changes.change import NotApplicable, SettingChange, Target
+from lightning_prof.trials.changes.registry import CHANGES
+from lightning_prof.trials.options import Options
+
+OnNotApplicable = Callable[[str, bool], None]  # gets the reason, and whether the fit has trained yet
 
 
-class NotApplicable(Exception):
-    """A setting cannot be applied to this script. The message completes "It does not fit, because"."""
+class Controls(Target, abc.ABC):
+    """A subclass calls `apply_at` and `apply_to_loader` at the right moments of its host's fit."""
 
-
-class Controls(Protocol):
-    """A setter raises `Misfit` if it cannot do what it is asked. What it does is undone when the fit ends."""
-
-    model: torch.nn.Module
-    accumulation: int  # as the script has it
-    training_loaders: list[Any]  # as they are used
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def optimizers(self) -> list[torch.optim.Optimizer]: ...
+    def __init__(self, model: torch.nn.Module, options: Options, on_not_applicable: OnNotApplicable) -> None:
+        self.model = model
+        self.training_loaders = []
+        self.changes = [kind(options, self) for kind in CHANGES]
+        self._wanted = [change for change in self.changes if change.given]
+        self._on_not_applicable = on_not_applicable
 
     @property
-    def ddp(self) -> torch.nn.parallel.DistributedDataParallel | None: ...
+    @abc.abstractmethod
+    def has_trained(self) -> bool:
+        """From then on, a setting that cannot be applied must not end the job."""
 
-    @property
-    def allows_fused_optimizer(self) -> bool: ...
+    def can_apply(self, options: Options) -> bool:
+        """Whether this host lets these be changed from outside the script."""
+        return True
 
-    def set_precision(self, precision: str) -> None: ...
+    def apply_at(self, moment: str) -> None:
+        """`moment` names a method of `SettingChange`."""
+        for change in self._wanted:
+            with self._reporting(change):
+                getattr(change, moment)()
 
-    def set_anomaly_mode(self, is_on: bool) -> None: ...
+    def apply_to_loader(self, loader: Any, is_training: bool) -> Any:
+        for change in self._wanted:
+            with self._reporting(change):
+                loader = change.on_loader(loader, is_training)
+        return loader
 
-    def set_accumulation(self, batches: int) -> None: ...
-
-    def check_accumulation(self, batches: int) -> None:
-        """Once the schedulers are made and a checkpoint is restored: whether they can take that change."""
-
-    def set_ddp(self, arguments: dict[str, Any]) -> None: ...
-
-    def around_calls(self, module: torch.nn.Module, around: Around) -> None:
-        """In training. Nothing of it is in a pickle, a copy or an export of the module."""
-
-    def at_end(self, undo: Callable[[], object]) -> None: ...
+    @contextlib.contextmanager
+    def _reporting(self, change: SettingChange) -> Iterator[None]:
+        try:
+            yield
+        except NotApplicable as reason:
+            text = f"{Options(**change.given)} does not fit this script, because {reason}."
+            self._on_not_applicable(text, self.has_trained)

@@ -8,7 +8,7 @@ import statistics
 from typing import NamedTuple
 
 from lightning_prof.analysis.intervals import t_95
-from lightning_prof.analysis.job import Effect
+from lightning_prof.remedies.records import Effect
 from lightning_prof.trials.options import Options
 from lightning_prof.trials.records import Measurement, Span
 

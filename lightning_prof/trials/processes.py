@@ -14,12 +14,12 @@ from pathlib import Path
 import msgspec
 
 from lightning_prof.analysis.units import duration
+from lightning_prof.environment import TRIAL
 from lightning_prof.sandbox.sandbox import Sandbox, SandboxedProcess
 from lightning_prof.sandbox.spec import OVERLAYS, Method
 from lightning_prof.trials.options import Options
 from lightning_prof.trials.records import Failure, Measurement, Outcome, TrialSpec
 
-ORDER = "LIGHTNING_PROF_TRIAL"
 # Loggers are replaced. These are for a script that starts an experiment itself.
 _NO_EXPERIMENTS = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug"}
 _POLL_S = 0.1
@@ -69,20 +69,20 @@ class TrialRunner:
         return text.strip()
 
     def _run(self, method: Method, options: Options, limit_s: float) -> Outcome:
-        order = TrialSpec(options, self._sandbox.folder, self._measure_s)
-        environment = {**self._environment, ORDER: msgspec.json.encode(order).decode()}
+        spec = TrialSpec(options, self._sandbox.folder, self._measure_s)
+        environment = {**self._environment, TRIAL: msgspec.json.encode(spec).decode()}
         with self._sandbox.run(method, self._command, environment) as process:
-            outcome = _wait(process, order, limit_s)
+            outcome = _wait(process, spec, limit_s)
             if isinstance(outcome, Failure):
                 return msgspec.structs.replace(outcome, output=_tail(process.log))
             return outcome
 
 
-def _wait(process: SandboxedProcess, order: TrialSpec, limit_s: float) -> Outcome:
+def _wait(process: SandboxedProcess, spec: TrialSpec, limit_s: float) -> Outcome:
     started_s = time.monotonic()
-    while (outcome := order.outcome()) is None:
+    while (outcome := spec.outcome()) is None:
         if (status := process.wait(_POLL_S)) is not None:
-            return order.outcome() or Failure(_about_exit(status))
+            return spec.outcome() or Failure(_about_exit(status))
         if process.fills_the_disk:
             return Failure("what it wrote, or opened for writing, nearly filled the temporary folder; set TMPDIR")
         if time.monotonic() - started_s > limit_s:
@@ -109,7 +109,7 @@ def _tail(log: Path) -> str:
 
 
 def spec_of_this_process() -> TrialSpec:
-    return msgspec.json.decode(os.environ[ORDER], type=TrialSpec)
+    return msgspec.json.decode(os.environ[TRIAL], type=TrialSpec)
 
 
 @functools.cache

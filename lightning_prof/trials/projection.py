@@ -14,8 +14,9 @@ import torch
 
 from lightning_prof.analysis.data.batch_making import BatchMaking
 from lightning_prof.analysis.job import Job
-from lightning_prof.analysis.model import model_time, updates
-from lightning_prof.trials.changes.change import Account, SettingChange
+from lightning_prof.analysis.model import model_time
+from lightning_prof.trials import proposals
+from lightning_prof.trials.controls import Controls
 from lightning_prof.trials.pace import Pace
 from lightning_prof.trials.records import Measurement
 
@@ -40,9 +41,7 @@ class Progress:
     rates: tuple[float, ...] = ()
 
 
-def measurement(
-    job: Job, pace: Pace, progress: Progress, changes: list[SettingChange], device: torch.device
-) -> Measurement:
+def measurement(job: Job, pace: Pace, progress: Progress, controls: Controls) -> Measurement:
     left = progress.batches_left if math.isfinite(progress.batches_left) else ENDLESS_BATCHES - len(pace.all)
     batches = len(pace.all) + left
     steps = job.loops["train"]
@@ -50,23 +49,19 @@ def measurement(
     pass_start_s = _start_of_workers_s(loading) if pace.pass_start_s is None else pace.pass_start_s
     fit_s = progress.training_s + left * pace.batch_s + left // progress.batches_per_pass * pass_start_s
     fit_s += batches // progress.validation.every_batches * _validation_pass_s(job, loading, progress.validation)
-    proposals = []
-    if (model := job.state.model) is not None:
-        passes = batches / progress.batches_per_pass
-        account = Account(job, model, loading, fit_s, passes, pass_start_s, math.isfinite(progress.batches_left))
-        proposals = [proposal for change in changes for proposal in change.propose(account)]
+    applied = [setting for change in controls.changes if change.given for setting in change.as_settings()]
     return Measurement(
         fit_s=float(fit_s),
         model_s=model_time.steady_s(job, *model_time.MODEL, "optimizer") / steps.count * batches,
-        optimizer_s=updates.updating_s(job) / steps.count * batches,
+        optimizer_s=model_time.updating_s(job) / steps.count * batches,
         compiling_s=job.tree.self_s(job.tree.select(lambda node: node.phase == "compile")),
         batches=round(batches),
         is_length_known=math.isfinite(progress.batches_left),
         losses=tuple(loss if math.isfinite(loss) else None for loss in progress.losses),
         rates=progress.rates,
-        peak_bytes=_peak_bytes(device),
-        proposals=tuple(proposals),
-        lines=tuple(line for change in changes if change.given for line in change.lines()),
+        peak_bytes=_peak_bytes(controls.device),
+        proposals=proposals.of_trial(job, controls, fit_s, batches / progress.batches_per_pass, pass_start_s),
+        lines=tuple(line for setting in applied for line in job.dialect.code(setting)),
     )
 
 

@@ -10,17 +10,19 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from lightning_prof.analysis.job import Effect
+from lightning_prof.remedies.records import Effect
 from lightning_prof.trials.options import Options
 
 Span = Literal["fit", "model", "optimizer"]  # each holds the next
 
 
 class Proposal(Struct, frozen=True):
+    """A remedy as it travels to the command."""
+
     options: Options
     effect: Effect
-    promise: float  # a guess of the share of the fit that it saves, which orders the trials
-    caveat: str = ""  # what a short trial cannot show
+    promise: float  # the remedy's saving as a share of the steps, which orders the trials
+    caveat: str = ""
     touches: Span = "fit"
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from lightning_prof.analysis.job import Effect
-from lightning_prof.remedies import effects
+from lightning_prof.remedies.records import Effect, worst
 from lightning_prof.trials.evidence import SpeedUp
 from lightning_prof.trials.search import BASELINE, LEAST_GAIN, Search, Trial, Verdict
 
@@ -74,7 +73,7 @@ def result_of(search: Search, interrupted: bool) -> Result:
         speed_up=speed_up.value,
         low=speed_up.low,
         high=speed_up.high,
-        effect=effects.worst("none", *(trial.effect for trial in kept)),
+        effect=worst("none", *(trial.effect for trial in kept)),
         settings=best.given(),
         lines=list(evidence.of(best)[0].lines),
         caveats=list(dict.fromkeys(caveats)),

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
 
-from lightning_prof.analysis.job import Effect
-from lightning_prof.remedies import effects
+from lightning_prof.remedies.records import Effect, worst
 from lightning_prof.trials.evidence import Evidence, LossCheck, SpeedUp
 from lightning_prof.trials.options import Options
 from lightning_prof.trials.records import Failure, Measurement, Outcome, Proposal, Span
@@ -159,7 +158,7 @@ class Search:
         after = before.and_then(proposal.options)
         speed_up = evidence.speed_up(before, after, proposal.touches)
         loss = evidence.loss_check(before, after)
-        effect = effects.worst(proposal.effect, loss.effect)
+        effect = worst(proposal.effect, loss.effect)
         keeps_the_samples = proposal.effect == "none" or (proposal.effect == "rounding" and proposal.options.batch_size)
         if keeps_the_samples and loss.effect == "numerics":  # it does something that nothing has explained
             effect = "changed"
@@ -216,7 +215,7 @@ class Search:
         return self._failures.get(options)
 
     def _allows(self, effect: Effect) -> bool:
-        return effects.worst(effect, self.allowed) == self.allowed
+        return worst(effect, self.allowed) == self.allowed
 
     def _left_s(self) -> float:
         return self._deadline_s - self._clock()
@@ -237,7 +236,7 @@ def _combination(proposals: list[Proposal]) -> Proposal | None:
         return None
     return Proposal(
         options=functools.reduce(Options.and_then, (part.options for part in parts)),
-        effect=effects.worst(*(part.effect for part in parts)),
+        effect=worst(*(part.effect for part in parts)),
         promise=sum(part.promise for part in parts),
         caveat=" ".join(dict.fromkeys(part.caveat for part in parts if part.caveat)),
         touches=_widest(parts),

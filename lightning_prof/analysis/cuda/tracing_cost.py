@@ -10,8 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Finding
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.units import duration
+from lightning_prof.remedies.records import Edit
 from lightning_prof.store.state import CaptureEntry
 from lightning_prof.store.table import Array
 
@@ -55,8 +57,13 @@ def lasting_cost(job: Job) -> Iterator[Finding]:
         f"Steps took {duration(usual_s)} before the first torch capture and {duration(usual_s + rise_s)} after it, "
         f"{rise_s / usual_s:.0%} more. NVIDIA's tracer, CUPTI, stays attached, and slows each launch of a kernel."
     )
-    advice = (
-        "Take traces in a short run, and leave them out of a long one. Or set TEARDOWN_CUPTI=1 before the job starts, "
-        "unless it uses CUDA graphs with a CUDA before 12.6, where that crashes."
-    )
-    yield Finding("slowdown", "the torch capture", evidence, advice, rise_s * later_steps)
+    saving_s = rise_s * later_steps
+    remedies = [
+        Edit("Take traces in a short run, and leave them out of a long one.", saving_s=saving_s),
+        Edit(
+            "Set TEARDOWN_CUPTI=1 before the job starts, unless it uses CUDA graphs with a CUDA before 12.6, where "
+            "that crashes.",
+            saving_s=saving_s,
+        ),
+    ]
+    yield Finding("slowdown", "the torch capture", evidence, remedies)

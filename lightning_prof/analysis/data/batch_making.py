@@ -13,6 +13,7 @@ from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
 from lightning_prof.analysis.lines.sampled import Stack, Where
 from lightning_prof.analysis.steps import Steps
+from lightning_prof.analysis.system import cores
 from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.table import Array
 
@@ -61,6 +62,19 @@ class BatchMaking:
         return float(self.waits_s[later].mean()) if later.any() else 0.0
 
     @property
+    def mean_wait_s(self) -> float:
+        return self.steps.mean(self.waits_s)
+
+    @functools.cached_property
+    def waited_s(self) -> float:
+        """All the time that fetches held the job up, without the starts of passes."""
+        return max(0.0, self.job.cost_s(self.fetches) - self.start_wait_s)
+
+    @functools.cached_property
+    def needs_a_core(self) -> bool:
+        return cores.loading_needs_a_core(self.job, self.loop, self.loader.num_workers or 0, self.waited_s)
+
+    @property
     def rest_s(self) -> float:
         """A step without its wait."""
         return max(self.steps.mean(self.steps.wall_s - self.waits_s), 1e-9)
@@ -70,7 +84,7 @@ class BatchMaking:
         """What one process needs to make a batch."""
         workers = self.loader.num_workers
         if not workers:
-            return self.steps.mean(self.waits_s)
+            return self.mean_wait_s
         if in_workers := [stack for stack in self.item_stacks if stack.where == "workers"]:
             return sampled.total_s(in_workers) / self.steps.count
         keeps_up = self.usual_wait_s < 0.1 * self.rest_s

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from lightning_prof.actions import Role
 from lightning_prof.analysis.data import batch_making
 from lightning_prof.analysis.data.batch_making import BatchMaking
-from lightning_prof.analysis.job import Effect, Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
 from lightning_prof.analysis.units import duration
-from lightning_prof.remedies import effects
+from lightning_prof.remedies import workers
+from lightning_prof.remedies.records import Edit, Remedy, Setting, Term
 
 _LEAST_START_S = 0.01
 
@@ -58,19 +60,23 @@ def loader_startup(job: Job) -> Iterator[Finding]:
         f"started {making.passes:,} times, at {duration(worst.total_s / worst.times)} each."
     )
     stack = sampled.blame(job.stacks_in(index for index in worst.nodes if index in making.starts), worst.total_s)
-    effect: Effect = "none"
+    remedy: Remedy
     if (making.loop == "train" or is_built_anew) and (every := job.settings.reload_dataloaders_every_n_epochs):
-        advice = f"reload_dataloaders_every_n_epochs={every} builds it anew: set that to 0 if the data stays the same."
-        effect = "changed"  # nothing shows whether it does
+        remedy = Setting(
+            {"reload_dataloaders_every_n_epochs": 0},
+            {"reload_dataloaders_every_n_epochs": every},
+            effect="changed",  # nothing shows whether the data stays the same
+            caveat="The loader is then built only once, so its data must stay the same.",
+        )
     elif loader.num_workers and not loader.persistent_workers and not stack:
-        loops = [each.making.loop for each in found if each.making.loader.persistent_workers is False]
-        advice = f"Set persistent_workers=True on the {' and '.join(loops)} DataLoader{'s' if loops[1:] else ''}."
-        effect, reason = effects.of_persistent_workers(job)
-        advice += f" {reason}" * (effect == "changed")
+        loops = tuple(each.making.loop for each in found if each.making.loader.persistent_workers is False)
+        remedy = workers.persistent_workers(job, saving_s, loops)
     else:
-        advice = f"Move what {culprit} or its sampler does at the start of a pass into setup(), or make passes longer."
-    causes = job.causes(index for each in found for index in each.nodes)
-    yield Finding("loader_startup", culprit, evidence, advice, saving_s, causes=causes, stack=stack, effect=effect)
+        what = f"Have {culprit} or its sampler do once, "
+        remedy = Edit((what, Term.IN_SETUP, ", what it does at the start of each pass. Or make passes longer."), stack)
+    actions = job.actions_of(index for each in found for index in each.nodes)
+    explains = Explained(saving_s, Specificity.CODE).within(actions, "first batches")
+    yield Finding("loader_startup", culprit, evidence, [remedy.saving(saving_s)], explains, stack=stack)
 
 
 def first_batch(job: Job) -> Iterator[Finding]:
@@ -89,13 +95,13 @@ def first_batch(job: Job) -> Iterator[Finding]:
         )
         nodes = starts + making.fetches
         stack = sampled.blame(job.stacks_in(nodes), seconds)
-        advice = (
-            f"Cache on disk what {culprit} or its sampler works out before the first item, or fill a smaller buffer. "
-        )
+        text = f"Cache on disk what {culprit} or its sampler works out before the first item, or fill a smaller buffer."
+        remedy = Edit(text, stack, saving_s=seconds)
         if making.loader.num_workers and not stack:
-            advice += (
+            remedy = remedy.with_remark(
                 "Workers that are spawned also import your script and unpickle the dataset: "
-                'keep slow work under if __name__ == "__main__", and open files inside the worker. '
+                'keep slow work under if __name__ == "__main__", and open files inside the worker.'
             )
-        advice += "It happens once for each pass, so it matters less in a longer one."
-        yield Finding("loader_startup", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=stack)
+        remedy = remedy.with_remark("It happens once for each pass, so it matters less in a longer one.")
+        explains = Explained(seconds, Specificity.CODE).within(job.actions_of(nodes), "first batches")
+        yield Finding("loader_startup", culprit, evidence, [remedy], explains, stack=stack)

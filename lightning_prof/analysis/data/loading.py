@@ -6,11 +6,14 @@ from collections.abc import Iterator
 
 from lightning_prof.analysis.data import batch_making
 from lightning_prof.analysis.data.batch_making import BatchMaking
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
 from lightning_prof.analysis.model import model_time
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.remedies import slow_loaders
+from lightning_prof.remedies.records import Edit, Inspect, Remedy
+from lightning_prof.remedies.workers import pin_memory
 
 _LEAST_SAMPLES = 20
 _NAMED_PARTS = 3
@@ -20,13 +23,12 @@ _NAMED_FROM = 0.1  # of the time that making batches takes
 def data(job: Job) -> Iterator[Finding]:
     for making in batch_making.of_each_loop(job):
         count = making.steps.count
-        waited_s = job.cost_s(making.fetches) - making.start_wait_s
+        waited_s = making.waited_s
         if not job.matters(waited_s) or waited_s / count < job.limits.min_per_batch_s:
             continue
-        remedy = slow_loaders.remedy(making, waited_s)
-        samplers = [
-            part.name for part, its in making.parts.items() if part.kind == "sampler" and its[0] in remedy.stacks
-        ]
+        of_sampler = slow_loaders.for_slow_sampler(making)
+        remedies = slow_loaders.for_slow_items(making) if of_sampler is None else [of_sampler]
+        samplers = [part.name for part in making.parts if of_sampler is not None and part.kind == "sampler"]
         culprit = samplers[0] if samplers else _loader_name(job, making)
         workers = making.loader.num_workers
         what = "Loading data" if making.loop == job.run.main_loop else "Loading validation data"
@@ -37,16 +39,10 @@ def data(job: Job) -> Iterator[Finding]:
         evidence = (
             f"{what} takes {job.share(waited_s)}: {'the sampler ' if samplers else ''}{culprit}, {each}, {where}."
         )
-        yield Finding(
-            "data",
-            culprit,
-            evidence + _main_parts(making),
-            remedy.text,
-            waited_s * remedy.saves,
-            causes=job.causes(making.fetches),
-            stack=sampled.blame(remedy.stacks or making.item_stacks),
-            effect=remedy.effect,
-        )
+        edits = [each.stack for each in remedies if isinstance(each, Edit) and (each.stack or each is of_sampler)]
+        stack = edits[0] if edits else sampled.blame(making.item_stacks)
+        explains = Explained(waited_s, Specificity.CODE).within(job.actions_of(making.fetches), "usual batches")
+        yield Finding("data", culprit, evidence + _main_parts(making), remedies, explains, stack=stack)
 
 
 def _main_parts(making: BatchMaking) -> str:
@@ -70,9 +66,10 @@ def data_in_step(job: Job) -> Iterator[Finding]:
         culprit = tree.own_name(largest)
         place = tree.own_name(tree.nodes[largest].parent)
         evidence = f"Preparing data takes {job.share(seconds)}: {culprit}, inside {place}."
-        advice = "Move it into the Dataset or collate_fn, where DataLoader workers do it ahead of time, or do it once."
+        text = "Move it into the Dataset or collate_fn, where DataLoader workers do it ahead of time, or do it once."
         stack = sampled.blame(job.stacks_in(nodes))
-        yield Finding("data", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=stack)
+        explains = Explained(seconds, Specificity.CODE).within(job.actions_of(nodes))
+        yield Finding("data", culprit, evidence, [Edit(text, stack, saving_s=seconds)], explains, stack=stack)
 
 
 def _loader_name(job: Job, making: BatchMaking) -> str:
@@ -105,11 +102,15 @@ def transfer(job: Job) -> Iterator[Finding]:
     hook = tree.nodes[largest].action.hook
     evidence = f"Moving batches takes {job.share(seconds)}: {culprit}, {duration(seconds / batches)} a batch."
     unpinned = job.settings.device == "cuda" and tree.loader(tree.loop[largest]).pin_memory is False
-    if hook not in ("transfer_batch_to_device", "batch_to_device"):
-        advice = "Move this work into the Dataset or collate_fn, where DataLoader workers do it ahead of time."
-    elif unpinned:
-        advice = "Set pin_memory=True on the DataLoader, so that the copy overlaps with the step."
-    else:
-        advice = f"Send fewer and smaller tensors. {job.python_capture(tree.loop[largest])} shows what is slow."
     stack = sampled.blame(job.stacks_in(nodes))
-    yield Finding("transfer", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=stack)
+    remedies: list[Remedy]
+    if hook not in ("transfer_batch_to_device", "batch_to_device"):
+        text = "Move this work into the Dataset or collate_fn, where DataLoader workers do it ahead of time."
+        remedies = [Edit(text, stack, saving_s=seconds)]
+    elif unpinned:
+        remedies = [pin_memory(seconds)]
+    else:
+        look = Inspect(f"{job.python_capture(tree.loop[largest])} shows what is slow.")
+        remedies = [Edit("Send fewer and smaller tensors.", stack, saving_s=seconds), look]
+    explains = Explained(seconds, Specificity.CODE).within(job.actions_of(nodes))
+    yield Finding("transfer", culprit, evidence, remedies, explains, stack=stack)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from lightning_prof.analysis.data import batches
 from lightning_prof.analysis.data.batches import Tokens
-from lightning_prof.analysis.job import Effect, Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.model import model_time
 from lightning_prof.remedies import effects
+from lightning_prof.remedies.records import Edit, Remedy, Setting, Term
 
 _TO_LONGEST = 0.25  # of a batch's positions must go, for a change of the collate function to be worth it
 # Batches that are padded to their longest line are often a third padding, and sorting changes what is trained.
@@ -33,32 +35,26 @@ def padding(job: Job) -> Iterator[Finding]:
         f"{tokens.real / tokens.rows:,.0f} tokens on average are padded to {tokens.slots / tokens.rows:,.0f}, and the "
         f"model works on all of it."
     )
-    effect: Effect = "numerics"
+    remedies: list[Remedy] = []
+    by_length = Setting({"group_by_length": True}, saving_s=in_buckets_s, effect="numerics")
     if removable >= _TO_LONGEST and job.matters(to_longest_s):
-        advice = _to_longest(job, tokens, culprit)
-        saving_s = to_longest_s
-        effect = effects.of_reordering(job)
+        remedies.append(_to_longest(job, tokens, culprit).saving(to_longest_s))
         if job.matters(in_buckets_s - to_longest_s):
-            advice += " Batching by length would save more, but changes which sequences are trained together."
+            remedies.append(by_length.with_remark("That saves more, but changes which sequences are trained together."))
     elif tokens.padding_share >= _FOR_BUCKETS and job.matters(in_buckets_s):
-        advice = (
-            "Put sequences of like length in one batch: sort the indices by length, cut them into batches, shuffle "
-            "the batches, and give them to DataLoader(batch_sampler=...)."
-        )
-        saving_s = in_buckets_s
-    else:
-        return
-    yield Finding("padding", culprit, evidence, advice, saving_s, effect=effect)
+        remedies.append(by_length)
+    if remedies:
+        explains = Explained(model_time.arithmetic_s(job), Specificity.MECHANISM)
+        yield Finding("padding", culprit, evidence, remedies, explains.spread_over(model_time.model_actions(job)))
 
 
-def _to_longest(job: Job, tokens: Tokens, culprit: str) -> str:
+def _to_longest(job: Job, tokens: Tokens, culprit: str) -> Edit:
     longest = f"{tokens.slots_to_longest / tokens.rows:,.0f}"
-    advice = (
-        f"In {culprit}, pad each batch only to its longest sequence, which has about {longest} tokens: "
-        'pad_sequence(rows, batch_first=True) in a collate_fn, or padding="longest" with a tokenizer.'
-    )
+    what = f"Pad each batch of {culprit} only to its longest sequence, which has about {longest} tokens: "
+    remedy = Edit((what, Term.HOW_TO_PAD, "."), effect=effects.of_reordering(job.state.dependence))
     if job.state.compiles.count or job.settings.device == "xla":
-        advice += " Round that length up to a multiple of 32 or so, since each new shape may be compiled."
+        remark = "Round that length up to a multiple of 32 or so, since each new shape may be compiled."
+        remedy = remedy.with_remark(remark)
     if not tokens.record.has_mask:
-        advice += " The batch has no mask, so make sure that the model ignores the padding."
-    return advice
+        remedy = remedy.with_remark("The batch has no mask, so make sure that the model ignores the padding.")
+    return remedy

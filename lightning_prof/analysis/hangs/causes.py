@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_prof.action_names import parse
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
 from lightning_prof.analysis.hangs import location, rank_states
 from lightning_prof.analysis.hangs.rank_states import Activity, RankState, ranks_named
-from lightning_prof.analysis.job import Effect, Finding, Job
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
+from lightning_prof.analysis.ranks import collectives
 from lightning_prof.analysis.units import duration, listed
+from lightning_prof.remedies.records import Edit, Inspect, Remedy, Setting, Term, Text
 from lightning_prof.store.pace import SAVE_EVERY_S
 from lightning_prof.store.state import BusyWorker, Call, StackSnapshot
 
@@ -22,9 +25,8 @@ class _Cause(NamedTuple):
     rank: int | None
     culprit: str
     evidence: str
-    advice: str
+    remedies: list[Remedy]
     stack: tuple[Call, ...] = ()
-    effect: Effect = "none"
 
 
 class _Ranks:
@@ -72,23 +74,15 @@ def hang(job: Job) -> Iterator[Finding]:
     evidence = cause.evidence
     if not ranks.doing(Activity.STUCK) and (quiet_s := max(each.quiet_s for each in ranks.all)):
         evidence += f" Nothing has moved for {duration(quiet_s)}."
-    advice = cause.advice
+    remedies = cause.remedies
     with_file = [each for each in ranks.all if each.seen and each.seen.file]
     if (shown := min(with_file, key=lambda each: each.rank != cause.rank, default=None)) and shown.seen:
-        advice += f" All threads' stacks are in {shown.seen.file}."
+        remedies = [*remedies, Inspect(f"All threads' stacks are in {shown.seen.file}.")]
     groups = tuple(rank_states.groups(ranks.all)) if job.run.world_size > 1 else ()
-    yield Finding(
-        "hang",
-        cause.culprit,
-        evidence,
-        advice,
-        None,
-        cause.rank,
-        stack=cause.stack,
-        effect=cause.effect,
-        causes=frozenset(name for each in ranks.all if each.seen for name in each.seen.actions[-1:]),
-        evidence_points=groups,
-    )
+    # The wait would otherwise pass for a cost of every step.
+    waiting_in = {name for each in ranks.all if each.seen for name in each.seen.actions[-1:]} | collectives.actions(job)
+    explains = Explained(job.wall_s, Specificity.HANG).within(waiting_in)
+    yield Finding("hang", cause.culprit, evidence, remedies, explains, cause.rank, cause.stack, evidence_points=groups)
 
 
 def _is_a_hang(ranks: _Ranks) -> bool:
@@ -128,7 +122,7 @@ def _left_first(ranks: _Ranks) -> _Cause | None:
             f"Read the log of rank {first.rank}, and its machine's (dmesg). It left no error, so it crashed or was "
             "killed: for memory, by the scheduler, or with its machine."
         )
-    return _Cause(first.rank, f"rank {first.rank}", evidence, advice, _stack(first))
+    return _Cause(first.rank, f"rank {first.rank}", evidence, [Inspect(advice)], _stack(first))
 
 
 def _stuck(ranks: _Ranks) -> _Cause | None:
@@ -145,15 +139,15 @@ def _stuck(ranks: _Ranks) -> _Cause | None:
         if ranks.waiting:
             evidence += f" Waiting for it: {ranks_named(ranks.waiting)}."
     if seen.busy_workers:
-        return _stuck_worker(_Cause(rank, culprit, evidence, ""), seen.busy_workers)
+        return _stuck_worker(_Cause(rank, culprit, evidence, []), seen.busy_workers)
     advice = f"Look at what {seen.where if place else culprit} waits for."
     loader = first.job.tree.loader(seen.loop)
     if location.innermost_phase(seen) == "data" and loader.num_workers and not seen.own_frames:
         advice = (
             f"The loop waits for a worker of {loader.dataset}, which has not told where it is: it may be stuck in C "
-            "code, or lines=False is set. With num_workers=0 the line shows."
+            "code, or lines=False is set. Without workers the line shows."
         )
-    return _Cause(rank, culprit, evidence, advice, _stack(first))
+    return _Cause(rank, culprit, evidence, [Inspect(advice)], _stack(first))
 
 
 def _stuck_worker(cause: _Cause, workers: list[BusyWorker]) -> _Cause:
@@ -174,7 +168,7 @@ def _stuck_worker(cause: _Cause, workers: list[BusyWorker]) -> _Cause:
         "Look at what the worker waits for there, and give it a time limit. If it is a lock, a connection or a pool "
         'of threads from before the fork, open it in the worker, or use multiprocessing_context="spawn".'
     )
-    return cause._replace(evidence=evidence, advice=advice, stack=stack)
+    return cause._replace(evidence=evidence, remedies=[Edit(advice, stack)], stack=stack)
 
 
 def _uneven_now(ranks: _Ranks) -> _Cause | None:
@@ -200,13 +194,14 @@ def _uneven_batches(ranks: _Ranks, loops: list[str]) -> _Cause | None:
             f"The ranks have uneven numbers of batches: a {loop} pass of rank {fewer.rank} had "
             f"{_pass_length(fewer, loop):,}, and rank {more.rank} has more batches ({_more_text(more, fewer, loop)})."
         )
-        limit = {"train": "limit_train_batches", "validate": "limit_val_batches"}.get(loop, f"limit_{loop}_batches")
-        advice = f"Give every rank the same number of batches: even out the shards of {dataset}"
-        if fewer.job.settings.strategy is None:
-            advice += ", or end each pass after the smallest number."
-        else:
-            advice += f", or set Trainer({limit}={_pass_length(fewer, loop)}), which drops the rest."
-        return _Cause(fewer.rank, dataset, evidence, advice, effect="numerics")
+        text = f"Give every rank the same number of batches: even out the shards of {dataset}."
+        limit = Setting(
+            {"limit_batches": _pass_length(fewer, loop)},
+            targets=(loop,),
+            effect="numerics",
+            caveat="That drops the rest.",
+        )
+        return _Cause(fewer.rank, dataset, evidence, [Edit(text, effect="numerics"), limit])
     return None
 
 
@@ -253,7 +248,7 @@ def _metric_on_some(ranks: _Ranks) -> _Cause | None:
         "alone, use rank_zero_only=True without sync_dist."
     )
     stack = next((_stack(each) for each, seen in reducing if seen.metric == name), ())
-    return _Cause(logging[0].rank, name, evidence, advice, stack)
+    return _Cause(logging[0].rank, name, evidence, [Edit(advice, stack)], stack)
 
 
 def _checkpoint_on_some(ranks: _Ranks) -> _Cause | None:
@@ -262,10 +257,10 @@ def _checkpoint_on_some(ranks: _Ranks) -> _Cause | None:
         return None
     first = saving[0]
     evidence = f"Only {ranks_named(saving)} saves a checkpoint, and saving waits for all ranks."
-    advice = "Call trainer.save_checkpoint() on every rank, without a check of the rank: only rank 0 writes."
+    advice: Text = ("Call ", Term.SAVE_CHECKPOINT, "() on every rank, without a check of the rank: only rank 0 writes.")
     if not seen.own_frames:
         advice = "Give every rank the same checkpoint callbacks, and log the metric that they monitor on every rank."
-    return _Cause(first.rank, location.hook_of(first.job, seen), evidence, advice, _stack(first))
+    return _Cause(first.rank, location.hook_of(first.job, seen), evidence, [Edit(advice, _stack(first))], _stack(first))
 
 
 def _is_saving(seen: StackSnapshot) -> bool:
@@ -282,27 +277,27 @@ def _absent(ranks: _Ranks) -> _Cause | None:
         f"Read the log of rank {absent[0]}: it died, or is busy with work that the others do not have. If that work "
         "is meant to take so long, give the process group a longer timeout."
     )
-    return _Cause(absent[0], f"rank {absent[0]}", evidence, advice)
+    return _Cause(absent[0], f"rank {absent[0]}", evidence, [Inspect(advice)])
 
 
 def _disagreement(ranks: _Ranks) -> _Cause:
     """Each rank waits or has finished. One that waits in a line of the user's is the likeliest to have strayed."""
     first = min(ranks.waiting, key=lambda each: (not _stack(each), each.rank))
     culprit = first.job.model if first.seen is None else location.hook_of(first.job, first.seen)
-    collectives = {each.seen.collective if each.seen else None for each in ranks.waiting}
+    pending = {each.seen.collective if each.seen else None for each in ranks.waiting}
     if finished := ranks.doing(Activity.FINISHED):
         evidence = f"{ranks_named(ranks.waiting).capitalize()} waits for a rank that has finished ({finished[0].rank})."
-    elif len(collectives) == 1 and len({_stack(each) for each in ranks.waiting}) == 1 and _is_named(first):
+    elif len(pending) == 1 and len({_stack(each) for each in ranks.waiting}) == 1 and _is_named(first):
         evidence = "All ranks are in the same collective, and it does not complete."
         advice = "The code agrees, so look at the network and the devices. NCCL_DEBUG=INFO shows what NCCL sees."
-        return _Cause(None, culprit, evidence, advice, _stack(first))
+        return _Cause(None, culprit, evidence, [Inspect(advice)], _stack(first))
     else:
         evidence = "The ranks wait in different collectives, so none can complete."
     advice = (
         "Every rank must make the same collectives in the same order. Look for one under a condition on the rank or "
         "on the data, and for a batch or a backward pass that some ranks skip."
     )
-    return _Cause(first.rank, culprit, evidence, advice, _stack(first))
+    return _Cause(first.rank, culprit, evidence, [Inspect(advice)], _stack(first))
 
 
 def _is_named(at: RankState) -> bool:

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lightning_prof.analysis.cuda import device_time
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
 from lightning_prof.analysis.hangs import location
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.steps import Steps, quantile
 from lightning_prof.analysis.units import duration, listed, plural
+from lightning_prof.remedies.records import Edit, Inspect, Remedy
 from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.run_data import Node, RankData
 
@@ -45,10 +47,10 @@ def stall(job: Job) -> Iterator[Finding]:
             seconds = seen.duration_ns / 1e9
             when = location.position(seen)
             evidence = f"Nothing moved for {duration(seconds)} {when}, in {culprit}, at {seen.where}."
-            advice = f"Look at what {seen.where} waits for. The job then went on."
-            causes = frozenset(seen.actions[-1:])
             stack = location.own_stack(job, seen)
-            yield Finding("stall", culprit, evidence, advice, seconds, job.rank, causes=causes, stack=stack)
+            remedy = Edit(f"Look at what {seen.where} waits for. The job then went on.", stack, saving_s=seconds)
+            explains = Explained(seconds, Specificity.ACTION).within(seen.actions[-1:], stack=stack)
+            yield Finding("stall", culprit, evidence, [remedy], explains, job.rank, stack)
 
 
 def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -115,8 +117,8 @@ def unexplained_wait(job: Job, steps: Steps, on_other_ranks: Sequence[Finding]) 
         f"{steps.loop.capitalize()} step {steps.index[worst]} took {duration(steps.wall_s[worst])} against the usual "
         f"{duration(usual_s)}, waiting for the GPU. No rank's own time shows why."
     )
-    advice = "Look at the network, and at each rank's log for that moment. Of very short steps only some are timed."
-    yield Finding("stall", "a collective", evidence, advice, seconds, exceptional=True)
+    text = "Look at the network, and at each rank's log for that moment. Of very short steps only some are timed."
+    yield Finding("stall", "a collective", evidence, [Inspect(text, saving_s=seconds)])
 
 
 def _is_busy_alone(part: RankData, seconds: float) -> bool:
@@ -143,12 +145,15 @@ def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seco
     if len(rows) > 1:
         count = round(steps.weights[rows].sum())
         evidence += f" In all {plural(count, 'step')} stalled there: {listed(steps.index[rows].tolist())}."
-    advice = f"Look at what {where or culprit} waits for, and move it off the training thread."
+    text = f"Look at what {where or culprit} waits for, and move it off the training thread."
+    remedies: list[Remedy] = [Edit(text, stack, saving_s=seconds)]
     if not where and not stack:
         loop = "" if steps.loop == "train" else f', loop="{steps.loop}"'
-        advice += f' If it recurs at that step, Capture("sample", start={step}, steps=1{loop}) shows the line.'
-    habit = len(rows) > _FEW or (len(rows) > 1 and _is_always_slow(job.tree.nodes[node], seconds / len(rows)))
-    causes = job.causes([node])
+        capture = f'Capture("sample", start={step}, steps=1{loop})'
+        remedies.append(Inspect(f"If it recurs at that step, {capture} shows the line."))
+    # One slow call is a stall. A callback that is slow in every fiftieth step is better named as a slow callback.
+    is_a_habit = len(rows) > _FEW or (len(rows) > 1 and _is_always_slow(job.tree.nodes[node], seconds / len(rows)))
+    explains = Explained(seconds, Specificity.ACTION if is_a_habit else Specificity.OCCASION)
     return Finding(
-        "stall", culprit, evidence, advice, seconds, job.rank, causes=causes, exceptional=not habit, stack=stack
+        "stall", culprit, evidence, remedies, explains.within(job.actions_of([node]), stack=stack), job.rank, stack
     )

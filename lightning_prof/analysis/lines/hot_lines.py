@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_prof.analysis import xla
 from lightning_prof.analysis.cuda import idle
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled, work
 from lightning_prof.analysis.lines.sampled import Stack
 from lightning_prof.analysis.lines.work import Work
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.units import duration, number
 from lightning_prof.remedies import slow_lines
-from lightning_prof.remedies.slow_lines import Advice
+from lightning_prof.remedies.slow_lines import SlowWork
 from lightning_prof.store.state import Call, CountedLine
 
 _IN_STEP = ("forward", "backward", "optimizer", "validation", "other")
@@ -26,29 +28,19 @@ _STALLS = 2
 _BACKWARD_OF_FORWARD = 2.0  # at most
 _REMAINS = 0.15  # of a loop's time, once it is written with whole tensors
 _WITHOUT_TENSORS = 0.8  # of a loop's time is plain Python
-_TINY_LOOP = Advice(
-    "a Python loop",
-    "Replace the loop with operators on whole tensors: broadcasting, indexing, torch.vmap or torch._foreach_*.",
-    "rounding",
-)
-_TINY_RECURRENCE = Advice(
-    "a Python loop",
-    "Each round needs the one before, so use a fused form, such as nn.GRU or cumsum, or torch.compile the loop's body.",
-    "rounding",
-)
 
 
 class Waste(NamedTuple):
     """Time of one kind, in one function."""
 
     stacks: list[Stack]
-    advice: Advice
+    work: SlowWork
     loop: CountedLine | None = None  # its busiest line, if it is a loop over tiny operators
 
 
 def can_tell(job: Job) -> bool:
     """Without timing the device, a line that waits for it cannot be told from one that holds it up."""
-    knows_waits = job.settings.device in ("cpu", None) or idle.can_tell(job)
+    knows_waits = job.settings.device in ("cpu", None) or idle.can_tell(job) or xla.can_tell(job)
     return knows_waits and sampled.sample_count(job.stacks) >= _LEAST_SAMPLES
 
 
@@ -75,7 +67,7 @@ def hot_line(job: Job) -> Iterator[Finding]:
 
 
 def _least_share(job: Job, waste: Waste) -> float:
-    if waste.advice is slow_lines.SELF_LOG:
+    if waste.work is slow_lines.SELF_LOG:
         return job.limits.self_log_share
     return job.limits.hot_line_share
 
@@ -105,11 +97,11 @@ def wastes(job: Job, steps: Steps | None, stacks: Sequence[Stack]) -> list[Waste
     return sorted(found, key=lambda waste: -sampled.total_s(waste.stacks))
 
 
-def _about_loop(counted: CountedLine, stacks: list[Stack]) -> Advice:
+def _about_loop(counted: CountedLine, stacks: list[Stack]) -> SlowWork:
     in_python_s = sampled.total_s(work.by_kind(stacks).get(Work.PYTHON, []))
     if in_python_s >= _WITHOUT_TENSORS * sampled.total_s(stacks) and not counted.graph_nodes:
-        return slow_lines.IN_STEP[Work.PYTHON]._replace(what=_TINY_LOOP.what)
-    return _TINY_RECURRENCE if counted.carried else _TINY_LOOP
+        return slow_lines.IN_STEP[Work.PYTHON]._replace(what=slow_lines.TINY_LOOP.what)
+    return slow_lines.TINY_RECURRENCE if counted.carried else slow_lines.TINY_LOOP
 
 
 def _down_to_loop(stack: Stack, tiny: dict[Call, CountedLine]) -> tuple[Call, ...]:
@@ -170,9 +162,9 @@ def _backward_s(job: Job, loop: str, counted: CountedLine, seconds: float) -> fl
 def describe(waste: Waste) -> str:
     if waste.loop is not None:
         rounds = f"{'over ' * waste.loop.cut_short}{number(waste.loop.runs)}"
-        return f"{waste.advice.what} of {rounds} small rounds a step"
+        return f"{waste.work.what} of {rounds} small rounds a step"
     callee = sampled.main_callee(waste.stacks)
-    return waste.advice.what if callee in (None, "Python itself") else f"{waste.advice.what} ({callee})"
+    return waste.work.what if callee in (None, "Python itself") else f"{waste.work.what} ({callee})"
 
 
 def _finding(job: Job, steps: Steps, waste: Waste, seconds: float, backward_s: float, saving_s: float) -> Finding:
@@ -184,13 +176,7 @@ def _finding(job: Job, steps: Steps, waste: Waste, seconds: float, backward_s: f
     )
     if backward_s:
         evidence += f" Its backward takes about {duration(backward_s / steps.count)} more."
-    return Finding(
-        "hot_line",
-        stack[0].function,
-        evidence,
-        waste.advice.text,
-        saving_s,
-        causes=job.causes(stack.node for stack in waste.stacks if stack.node is not None),
-        stack=stack,
-        effect=waste.advice.effect,
-    )
+    actions = job.actions_of(each.node for each in waste.stacks if each.node is not None)
+    explains = Explained(seconds + backward_s, Specificity.CODE).within(actions, stack=stack)
+    remedy = waste.work.edit(stack).saving(saving_s)
+    return Finding("hot_line", stack[0].function, evidence, [remedy], explains, stack=stack)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
 from lightning_prof.analysis.lines.sampled import Place
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.units import duration
+from lightning_prof.remedies.records import Edit, Inspect, Remedy
 from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.state import ForwardHooks
 from lightning_prof.store.table import Array
@@ -127,21 +129,22 @@ def _growing_passes(job: Job, steps: Steps) -> list[Array]:
 def _growth(job: Job, node: int, evidence: str, saving_s: float, look: str) -> Finding:
     stacks = job.stacks_in([node])
     stack = job.blame_beside_model([node], 2 * saving_s) or sampled.blame(stacks, 2 * saving_s)
+    explains = Explained(saving_s, Specificity.OCCASION).within(job.actions_of([node]), stack=stack)
     if hooks := _many_more_hooks(job):
         evidence += f" {_piling_up(hooks)}"
-        advice = _ONE_HOOK
         stack = (hooks.newest,) if hooks.newest else stack
+        remedy: Remedy = Edit(_ONE_HOOK, stack)
     elif stack:
-        advice = (
+        remedy = Edit(
             "This line takes longer as something grows, such as a list of all batches so far. Keep a running result, "
-            "or only collect in the step and compute once, at the end of the epoch."
+            "or only collect in the step and compute once, at the end of the epoch.",
+            stack,
         )
     else:
-        advice = f"Look for something that grows there, such as a list, a cache or a graph that is kept. {look}"
-    causes = job.causes([node])
-    return Finding(
-        "slowdown", job.tree.own_name(node), evidence, advice, saving_s, job.rank, causes=causes, stack=stack
-    )
+        remedy = Inspect(
+            f"Look for something that grows there, such as a list, a cache or a graph that is kept. {look}"
+        )
+    return Finding("slowdown", job.tree.own_name(node), evidence, [remedy.saving(saving_s)], explains, job.rank, stack)
 
 
 def _many_more_hooks(job: Job) -> ForwardHooks | None:
@@ -162,7 +165,11 @@ def piling_hooks(job: Job) -> Iterator[Finding]:
     evidence = f"{_piling_up(hooks)} Each step runs them all."
     stack = (hooks.newest,) if hooks.newest else ()
     culprit = hooks.function or job.model
-    yield Finding("slowdown", culprit, evidence, _ONE_HOOK, sampled.total_s(inside) or None, job.rank, stack=stack)
+    seconds = sampled.total_s(inside)
+    actions = job.actions_of(each.node for each in inside if each.node is not None)
+    explains = Explained(seconds, Specificity.MECHANISM).within(actions, stack=sampled.blame(inside))
+    remedy = Edit(_ONE_HOOK, stack, saving_s=seconds or None)
+    yield Finding("slowdown", culprit, evidence, [remedy], explains, job.rank, stack)
 
 
 def slow_spell(job: Job) -> Iterator[Finding]:
@@ -186,8 +193,8 @@ def slow_spell(job: Job) -> Iterator[Finding]:
                 f"Steps turned slow before step {capture.start}, from {duration(usual.sum())} to "
                 f"{duration(spell.sum())}, in {culprit}."
             )
-            advice = "The capture that they set off shows where the time went."
-            causes = job.causes([nodes[column]])
+            remedy = Inspect("The capture that they set off shows where the time went.", saving_s=saving_s)
             stack = job.blame_beside_model([nodes[column]], saving_s)
-            yield Finding("slowdown", culprit, evidence, advice, saving_s, job.rank, causes=causes, stack=stack)
+            explains = Explained(saving_s, Specificity.OCCASION).within(job.actions_of([nodes[column]]), stack=stack)
+            yield Finding("slowdown", culprit, evidence, [remedy], explains, job.rank, stack)
             return

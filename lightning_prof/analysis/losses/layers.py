@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_prof.analysis import captures
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Finding
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.losses import tensors
 from lightning_prof.analysis.losses.tensors import Grid, TensorWindow
 from lightning_prof.analysis.units import listed
+from lightning_prof.remedies.records import Edit
 from lightning_prof.store.table import Array
 
 # The norms of a healthy model's gradients lie within two or three powers of ten of each other.
@@ -47,7 +49,8 @@ def layers(job: Job) -> Iterator[Finding]:
     if fault is not None:
         rank = part.rank if job.run.world_size > 1 else None
         evidence = f"{steps}, {fault.evidence}"
-        yield Finding("layers", fault.name, evidence, fault.advice, None, rank, window.entry.path, effect="numerics")
+        remedy = Edit(fault.advice, effect="numerics")
+        yield Finding("layers", fault.name, evidence, [remedy], rank=rank, capture=window.entry.path)
 
 
 def _steps(window: TensorWindow) -> list[int]:

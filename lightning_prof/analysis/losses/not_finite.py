@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from lightning_prof.analysis.finding import Finding
 from lightning_prof.analysis.hangs import location
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.losses import tensors
 from lightning_prof.analysis.units import listed, plural
+from lightning_prof.remedies.records import Edit, Inspect, Remedy, Setting
 from lightning_prof.store.state import Losses, NotFinite
 
 _SHOWN_LOSSES = 6
@@ -22,7 +25,7 @@ _SKIPPED_SHARE = 0.2
 
 class _Cause(NamedTuple):
     culprit: str
-    advice: str
+    remedies: list[Remedy]
 
 
 def can_tell(job: Job) -> bool:
@@ -53,16 +56,9 @@ def not_finite(job: Job) -> Iterator[Finding]:
         evidence += f". Later ones were finite again; in all, {losses.not_finite:,} were not."
     cause = _cause(first, seen, origin)
     facts = (*_facts(seen), *([origin.evidence] if origin else []))
+    remedies = [each if isinstance(each, Inspect) else replace(each, effect="numerics") for each in cause.remedies]
     yield Finding(
-        "not_finite",
-        cause.culprit,
-        evidence,
-        cause.advice,
-        None,
-        first.rank,
-        effect="numerics",
-        step=seen.step,
-        evidence_points=facts,
+        "not_finite", cause.culprit, evidence, remedies, rank=first.rank, step=seen.step, evidence_points=facts
     )
 
 
@@ -108,49 +104,48 @@ def _was_diverging(seen: NotFinite) -> bool:
 
 def _cause(job: Job, seen: NotFinite, origin: tensors.Origin | None) -> _Cause:
     dataset = job.tree.loader("train").dataset
-    look = "" if origin else f" {_closer_look(seen)}"
+    look = [] if origin else [_tensors_capture(seen)]
     has_broken_weights = seen.weights is not None and seen.weights.not_finite
     broken = [each.name for each in seen.batch or () if each.not_finite]
     if _was_diverging(seen) and (has_broken_weights or not broken):
         return _Cause("the learning rate", _against_divergence(job, seen))
     if has_broken_weights and seen.weights is not None:
         if seen.step == 0:
-            return _Cause(seen.weights.first_not_finite, "Check how the weights are initialised or loaded.")
-        advice = (
+            return _Cause(seen.weights.first_not_finite, [Edit("Check how the weights are initialised or loaded.")])
+        remedy: Remedy = Edit(
             "An earlier update wrote them, so a gradient was not finite although its loss was. Look for sqrt, log, "
             "pow, norm or a division at 0, also in the branch that torch.where does not take."
         )
         if job.settings.precision == "16-true":
-            advice = 'An update wrote them. In float16 an optimiser\'s eps rounds to 0: use precision="16-mixed".'
-        return _Cause(origin.name if origin else seen.weights.first_not_finite, advice + look)
+            remark = "An update wrote the weights, and in float16 an optimiser's eps rounds to 0."
+            remedy = Setting({"precision": "16-mixed"}, remarks=(remark,))
+        return _Cause(origin.name if origin else seen.weights.first_not_finite, [remedy, *look])
     if broken:
         advice = f"Find the samples of {dataset} that hold NaN or infinity, and drop or fill them (torch.nan_to_num)."
-        return _Cause(dataset, f"{advice} Look also at its normalisation, for a division by a spread of 0.")
+        return _Cause(dataset, [Edit(f"{advice} Look also at its normalisation, for a division by a spread of 0.")])
     if seen.batch:
         advice = (
             "A mean over no labels is 0/0. Drop the samples that have none, which truncation can cause, or use "
             'reduction="sum" and divide by the number of labels, at least 1.'
         )
-        return _Cause(dataset, advice)
+        return _Cause(dataset, [Edit(advice)])
     advice = "Look for a log, a square root or a division at 0, an exp that overflows, or a row that is all masked."
+    remedies: list[Remedy] = [Edit(advice)]
     if job.settings.precision in ("16-mixed", "16-true"):
-        advice += ' float16 ends at 65,504, and precision="bf16-mixed" does not.'
-    return _Cause(origin.name if origin else f"{job.model}.training_step", advice + look)
+        remedies.append(Setting({"precision": "bf16-mixed"}, remarks=("float16 ends at 65,504, and bf16 does not.",)))
+    return _Cause(origin.name if origin else job.dialect.step_name(job.model), [*remedies, *look])
 
 
-def _against_divergence(job: Job, seen: NotFinite) -> str:
+def _against_divergence(job: Job, seen: NotFinite) -> list[Remedy]:
     rate = "the learning rate"
     if seen.learning_rates:
         highest = max(seen.learning_rates)
         rate += f" (it is {highest:.3g}; try {highest / 10:.3g} or less)"
-    advice = f"Training was diverging. Lower {rate}, or warm it up."
-    if job.settings.clips_gradients:
-        return advice
-    if job.settings.strategy is None or job.settings.manual_optimization:
-        return f"{advice} Clip the gradients too, with clip_grad_norm_."
-    return f"{advice} Clip the gradients too, with Trainer(gradient_clip_val=1.0)."
+    lower = Edit(f"Training was diverging. Lower {rate}, or warm it up.")
+    return [lower] if job.settings.clips_gradients else [lower, Setting({"gradient_clip_val": 1.0})]
 
 
-def _closer_look(seen: NotFinite) -> str:
+def _tensors_capture(seen: NotFinite) -> Inspect:
     start = max(0, seen.step - 2)
-    return f'With the same seed, Capture("tensors", start={start}, steps={seen.step - start + 1}) names the module.'
+    capture = f'Capture("tensors", start={start}, steps={seen.step - start + 1})'
+    return Inspect(f"With the same seed, {capture} names the module.")

@@ -11,11 +11,13 @@ import numpy as np
 
 from lightning_prof.action_names import parse
 from lightning_prof.actions import LOOPS
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Finding
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.loop.trends import batches_grew
 from lightning_prof.analysis.memory import memory_use, oom_events, retainers
 from lightning_prof.analysis.memory.retainers import Blame
 from lightning_prof.analysis.units import duration, number, plural, size
+from lightning_prof.remedies.records import Edit, Remedy, Setting
 from lightning_prof.store.state import Call, MemoryLimit
 from lightning_prof.store.table import Array
 
@@ -136,7 +138,7 @@ def copy_on_write(job: Job) -> Iterator[Finding]:
         evidence += f" The job uses {memory_use.use_text(state.memory_limit)}."
     what = f"the lists and dicts of {culprit}" if container is None else culprit
     advice = f"Keep {what} in one NumPy array, tensor or Arrow table, not of the dtype object. Workers then share it."
-    yield Finding("memory_leak", culprit, evidence, advice, None, job.rank, stack=stack)
+    yield Finding("memory_leak", culprit, evidence, [Edit(advice, stack)], rank=job.rank, stack=stack)
 
 
 def _who_keeps(job: Job, rate_bytes: float) -> Blame:
@@ -144,8 +146,6 @@ def _who_keeps(job: Job, rate_bytes: float) -> Blame:
         "Look for tensors or outputs that are appended and never dropped, and for a sum of losses without detach(). "
         "If it is a cache, give it a limit."
     )
-    if job.run.stage == "predict":
-        advice = "Lightning keeps all predictions unless return_predictions is false; write them as you go."
     for gains in (job.state.heap_gains, job.state.memory_gains):
         if name := _who_takes(gains, rate_bytes):
             culprit = job.tree.own_name_of(name)
@@ -183,4 +183,8 @@ def _leak(job: Job, growth: _Growth, memory_limit: MemoryLimit | None, blame: Bl
             if memory_limit is None
             else f", at {memory_use.limit_text(memory_limit.kind, memory_limit.limit_bytes)}."
         )
-    return Finding("memory_leak", blame.culprit, evidence, blame.advice, None, job.rank, stack=blame.stack)
+    remedies: list[Remedy] = [blame.edit]
+    if job.run.stage == "predict" and not blame.stack:
+        remark = "All predictions are kept otherwise, so write them as you go."
+        remedies.insert(0, Setting({"return_predictions": False}, remarks=(remark,)))
+    return Finding("memory_leak", blame.culprit, evidence, remedies, rank=job.rank, stack=blame.stack)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
+from lightning_prof.analysis.finding import Finding
 from lightning_prof.analysis.hangs import location
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.memory import leaks, memory_use, oom_events, retainers
 from lightning_prof.analysis.memory.oom_events import MemoryNeed
 from lightning_prof.analysis.units import listed, size
-from lightning_prof.remedies import memory_savers
-from lightning_prof.remedies.memory_savers import Change
-from lightning_prof.store.state import OutOfMemoryEvent
+from lightning_prof.remedies import memory_savers, workers
+from lightning_prof.remedies.memory_savers import MemorySaver
+from lightning_prof.remedies.records import Edit, Inspect, Remedy
+from lightning_prof.store.state import Call, Loader, OutOfMemoryEvent
 
 _NO_SHARED_MEMORY = re.compile(r"Bus error|insufficient shared memory|allocate shared memory|file </torch_")
 _TOO_LARGE = "That one tensor is larger than the limit, so check its shape, and any broadcasting."
@@ -39,11 +40,13 @@ def _shared_memory(job: Job) -> Finding:
     failure = job.state.failure
     when = "" if failure is None else f" {location.position(failure)}"
     evidence = f"A DataLoader worker ran out of shared memory{when}. Workers hand their batches over in /dev/shm."
-    advice = (
-        "Make /dev/shm larger (docker run --shm-size=8g; in Kubernetes an emptyDir with the medium Memory), or lower "
-        f"num_workers (it is {loader.num_workers}) or prefetch_factor."
-    )
-    return Finding("out_of_memory", loader.dataset, evidence, advice, None, job.rank)
+    larger = Edit("Make /dev/shm larger (docker run --shm-size=8g; in Kubernetes an emptyDir with the medium Memory).")
+    return Finding("out_of_memory", loader.dataset, evidence, [larger, *_fewer_workers(job, loader)], rank=job.rank)
+
+
+def _fewer_workers(job: Job, loader: Loader) -> Iterator[Remedy]:
+    if loader.num_workers:
+        yield workers.num_workers(loader.num_workers // 2, None, loader, job.state.dependence)
 
 
 def _finding(job: Job, oom_event: OutOfMemoryEvent) -> Finding:
@@ -51,30 +54,32 @@ def _finding(job: Job, oom_event: OutOfMemoryEvent) -> Finding:
     stack = location.own_stack(job, oom_event.at)
     culprit = stack[0].function if stack else job.model
     facts = [*_breakdown(job, oom_event, need), *_batch(job, oom_event)]
-    finding = Finding(
-        "out_of_memory",
-        culprit,
-        _what_happened(job, oom_event),
-        "",
-        None,
-        job.rank,
-        stack=stack,
-        step=max(0, oom_event.at.step),
-    )
     leak = next(_leaks(job, oom_event), None)
     much_bytes = _HOLDS_MUCH * (oom_event.memory_limit.own_bytes or float("inf"))
     retainer = retainers.largest(job.state, much_bytes, on_device=oom_event.memory_limit.kind == "device")
+    remedies: Sequence[Remedy]
     if leak is not None:
         facts.append("Memory had been growing over the run, as the next finding shows.")
-        finding = replace(finding, culprit=leak.culprit, advice=f"Mend the leak. {leak.advice}")
+        culprit = leak.culprit
+        remedies = [each.with_remark("That mends the leak.") for each in leak.remedies]
     elif retainer is not None:
         facts.append(retainer.evidence)
-        finding = replace(finding, culprit=retainer.culprit, advice=retainer.advice, stack=retainer.stack or stack)
+        culprit, remedies, stack = retainer.culprit, [retainer.edit], retainer.stack or stack
     elif need is not None and _is_the_models(job, oom_event, need):
-        finding = _with_changes(finding, oom_event, need, memory_savers.changes(job, oom_event, need))
+        shortfall, remedies = _for_the_step(oom_event, need, memory_savers.changes(job, oom_event, need), stack)
+        facts += shortfall
     else:
-        finding = replace(finding, advice=_advice_beside_the_model(job, oom_event))
-    return replace(finding, evidence_points=tuple(facts))
+        remedies = _beside_the_model(job, oom_event, stack)
+    return Finding(
+        "out_of_memory",
+        culprit,
+        _what_happened(job, oom_event),
+        remedies,
+        rank=job.rank,
+        stack=stack,
+        step=max(0, oom_event.at.step),
+        evidence_points=tuple(facts),
+    )
 
 
 def _leaks(job: Job, oom_event: OutOfMemoryEvent) -> Iterator[Finding]:
@@ -115,10 +120,10 @@ def _breakdown(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed | None) -
             rest = "all else, used or only mapped," if memory_limit.kind == "address space" else "all else"
             parts.append(f"{rest} {size(max(0, memory_limit.used_bytes - sum(need.held.values())))}")
         yield f"In use: {', '.join(parts)}."
-    workers = job.state.worker_memory
-    if workers is not None and memory_limit.kind in ("cgroup", "machine"):
+    in_workers = job.state.worker_memory
+    if in_workers is not None and memory_limit.kind in ("cgroup", "machine"):
         own = size(memory_limit.own_bytes)
-        yield f"This process had {own}, and its workers up to {size(workers.private_bytes)} more."
+        yield f"This process had {own}, and its workers up to {size(in_workers.private_bytes)} more."
     if (
         memory_limit.kind == "device"
         and (others := memory_limit.used_bytes - memory_limit.own_bytes - oom_event.unused_bytes) > 0
@@ -157,46 +162,43 @@ def _is_the_models(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed) -> b
     return sum(need.held.values()) >= _HOLDS_MUCH * oom_event.memory_limit.own_bytes
 
 
-def _with_changes(finding: Finding, oom_event: OutOfMemoryEvent, need: MemoryNeed, changes: list[Change]) -> Finding:
+def _for_the_step(
+    oom_event: OutOfMemoryEvent, need: MemoryNeed, savers: list[MemorySaver], stack: tuple[Call, ...]
+) -> tuple[list[str], list[Remedy]]:
+    """A sentence on how much is missing, if that is known, and the remedies."""
     is_too_large = (oom_event.requested_bytes or 0) > oom_event.memory_limit.limit_bytes > 0
-    has_enough = bool(changes) and changes[0].is_enough(need)
+    has_enough = bool(savers) and savers[0].is_enough(need)
     if is_too_large and not has_enough:
-        return replace(finding, advice=_TOO_LARGE)
+        return [], [Edit(_TOO_LARGE, stack)]
     is_graph_unseen = oom_event.held is None or oom_event.held.activations is None
     if is_graph_unseen and oom_event.phase in ("forward", "backward") and not has_enough:
         need = need._replace(missing_bytes=None)  # it also counts what the step already held, so it is too high
-    if need.missing_bytes is None:
-        advice = "Give the job more memory, or make a step need less:"
-    elif has_enough:
-        advice = f"A whole step needs about {size(need.missing_bytes)} more. Make one of these changes:"
-    else:
-        advice = (
-            f"A whole step needs about {size(need.missing_bytes)} more, which no single change frees. Combine them, "
-            "or use a smaller model or more memory:"
-        )
+    remedies: list[Remedy] = []
+    for saver in savers:
+        verdict = ", which fits" if saver.is_enough(need) else ", too little alone" * (need.missing_bytes is not None)
+        remedies.append(saver.remedy.with_remark(f"It frees about {size(saver.freed_bytes)}{verdict}."))
     if is_too_large:
-        advice = f"{_TOO_LARGE} {advice}"
-    if not changes:
-        return replace(finding, advice=f"{advice.removesuffix(':')}.")
-    points = []
-    for change in changes:
-        verdict = (
-            "" if need.missing_bytes is None else (", which fits" if change.is_enough(need) else ", too little alone")
-        )
-        points.append(f"{change.text}. It frees about {size(change.freed_bytes)}{verdict}.")
-    return replace(finding, advice=advice, advice_points=tuple(points), effect=changes[0].effect)
+        remedies.append(Edit(_TOO_LARGE, stack))
+    if not has_enough:
+        remedies.append(Edit("Give the job more memory, or use a smaller model."))
+    if need.missing_bytes is None:
+        return [], remedies
+    how = "." if has_enough else ", which no single change frees, so combine them."
+    return [f"A whole step needs about {size(need.missing_bytes)} more{how}"], remedies
 
 
-def _advice_beside_the_model(job: Job, oom_event: OutOfMemoryEvent) -> str:
+def _beside_the_model(job: Job, oom_event: OutOfMemoryEvent, stack: tuple[Call, ...]) -> list[Remedy]:
     loader = job.tree.loader(oom_event.at.loop)
-    workers = job.state.worker_memory
-    if loader.num_workers and workers is not None and workers.private_bytes >= oom_event.memory_limit.own_bytes:
-        return (
-            f"Most of it is the workers'. Lower num_workers (it is {loader.num_workers}) or prefetch_factor, or have "
-            f"{loader.dataset} hold less."
-        )
+    in_workers = job.state.worker_memory
+    if loader.num_workers and in_workers is not None and in_workers.private_bytes >= oom_event.memory_limit.own_bytes:
+        fewer = (each.with_remark("Most of the memory is the workers'.") for each in _fewer_workers(job, loader))
+        return [*fewer, Edit(f"Have {loader.dataset} hold less.")]
     if oom_event.phase == "data":
-        return f"It is loading that needs the memory. Have {loader.dataset} read less at once, or use a smaller batch."
+        text = f"It is loading that needs the memory. Have {loader.dataset} read less at once, or use a smaller batch."
+        return [Edit(text, stack)]
     if oom_event.has_failed:
-        return "It is not the model's tensors that need it. Have that line work in smaller pieces, or add memory."
-    return "Little of it is the model's. Look at what the job loads or keeps besides, or give it more memory."
+        text = "It is not the model's tensors that need it. Have that line work in smaller pieces, or add memory."
+        return [Edit(text, stack)]
+    return [
+        Inspect("Little of it is the model's. Look at what the job loads or keeps besides, or give it more memory.")
+    ]

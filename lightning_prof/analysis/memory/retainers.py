@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lightning_prof.analysis.units import plural, size
+from lightning_prof.remedies.records import Edit
 from lightning_prof.store.state import Call, Retainer, State
 
 _MANY_GRAPHS = 8
@@ -18,6 +19,10 @@ class Blame(NamedTuple):
     evidence: str
     advice: str
     stack: tuple[Call, ...]
+
+    @property
+    def edit(self) -> Edit:
+        return Edit(self.advice, self.stack)
 
 
 def growing(state: State, rate_bytes: float, on_device: bool) -> Blame | None:

@@ -2,74 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.model import model_time
-from lightning_prof.store.state import ModelFacts
+from lightning_prof.remedies import kernels, precision
+from lightning_prof.remedies.records import Remedy
 
-# Low estimates of the share of the arithmetic that each change saves.
-_WITHOUT_EMULATION = 0.5
-_IN_FLOAT32 = 0.45
-_ON_TENSOR_CORES = 0.3
 _MOSTLY = 0.5
-_TYPE_OF_DTYPE = {"bfloat16": "bf16", "float16": "fp16"}
+_BUSY = 0.6  # of the run is the GPU's arithmetic
 
 
-def main_dtype(model: ModelFacts) -> str:
-    return max(model.parameters, key=model.parameters.__getitem__, default="")
+def _finding(job: Job, culprit: str, evidence: str, remedies: Sequence[Remedy]) -> Finding:
+    seconds = model_time.arithmetic_s(job)
+    explains = Explained(seconds, Specificity.MECHANISM).spread_over(model_time.model_actions(job))
+    evidence = f"{evidence} The model's arithmetic takes {job.share(seconds)}."
+    return Finding("setting", culprit, evidence, remedies, explains)
 
 
-def half_type(job: Job, model: ModelFacts) -> str | None:
-    """The half-precision type that the job computes in, if any."""
-    precision = job.settings.precision or ""
-    if precision.startswith("bf16"):
-        return "bf16"
-    return "fp16" if precision.startswith("16") else _TYPE_OF_DTYPE.get(main_dtype(model))
-
-
-def _is_large(job: Job, seconds: float) -> bool:
-    return job.matters(seconds, job.limits.setting_share)
-
-
-def _arithmetic(job: Job) -> str:
-    return f"The model's arithmetic takes {job.share(model_time.arithmetic_s(job))}."
+def _saves_much(job: Job, remedy: Remedy) -> bool:
+    return job.matters(remedy.saving_s or 0, job.limits.setting_share)
 
 
 def half_without_hardware(job: Job) -> Iterator[Finding]:
-    model = job.state.model
-    if model is None or model.fast_types is None:
+    if (model := job.state.model) is None:
         return
-    half = half_type(job, model)
-    seconds = model_time.arithmetic_s(job) * _WITHOUT_EMULATION
-    if half is None or half in model.fast_types or not _is_large(job, seconds):
-        return
-    device = "GPU" if job.settings.device == "cuda" else "CPU"
-    evidence = f"The model computes in {half}, which this {device} has to emulate. {_arithmetic(job)}"
-    if "bf16" in model.fast_types:
-        advice = 'Set Trainer(precision="bf16-mixed").'
-    elif "fp16" in model.fast_types and device == "GPU":
-        advice = 'Set Trainer(precision="16-mixed").'
-    else:
-        advice = 'Set Trainer(precision="32-true"). It needs more memory.'
-    if "16" not in (job.settings.precision or ""):
-        advice = "Keep the weights in float32, with model.float(). They need twice the memory."
-    yield Finding("setting", "precision", evidence, advice, seconds, effect="numerics")
+    for remedy in precision.for_emulated_half(job, model):
+        if _saves_much(job, remedy):
+            device = "GPU" if job.settings.device == "cuda" else "CPU"
+            evidence = f"The model computes in {precision.half_type(job, model)}, which this {device} has to emulate."
+            yield _finding(job, "precision", evidence, [remedy])
 
 
 def float64(job: Job) -> Iterator[Finding]:
-    model = job.state.model
-    seconds = model_time.arithmetic_s(job) * _IN_FLOAT32
-    if model is None or main_dtype(model) != "float64" or not _is_large(job, seconds):
+    if (model := job.state.model) is None:
         return
-    evidence = f"The model's weights are float64, which is at most half as fast as float32. {_arithmetic(job)}"
-    advice = "Unless you need 15 digits, remove .double() and torch.set_default_dtype(torch.float64)."
-    if (job.settings.precision or "").startswith("64"):
-        advice = 'Unless you need 15 digits, set Trainer(precision="32-true").'
     batches = job.state.batches.get(job.run.main_loop)
-    if doubles := [each.name for each in batches.tensors if each.dtype == "float64"] if batches else []:
-        advice += f" {doubles[0]} is float64 too, as NumPy makes it: convert it once, with .astype(np.float32)."
-    yield Finding("setting", "float64", evidence, advice, seconds, effect="numerics")
+    doubles = [each.name for each in batches.tensors if each.dtype == "float64"] if batches else []
+    for remedy in precision.for_float64(job, model):
+        if doubles:
+            remark = f"{doubles[0]} is float64 too, as NumPy makes it: convert it once, with .astype(np.float32)."
+            remedy = remedy.with_remark(remark)
+        if _saves_much(job, remedy):
+            evidence = "The model's weights are float64, which is at most half as fast as float32."
+            yield _finding(job, "float64", evidence, [remedy])
 
 
 def float32_on_gpu(job: Job) -> Iterator[Finding]:
@@ -77,37 +54,17 @@ def float32_on_gpu(job: Job) -> Iterator[Finding]:
     settings = job.settings
     if model is None or settings.device != "cuda" or not (settings.precision or "").startswith("32"):
         return  # a plain loop may use autocast, which we do not see
-    fast = model.fast_types or []
-    seconds = model_time.arithmetic_s(job) * _ON_TENSOR_CORES
-    if main_dtype(model) != "float32" or settings.tf32 or not fast or not _is_large(job, seconds):
+    if settings.tf32 or not model.fast_types or not job.matters(model_time.arithmetic_s(job), _BUSY):
         return
-    evidence = f"The GPU is busy with float32, and its half-precision units are idle. {_arithmetic(job)}"
-    advice = f'Set Trainer(precision="{"bf16" if "bf16" in fast else "16"}-mixed").'
-    if settings.clips_gradients:
-        advice += " With gradient clipping, Lightning then refuses an optimiser with fused=True."
-    if "tf32" in fast and not is_convolutional(model):  # cuDNN takes TF32 unasked
-        advice += ' A smaller step is torch.set_float32_matmul_precision("high"), which uses TF32.'
-    yield Finding("setting", "precision", evidence, advice, seconds, effect="numerics")
-
-
-def is_convolutional(model: ModelFacts) -> bool:
-    return model.convolution_parameters > _MOSTLY * sum(model.parameters.values())
-
-
-def suits_cudnn_benchmark(job: Job) -> bool:
-    """It searches anew for each shape, and picks kernels that are not deterministic."""
-    model = job.state.model
-    batches = job.state.batches.get(job.run.main_loop)
-    settings = job.settings
-    if model is None or batches is None or settings.device != "cuda" or not is_convolutional(model):
-        return False
-    return not (settings.cudnn_benchmark or settings.deterministic or batches.other_shapes)
+    if (remedies := list(precision.for_float32(job, model))) and _saves_much(job, remedies[0]):
+        yield _finding(job, "precision", "The GPU is busy with float32, and its Tensor Cores are idle.", remedies)
 
 
 def cudnn_benchmark(job: Job) -> Iterator[Finding]:
-    """Only a trial can tell what it saves. Its search takes seconds, so a short run gains nothing."""
+    """Its search takes seconds, so a short run gains nothing."""
     seconds = model_time.arithmetic_s(job)
-    if suits_cudnn_benchmark(job) and seconds >= job.limits.cudnn_search_s and job.matters(seconds, _MOSTLY):
-        evidence = f"The model is mostly convolutions, on batches of one shape. {_arithmetic(job)}"
-        advice = "Set Trainer(benchmark=True), so that cuDNN times its kernels once and takes the fastest."
-        yield Finding("setting", "cudnn.benchmark", evidence, advice, None, effect="rounding")
+    if job.state.model is not None and seconds >= job.limits.cudnn_search_s and job.matters(seconds, _MOSTLY):
+        for remedy in kernels.cudnn_benchmark(job, job.state.model):
+            yield _finding(
+                job, "cudnn.benchmark", "The model is mostly convolutions, on batches of one shape.", [remedy]
+            )

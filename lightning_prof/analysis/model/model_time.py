@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from lightning_prof.actions import Role
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled, work
-from lightning_prof.store.state import Cuda
+from lightning_prof.store.state import Cuda, ModelFacts
 
 MODEL = ("forward", "backward")
 # Starting a layer's operators, forward and backward, costs about this much whatever their size.
 _LAYER_S = 60e-6
 _MOST_STEPS = 0.8
+# On a CPU, for each batch: writing a parameter's gradient and adding it up, and all that a layer costs beside its size.
+GRADIENT_S = 1.5e-9
+_BATCH_LAYER_S = 100e-6
+AT_MOST = 0.8  # of a phase can go
 
 
 def is_launch_bound(device: Cuda) -> bool:
@@ -51,3 +56,38 @@ def arithmetic_s(job: Job) -> float:
         return 0.0 if is_launch_bound(state.cuda) else own_s(job)
     layers = 0 if state.model is None else state.model.layers or state.model.trained_tensors
     return max(0.0, own_s(job) - layers * _LAYER_S * job.rank_data.count(job.run.main_loop))
+
+
+def update_nodes(job: Job) -> list[int]:
+    return job.tree.select(lambda node: node.action.role is Role.UPDATE, "train")
+
+
+def updating_s(job: Job) -> float:
+    """In the optimiser's own step."""
+    steps = job.loops.get("train")
+    if steps is None:
+        return 0.0
+    if job.settings.device in ("cpu", None):
+        return steps.mean(steps.time_in(update_nodes(job))) * steps.count
+    return steady_s(job, "optimizer")
+
+
+def cost_of_a_batch_s(job: Job) -> float:
+    """What all steps together would take with the smallest of batches."""
+    model = job.state.model
+    steps = job.loops.get("train")
+    if model is None or steps is None:
+        return 0.0
+    if (device := job.state.cuda) is not None:
+        is_waiting = is_launch_bound(device)
+        return steps.mean(steps.time_in(nodes_of(job, *MODEL))) * steps.count * AT_MOST * is_waiting
+    fixed_s = (model.trained * GRADIENT_S + model.layers * _BATCH_LAYER_S) * steps.count
+    return min(fixed_s, AT_MOST * own_s(job)) + steady_s(job, "other")
+
+
+def is_convolutional(model: ModelFacts) -> bool:
+    return model.convolution_parameters > sum(model.parameters.values()) / 2
+
+
+def model_actions(job: Job) -> frozenset[str]:
+    return job.actions_of(nodes_of(job, *MODEL))

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from lightning_prof.actions import Role
 from lightning_prof.analysis import captures
-from lightning_prof.analysis.job import Effect, Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import hot_lines, sampled
 from lightning_prof.analysis.units import duration, number, plural
 from lightning_prof.remedies import effects
+from lightning_prof.remedies.records import Edit, Remedy
 from lightning_prof.store.results import Module
 from lightning_prof.store.state import Call, CaptureEntry
 
@@ -71,17 +73,19 @@ def _finding(job: Job, entry: CaptureEntry, module: Module, step_s: float, savin
         f"{module.name} ({module.type}) takes {duration(total_s)} of a {duration(step_s)} traced step, "
         f"mostly in {side}. Its arithmetic ({arithmetic}) does not explain that."
     )
-    stack = job.blame_beside_model(job.tree.select(lambda node: node.phase == side, entry.loop), saving_s)
-    effect: Effect = "none"
+    nodes = job.tree.select(lambda node: node.phase == side, entry.loop)
+    stack = job.blame_beside_model(nodes, saving_s)
+    remedy: Remedy = Edit(f"Look in its {side} for Python work, I/O or a wait.", stack)
     if operators > _SWARM_OPERATORS:
-        advice = "Replace its Python loop with operators on whole tensors, or torch.compile it."
-        effect = effects.of_reordering(job)
         stack = _loop_in(job, entry.loop, module)
-    else:
-        advice = f"Look in its {side} for Python work, I/O or a wait."
-        if not stack:
-            advice += f" {job.python_capture(entry.loop)} shows the line."
-    return Finding("hotspot", module.name, evidence, advice, saving_s, capture=entry.path, stack=stack, effect=effect)
+        text = "Replace its Python loop with operators on whole tensors, or torch.compile it."
+        remedy = Edit(text, stack, effect=effects.of_reordering(job.state.dependence))
+    elif not stack:
+        remedy = remedy.with_remark(f"{job.python_capture(entry.loop)} shows the line.")
+    explains = Explained(saving_s, Specificity.MECHANISM).within(job.actions_of(nodes), stack=stack)
+    return Finding(
+        "hotspot", module.name, evidence, [remedy.saving(saving_s)], explains, stack=stack, capture=entry.path
+    )
 
 
 def _loop_in(job: Job, loop: str, module: Module) -> tuple[Call, ...]:

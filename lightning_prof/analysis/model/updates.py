@@ -5,35 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from lightning_prof.actions import Role
-from lightning_prof.analysis.job import Effect, Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.model import model_time
-from lightning_prof.analysis.model.model_time import MODEL
+from lightning_prof.analysis.model.model_time import AT_MOST, GRADIENT_S, update_nodes, updating_s
 from lightning_prof.analysis.units import duration, listed, number, plural
-from lightning_prof.remedies import effects
+from lightning_prof.remedies import batch_size, effects, kernels
+from lightning_prof.remedies.records import Effect, Setting, Term, Text
 from lightning_prof.store.state import Embedding, ModelFacts
 
 _FEW_ROWS = 0.2  # of a table are used in an update
-_FUSING_SAVES = 0.6
 _LEAST_UPDATE_S = 0.002  # less is mostly the framework's own
-# On a CPU, for each batch: writing a parameter's gradient and adding it up, and starting a layer's operators.
-_GRADIENT_S = 1.5e-9
-_LAYER_S = 100e-6
-_AT_MOST = 0.8  # of a phase can go
-
-
-def update_nodes(job: Job) -> list[int]:
-    return job.tree.select(lambda node: node.action.role is Role.UPDATE, "train")
-
-
-def updating_s(job: Job) -> float:
-    """In the optimiser's own step."""
-    steps = job.loops.get("train")
-    if steps is None:
-        return 0.0
-    if job.settings.device in ("cpu", None):
-        return steps.mean(steps.time_in(update_nodes(job))) * steps.count
-    return model_time.steady_s(job, "optimizer")
 
 
 def dense_embedding(job: Job) -> Iterator[Finding]:
@@ -46,9 +28,9 @@ def dense_embedding(job: Job) -> Iterator[Finding]:
     elements = sum(each.rows * each.width for each in tables)
     seconds = updating_s(job) * elements / model.trained
     if job.settings.device == "cpu":
-        filling_s = elements * _GRADIENT_S * job.rank_data.count("train")
-        seconds += min(filling_s, _AT_MOST * model_time.steady_s(job, "backward"))
-    seconds *= _AT_MOST
+        filling_s = elements * GRADIENT_S * job.rank_data.count("train")
+        seconds += min(filling_s, AT_MOST * model_time.steady_s(job, "backward"))
+    seconds *= AT_MOST
     if not job.matters(seconds, job.limits.setting_share):
         return
     table = tables[0]
@@ -57,9 +39,8 @@ def dense_embedding(job: Job) -> Iterator[Finding]:
         f"{'the largest' if tables[1:] else 'this'} embedding, and updates them all, though a batch uses few. "
         f"The optimiser takes {job.share(updating_s(job))}."
     )
-    advice, effect = _about_sparse(job, model, table)
-    causes = job.causes(update_nodes(job))
-    yield Finding("setting", table.name, evidence, advice, seconds, causes=causes, effect=effect)
+    explains = Explained(seconds / AT_MOST, Specificity.MECHANISM).within(job.actions_of(update_nodes(job)))
+    yield Finding("setting", table.name, evidence, [_sparse_gradients(job, model, table).saving(seconds)], explains)
 
 
 def _used_share(job: Job, table: Embedding) -> float:
@@ -71,80 +52,45 @@ def _used_share(job: Job, table: Embedding) -> float:
     return indices * (job.settings.accumulate_grad_batches or 1) / table.rows if indices else 1.0
 
 
-def _about_sparse(job: Job, model: ModelFacts, table: Embedding) -> tuple[str, Effect]:
-    advice = f"Write nn.Embedding({table.rows:_}, {table.width}, sparse=True)."
-    effect: Effect = "rounding"
+def _sparse_gradients(job: Job, model: ModelFacts, table: Embedding) -> Setting:
+    remarks: list[Text] = []
     if any(each.has_weight_decay or (each.has_state and each.name != "Adagrad") for each in model.optimizers):
-        advice += (
-            " Then give that table an optimiser of its own without weight decay, such as torch.optim.SparseAdam; "
-            "two optimisers need automatic_optimization = False."
-        )
-        effect = "numerics"
+        own = "Then give that table an optimiser of its own without weight decay, such as torch.optim.SparseAdam; "
+        remarks.append((own, Term.SECOND_OPTIMIZER, "."))
     if job.settings.clips_gradients:
-        advice += " Leave the table out of gradient clipping, which takes no sparse gradients."
-        effect = "numerics"
+        remarks.append("Leave the table out of gradient clipping, which takes no sparse gradients.")
+    effect: Effect = "numerics" if remarks else "rounding"
     if job.run.world_size > 1 and job.settings.device == "cuda":
-        advice += " NCCL cannot sum sparse gradients, so this needs the gloo backend."
-    return advice, effect
-
-
-def may_fuse(job: Job) -> bool:
-    """Lightning refuses a fused optimiser together with mixed precision and gradient clipping."""
-    return not (job.settings.clips_gradients and "mixed" in (job.settings.precision or ""))
-
-
-def fusing_saves_s(job: Job) -> float:
-    model = job.state.model
-    if model is None or not may_fuse(job) or not model.optimizers:
-        return 0.0
-    gaining = [each for each in model.optimizers if each.could_fuse and each.has_state]
-    return updating_s(job) * _FUSING_SAVES * len(gaining) / len(model.optimizers)
+        remarks.append("NCCL cannot sum sparse gradients, so this needs the gloo backend.")
+    which = f"That is {table.name}, of {table.rows:,} by {table.width}."
+    return Setting({"sparse_embedding": True}, targets=(table.name,), effect=effect, remarks=(which, *remarks))
 
 
 def unfused_optimizer(job: Job) -> Iterator[Finding]:
-    model = job.state.model
-    seconds = fusing_saves_s(job)
-    if model is None or not job.matters(seconds, job.limits.setting_share):
+    if (model := job.state.model) is None:
         return
     nodes = update_nodes(job)
     each_s = updating_s(job) / max([1, *(job.tree.nodes[index].calls for index in nodes)])
-    if each_s < _LEAST_UPDATE_S:
-        return
-    name = next(each.name for each in model.optimizers if each.could_fuse and each.has_state)
-    evidence = (
-        f"{name} takes {job.share(updating_s(job))}: {duration(each_s)} for each update of {number(model.trained)} "
-        f"parameters in {plural(model.trained_tensors, 'tensor')}."
-    )
-    advice = f"Write torch.optim.{name}(..., fused=True), which goes over each tensor once."
-    yield Finding("setting", name, evidence, advice, seconds, causes=job.causes(nodes), effect="rounding")
-
-
-def cost_of_a_batch_s(job: Job) -> float:
-    """What all steps together would take with the smallest of batches."""
-    model = job.state.model
-    steps = job.loops.get("train")
-    if model is None or steps is None:
-        return 0.0
-    if (device := job.state.cuda) is not None:
-        is_waiting = model_time.is_launch_bound(device)
-        return steps.mean(steps.time_in(model_time.nodes_of(job, *MODEL))) * steps.count * _AT_MOST * is_waiting
-    fixed_s = (model.trained * _GRADIENT_S + model.layers * _LAYER_S) * steps.count
-    return min(fixed_s, _AT_MOST * model_time.own_s(job)) + model_time.steady_s(job, "other")
+    for remedy in kernels.fused_optimizer(job, model):
+        if each_s >= _LEAST_UPDATE_S and job.matters(remedy.saving_s or 0, job.limits.setting_share):
+            name = remedy.targets[0]
+            evidence = (
+                f"{name} takes {job.share(updating_s(job))}: {duration(each_s)} for each update of "
+                f"{number(model.trained)} parameters in {plural(model.trained_tensors, 'tensor')}."
+            )
+            explains = Explained(updating_s(job), Specificity.MECHANISM).within(job.actions_of(nodes))
+            yield Finding("setting", name, evidence, [remedy], explains)
 
 
 def micro_batches(job: Job) -> Iterator[Finding]:
-    together = int(job.settings.accumulate_grad_batches or 1)
-    size = job.tree.loader("train").batch_size
-    seconds = cost_of_a_batch_s(job) * (1 - 1 / together)
-    if not size or not job.matters(seconds, 2 * job.limits.setting_share):
+    remedies = list(batch_size.larger_batches(job, effects.is_last_update_full(job)))
+    if not remedies or not job.matters(remedies[0].saving_s or 0, 2 * job.limits.setting_share):
         return
+    fixed_s = model_time.cost_of_a_batch_s(job)
     evidence = (
-        f"Each update is made of {together} batches of {size}, which are so small that costs that do not grow with a "
-        f"batch take about {job.share(cost_of_a_batch_s(job))}."
+        f"Each update is made of {job.accumulation} batches of {job.tree.loader('train').batch_size}, which are so "
+        f"small that costs that do not grow with a batch take about {job.share(fixed_s)}."
     )
-    advice = (
-        f"Set DataLoader(batch_size={size * together}) and Trainer(accumulate_grad_batches=1), which is the same "
-        f"effective batch. Activations then need {together} times the memory: if that is too much, go part of the way."
-    )
-    effect, reason = effects.of_other_batches(job, effects.is_last_update_full(job))
-    yield Finding("setting", "accumulate_grad_batches", evidence, f"{advice} {reason}".strip(), seconds, effect=effect)
+    nodes = model_time.nodes_of(job, *model_time.MODEL, "other")
+    explains = Explained(fixed_s, Specificity.MECHANISM).spread_over(job.actions_of(nodes))
+    yield Finding("setting", "accumulate_grad_batches", evidence, remedies, explains)

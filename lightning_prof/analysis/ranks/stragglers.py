@@ -8,10 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_prof.analysis.cuda import device_time
+from lightning_prof.analysis.finding import Explained, Finding, Specificity
 from lightning_prof.analysis.hangs import stalls
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.ranks import collectives
 from lightning_prof.analysis.steps import Steps
 from lightning_prof.analysis.units import duration, listed
+from lightning_prof.remedies import ddp
+from lightning_prof.remedies.records import Inspect
 from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Cuda
 from lightning_prof.store.table import Array
@@ -143,20 +147,23 @@ def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Iterator[Finding]:
         evidence = (
             f"Rank {slow.rank} on {slow.state.host} is late: {culprit} takes {duration(extra_s)} longer there. {loss}"
         )
-        advice = (
+        remedy = Inspect(
             f"Check what differs on rank {slow.rank}: its share of the data, its disk, its cores or its device. "
-            f'Capture("sample", start=10, steps=20, ranks=[{slow.rank}]) shows the functions.'
+            f'Capture("sample", start=10, steps=20, ranks=[{slow.rank}]) shows the functions.',
+            saving_s=saving_s,
         )
-        yield Finding(
-            "straggler", culprit, evidence, advice, saving_s, slow.rank, causes=frozenset([name]), stack=stack
-        )
+        explains = _lateness(job, name, saving_s, Specificity.OCCASION)
+        yield Finding("straggler", culprit, evidence, [remedy], explains, slow.rank, stack)
         return
     ranks = [lateness.parts[row].rank for row in np.argsort(-lateness.by_row_s) if lateness.by_row_s[row]]
     evidence = f"The slowest rank moves from step to step (ranks {listed(ranks)}), late in {culprit}. {loss}"
-    advice = "No one machine is at fault: even out the work of a step, for example by batching samples of like size."
-    yield Finding(
-        "straggler", culprit, evidence, advice, saving_s, causes=frozenset([name]), stack=stack, effect="numerics"
-    )
+    explains = _lateness(job, name, saving_s, Specificity.ACTION)
+    yield Finding("straggler", culprit, evidence, [ddp.even_steps(saving_s)], explains, stack=stack)
+
+
+def _lateness(job: Job, action: str, seconds: float, specificity: Specificity) -> Explained:
+    """The same seconds show twice: in an action of the late rank, and in the collectives of the others."""
+    return Explained(seconds, specificity).within([action]).within(collectives.actions(job), "waiting")
 
 
 def _own_times(job: Job, parts: list[RankData], lead: Steps) -> tuple[Array, Array]:

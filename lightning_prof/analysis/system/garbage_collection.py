@@ -1,20 +1,15 @@
-"""Garbage collection, and compiling."""
+"""Pauses for Python's garbage collection."""
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator
 
-import numpy as np
-
 from lightning_prof import action_names
-from lightning_prof.analysis.job import Finding, Job
+from lightning_prof.analysis.finding import Explained, Finding, SideEffect, Specificity
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
-from lightning_prof.analysis.units import duration, listed, plural
-from lightning_prof.remedies import effects
-
-_WARM_UP_STEPS = 2  # an optimiser's state appears in the first step, and changes the graph of the second
-_STEPS_TO_COMPARE = 5
+from lightning_prof.analysis.units import duration
+from lightning_prof.remedies.records import Edit
 
 
 def gc(job: Job) -> Iterator[Finding]:
@@ -38,96 +33,19 @@ def gc(job: Job) -> Iterator[Finding]:
     )
     stacks = job.stacks_in(nodes)
     asked_for = [stack for stack in stacks if any(call[:2] == ("gc", "collect") for call in stack.callees)]
+    explains = Explained(seconds, Specificity.MECHANISM).within(job.actions_of(nodes))
     if sampled.total_s(asked_for) > sampled.total_s(stacks) / 2:
-        advice = "Remove this gc.collect(). Python frees tensors without it, and collects cycles by itself."
-        yield Finding(
-            "gc", culprit, evidence, advice, seconds, causes=job.causes(nodes), stack=sampled.blame(asked_for)
-        )
+        stack = sampled.blame(asked_for)
+        text = "Remove this gc.collect(). Python frees tensors without it, and collects cycles by itself."
+        yield Finding("gc", culprit, evidence, [Edit(text, stack, saving_s=seconds)], explains, stack=stack)
         return
-    advice = (
+    remedy = Edit(
         "Making many Python objects sets the collector off, and it then scans all that exist. Call gc.freeze() after "
-        "set-up, so that long-lived objects are not scanned again, and keep large tables in arrays instead of lists."
+        "set-up, so that long-lived objects are not scanned again, and keep large tables in arrays instead of lists.",
+        saving_s=seconds,
     )
     if not stacks:
-        advice += " Lines were not sampled, so also look for a call of gc.collect() there."
-    causes = job.causes([*nodes, around] if stacks else nodes)
-    stack = sampled.blame(stacks)
-    yield Finding("gc", culprit, evidence, advice, seconds, causes=causes, stack=stack, is_side_effect=bool(stacks))
-
-
-def compiling(job: Job) -> Iterator[Finding]:
-    """Compiling once is wanted, and matters only if the run is too short for it. On XLA there is no choice."""
-    steps = job.main_steps
-    seconds = job.tree.self_s(job.tree.select(lambda node: node.phase == "compile"))
-    if steps is None or job.settings.device == "xla" or not steps.steady.any():
-        return
-    if seconds < job.limits.compile_s or seconds < job.limits.compile_share * job.wall_s:
-        return
-    first = next((event.step for event in job.state.compiles.events if event.loop == steps.loop), 0)
-    is_before = steps.index < first
-    is_plain = steps.time_in(job.tree.select(lambda node: node.phase == "compile")) == 0
-    after_s = steps.wall_s[steps.steady & is_plain & ~is_before]
-    before_s = steps.wall_s[steps.steady & is_before]
-    if not len(after_s):
-        return
-    step_s = float(np.median(after_s))
-    evidence = f"torch.compile takes {job.share(seconds)}, and a step then takes {duration(step_s)}. "
-    if len(before_s) < _STEPS_TO_COMPARE:
-        gain_s = step_s
-        evidence += f"Even if it has halved the step, it pays back only at step {seconds / gain_s:,.0f}"
-    elif (gain_s := float(np.median(before_s)) - step_s) > 0:
-        evidence += (
-            f"That is {duration(gain_s)} less than before, so it pays back at step {first + seconds / gain_s:,.0f}"
-        )
-    else:
-        evidence += "That is no less than before, so it never pays back"
-    saving_s = seconds - max(0.0, gain_s) * (steps.count - first)
-    if saving_s < job.limits.min_saving_s:
-        return
-    advice = (
-        "Leave torch.compile out of runs of this length. If you start the job often, set TORCHINDUCTOR_CACHE_DIR to "
-        "a folder that lasts, so that later runs find much of the work done."
-    )
-    evidence += f"; this run has {steps.count:,}."
-    causes = frozenset([action_names.COMPILE])
-    yield Finding(
-        "compile", "torch.compile", evidence, advice, saving_s, causes=causes, effect=effects.of_reordering(job)
-    )
-
-
-def recompile(job: Job) -> Iterator[Finding]:
-    log = job.state.compiles
-    late = [
-        event
-        for event in log.events
-        if event.again and event.step >= _WARM_UP_STEPS and event.loop not in ("sanity", "tune")
-    ]
-    if not late:
-        return
-    count = len(late) + log.count - len(log.events)  # the log drops its middle, which is after warm-up
-    seconds = sum(event.duration_ns for event in late) / 1e9 * count / len(late)
-    in_one_loop = max(collections.Counter(event.loop for event in late if event.in_step).values(), default=0)
-    if count < job.limits.recompiles and in_one_loop < job.limits.recompiles - 1:
-        return
-    if seconds < job.limits.min_saving_s / 2 or seconds < job.limits.recompile_share * job.wall_s:
-        return
-    function = collections.Counter(event.function for event in late).most_common(1)[0][0]
-    on_xla = job.settings.device == "xla"
-    culprit = function or f"{job.model}.training_step"
-    loop = late[0].loop
-    where = listed(list(dict.fromkeys(event.step for event in late if event.loop == loop)), 8)
-    evidence = (
-        f"Compiling again takes {job.share(seconds)}: {'XLA' if on_xla else 'torch.compile'} compiled {culprit} "
-        f"{plural(count, 'more time')} after warm-up, at {loop} steps {where}."
-    )
-    if reason := next((event.reason for event in reversed(late) if event.reason), ""):
-        evidence += f" The last reason: {reason}"
-    if on_xla:
-        advice = "Pad batches to a few fixed shapes, and keep Python numbers that change in tensors."
-    elif "size mismatch" in reason or "shape" in reason or "stride" in reason:
-        advice = "Pad batches to a fixed shape, or mark the dimension that varies with torch._dynamo.mark_dynamic."
-    else:
-        advice = "Keep what changes in a tensor, or out of the compiled code. TORCH_LOGS=recompiles gives each reason."
-    yield Finding(
-        "recompile", culprit, evidence, advice, seconds, causes=frozenset([action_names.COMPILE]), effect="rounding"
-    )
+        remedy = remedy.with_remark("Lines were not sampled, so also look for a call of gc.collect() there.")
+    more = f"The objects that it makes set off garbage collection, which takes a further {job.share(seconds)}."
+    side_effect = SideEffect(job.actions_of([around]), more) if stacks else None
+    yield Finding("gc", culprit, evidence, [remedy], explains, stack=sampled.blame(stacks), side_effect=side_effect)

@@ -5,36 +5,29 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from lightning_prof.analysis.job import Finding
+from lightning_prof.analysis import overlap
+from lightning_prof.analysis.finding import Finding
 from lightning_prof.analysis.lines.sampled import short_place
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.traces import bottleneck
 from lightning_prof.analysis.units import duration, listed, plural, size
+from lightning_prof.remedies import batch_size, ddp, effects, kernels, precision, slow_lines, workers
+from lightning_prof.remedies.records import Edit, Inspect, Remedy
 from lightning_prof.store.state import Call
 from lightning_prof.store.trace_figures import AcrossRanks, Cause, Idle, TraceFigures
 
-# What mixed precision saves of products in float32. Tensor Cores are several times as fast, and casts cost some.
-_SAVED_BY_HALF = 0.5
-_SAVED_BY_SENDING_LESS = 0.5  # as with bf16, or an update after every second batch
-_NO_BUFFERS = "forward_sync_buffers=False, or on an older torch broadcast_buffers=False"
+_NEWER_NAME = "A newer torch calls it forward_sync_buffers."
 _CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose")
 _LONG_GAP_S = 0.001
 _FIXED_STRAGGLER = 0.6  # of all waiting
 _WAITING_DECIDES = 0.5  # of the time in collectives
-MAY_BE_WAITING = " Some of it may be waiting for a slower rank, which a folder with the traces of all ranks shows."
-_ADVICE_OF_COLLECTIVE = {
-    "all_reduce": "Send gradients less often, with a larger batch or accumulation, or in bf16 (bf16_compress_hook).",
-    "broadcast": f"If these are DDP's buffers, set {_NO_BUFFERS}.",
-    **dict.fromkeys(
-        ("all_gather", "reduce_scatter"),
-        "Use a larger batch, shard within a node only, or keep the weights gathered (reshard_after_forward=False).",
-    ),
-}
+_FIRST_WORKERS = 4
 
 
 class _Trace:
-    def __init__(self, figures: TraceFigures, limits: Thresholds) -> None:
+    def __init__(self, figures: TraceFigures, limits: Thresholds, knows_waits: bool) -> None:
         self.figures = figures
+        self.knows_waits = knows_waits
         self.span_s = figures.span_s
         self._least_share = limits.min_share
 
@@ -55,11 +48,14 @@ class _Trace:
         return sum(each.idle_s for each in places), places
 
 
-def findings(figures: TraceFigures, limits: Thresholds) -> list[Finding]:
-    """Many small losses can together hold a device back, and then the largest is a finding however small it is."""
-    found = _findings(_Trace(figures, limits))
+def findings(figures: TraceFigures, limits: Thresholds, knows_waits: bool = False) -> list[Finding]:
+    """Many small losses can together hold a device back, and then the largest is a finding however small it is.
+
+    `knows_waits`: the traces of the other ranks show how much of a collective is waiting.
+    """
+    found = _findings(_Trace(figures, limits, knows_waits))
     if bottleneck.bound(figures) not in ("compute", None) and not any(each.kind != "setting" for each in found):
-        small = _findings(_Trace(figures, Thresholds(min_share=0)))
+        small = _findings(_Trace(figures, Thresholds(min_share=0), knows_waits))
         found = [*[each for each in small if each.kind != "setting"][:1], *found]
     return found
 
@@ -78,7 +74,7 @@ def _findings(trace: _Trace) -> list[Finding]:
         _float64,
         _layout,
     )
-    return sorted((each for rule in rules for each in rule(trace)), key=lambda each: -(each.saving_s or 0))
+    return overlap.resolve((each for rule in rules for each in rule(trace)), trace.span_s)
 
 
 def _stack(places: Sequence[Idle]) -> tuple[Call, ...]:
@@ -92,9 +88,9 @@ def _place(idle: Idle) -> str:
     )
 
 
-def _for_lines(trace: _Trace, places: Sequence[Idle]) -> str:
+def _for_lines(trace: _Trace, places: Sequence[Idle]) -> list[Remedy]:
     has_lines = trace.figures.has_stacks or any(each.line for each in places)
-    return "" if has_lines else " A trace with with_stack=True names the function."
+    return [] if has_lines else [Inspect("A trace with with_stack=True names the function.")]
 
 
 def _loading(trace: _Trace) -> Iterator[Finding]:
@@ -106,18 +102,22 @@ def _loading(trace: _Trace) -> Iterator[Finding]:
     names = " ".join(each.name for each in [*trace.figures.operators] if "DataLoader" in each.name)
     who = "The loop" if trace.figures.time is None else "The device"
     evidence = f"{who} waits for batches for {trace.share(seconds)}."
+    stack = _stack(places) if places else ()
+    effect = effects.of_workers(None, None).effect
+    remedy: Remedy
     if "SingleProcess" in names:
         evidence += " They are made in the main process."
-        advice = "Give the DataLoader workers: num_workers=4 to begin with, and pin_memory=True."
+        remedy = workers.num_workers(_FIRST_WORKERS, seconds).with_remark("Raise that while cores are idle.")
     elif "MultiProcessing" in names:
         evidence += " The DataLoader's workers do not keep up."
-        advice = (
+        text = (
             "Raise num_workers if cores are idle. Else make each sample cheaper, by decoding or resizing ahead of time."
         )
+        remedy = Edit(text, saving_s=seconds, effect=effect)
     else:
-        advice = "Make the next batch while the device works, as a DataLoader with num_workers does."
-    stack = _stack(places) if places else ()
-    yield Finding("data", "DataLoader", evidence, advice, seconds, stack=stack, effect="numerics")  # workers' draws
+        text = "Make the next batch while the device works, as a DataLoader with num_workers does."
+        remedy = Edit(text, stack, saving_s=seconds, effect=effect)
+    yield Finding("data", "DataLoader", evidence, [remedy], stack=stack)
 
 
 def _launching(trace: _Trace) -> Iterator[Finding]:
@@ -129,7 +129,7 @@ def _launching(trace: _Trace) -> Iterator[Finding]:
         return
     if places[0].cause == "unknown" and seconds / sum(each.gaps for each in places) >= _LONG_GAP_S:
         evidence = f"The device is idle for {trace.share(seconds)}, in long gaps. The file has no launches to say why."
-        yield Finding("device_idle", "the host", evidence, "Trace the CPU together with the GPU.", None)
+        yield Finding("device_idle", "the host", evidence, [Inspect("Trace the CPU together with the GPU.")])
         return
     evidence = (
         f"The device waits for launches for {trace.share(seconds)}: it has {plural(figures.kernels, 'kernel')} of "
@@ -138,15 +138,19 @@ def _launching(trace: _Trace) -> Iterator[Finding]:
     phase = places[0].what
     if phase not in ("", "other"):
         evidence += f" The largest part, {duration(places[0].idle_s)}, is in {phase}."
-    advice = (
-        'Launch fewer and larger kernels: torch.compile(mode="reduce-overhead") replays them as a CUDA graph. '
-        "Or take a larger batch, with a learning rate and a schedule to match."
-    )
-    if any(each.what == "optimizer" and each.idle_s >= seconds / 5 for each in places):
-        advice += " Give the optimiser fused=True or foreach=True."
-    advice += " Tracing itself slows the host" + (", most of all with stacks," if figures.has_stacks else ",")
-    advice += " so an untraced job gains less."
-    yield Finding("device_idle", "small kernels", evidence, advice, seconds, effect="numerics")
+    most = ", most of all with stacks," if figures.has_stacks else ","
+    evidence += f" Tracing itself slows the host{most} so an untraced job gains less."
+    remedies = [kernels.cuda_graphs(seconds), batch_size.doubled(None, seconds)]
+    in_optimizer_s = sum(each.idle_s for each in places if each.what == "optimizer")
+    if in_optimizer_s >= seconds / 5:
+        remedies.append(kernels.fuse_optimizer(_optimizer_name(figures), in_optimizer_s))
+    yield Finding("device_idle", "small kernels", evidence, remedies)
+
+
+def _optimizer_name(figures: TraceFigures) -> str:
+    """Empty if the trace names none that can be fused."""
+    steps = (re.fullmatch(r"Optimizer\.step#(AdamW?|SGD)\.step", each.name) for each in figures.operators)
+    return next((each[1] for each in steps if each), "")
 
 
 def _queued(trace: _Trace) -> Iterator[Finding]:
@@ -159,7 +163,12 @@ def _queued(trace: _Trace) -> Iterator[Finding]:
         "Gaps of microseconds are its own, and fewer kernels have fewer: fuse them with torch.compile. Longer ones "
         "mean that another process shares the GPU, or that the stream waits for an event."
     )
-    yield Finding("device_idle", "queued kernels", evidence, advice, seconds / 2, effect="numerics")
+    yield Finding(
+        "device_idle",
+        "queued kernels",
+        evidence,
+        [Edit(advice, saving_s=seconds / 2, effect=effects.of_reordering(None))],
+    )
 
 
 def _host_work(trace: _Trace) -> Iterator[Finding]:
@@ -172,10 +181,16 @@ def _host_work(trace: _Trace) -> Iterator[Finding]:
         f"The device stands still for {trace.share(seconds)} in gaps of over a millisecond, while the host works: "
         f"{where}."
     )
-    advice = "Shorten that work on the host, or move it to a thread or a worker." + _for_lines(trace, places)
+    stack = _stack(named)
+    remedies: list[Remedy] = [
+        Edit("Shorten that work on the host, or move it to a thread or a worker.", stack, saving_s=seconds)
+    ]
     if "flatten_dense_tensors" in named[0].what:
-        advice += f" DDP flattens the model's buffers to send them before each forward: try {_NO_BUFFERS}."
-    yield Finding("device_idle", named[0].what or "the host", evidence, advice, seconds, stack=_stack(named))
+        evidence += " DDP flattens the model's buffers to send them before each forward."
+        remedies.append(ddp.keep_own_buffers(named[0].idle_s).with_remark(_NEWER_NAME))
+    yield Finding(
+        "device_idle", named[0].what or "the host", evidence, remedies + _for_lines(trace, places), stack=stack
+    )
 
 
 def _sync(trace: _Trace) -> Iterator[Finding]:
@@ -192,10 +207,10 @@ def _sync(trace: _Trace) -> Iterator[Finding]:
     elif re.search("::(to|copy_|_to_copy)$", first.what):
         advice = "Copy from and to pinned memory with non_blocking=True, and make constants on the device once."
     else:
-        advice = (
-            "Remove .item(), .cpu(), print, `if tensor:` and synchronize() there, or do them only every so many steps."
-        )
-    yield Finding("host_sync", first.what, evidence, advice + _for_lines(trace, places), seconds, stack=_stack([first]))
+        advice = slow_lines.NO_SYNC
+    stack = _stack([first])
+    remedies = [Edit(advice, stack, saving_s=seconds), *_for_lines(trace, places)]
+    yield Finding("host_sync", first.what, evidence, remedies, stack=stack)
 
 
 def _allocator(trace: _Trace) -> Iterator[Finding]:
@@ -215,7 +230,7 @@ def _allocator(trace: _Trace) -> Iterator[Finding]:
         "empty_cache(). If memory is nearly full, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. In a job's "
         "first steps allocations are normal, so trace later ones."
     )
-    yield Finding("host_sync", call, evidence, advice, seconds, stack=_stack(places))
+    yield Finding("host_sync", call, evidence, [Edit(advice, _stack(places), saving_s=seconds)], stack=_stack(places))
 
 
 def _copies(trace: _Trace) -> Iterator[Finding]:
@@ -227,17 +242,19 @@ def _copies(trace: _Trace) -> Iterator[Finding]:
         f"Copies that no kernel hides take {trace.share(time.exposed_copy_s)}. The largest part is "
         f"{plural(largest.count, 'time')} {largest.name}, {duration(largest.total_s)}."
     )
-    if "Pageable" in largest.name:
-        advice = "Copy from and to pinned memory (pin_memory=True), with non_blocking=True."
+    seconds = time.exposed_copy_s
+    remedies: list[Remedy]
+    if "Pageable" in largest.name and "HtoD" in largest.name:
+        remedies = [workers.pin_memory(seconds)]
+    elif "Pageable" in largest.name:
+        remedies = [Edit("Copy from and to pinned memory (pin_memory=True), with non_blocking=True.", saving_s=seconds)]
     elif "HtoD" in largest.name or "DtoH" in largest.name:
-        advice = (
-            "Copy less, such as bytes in place of floats, or copy on a second stream while the last batch computes."
-        )
+        text = "Copy less, such as bytes in place of floats, or copy on a second stream while the last batch computes."
+        remedies = [Edit(text, saving_s=seconds)]
     else:
-        advice = (
-            "Look for clone(), contiguous() and copy_() of large tensors. With DDP, set gradient_as_bucket_view=True."
-        )
-    yield Finding("transfer", largest.name, evidence, advice, time.exposed_copy_s)
+        remedies = [Edit("Look for clone(), contiguous() and copy_() of large tensors.", saving_s=seconds)]
+        remedies += [ddp.gradient_as_bucket_view(None)] if trace.figures.collectives else []
+    yield Finding("transfer", largest.name, evidence, remedies)
 
 
 def _communication(trace: _Trace) -> Iterator[Finding]:
@@ -255,22 +272,29 @@ def _communication(trace: _Trace) -> Iterator[Finding]:
         f"{1 - time.exposed_communication_s / time.communication_s:.0%} of all communication. The largest part is "
         f"{name}: {plural(largest.count, 'call')}{of_size}, {duration(largest.total_s / largest.count)} each."
     )
-    advice = _ADVICE_OF_COLLECTIVE.get(name, "Give each step more work, with a larger batch.")
-    advice += MAY_BE_WAITING
-    yield Finding(
-        "communication",
-        name,
-        evidence,
-        advice,
-        _SAVED_BY_SENDING_LESS * time.exposed_communication_s,
-        effect="trade-off",
-    )
+    remedies = _for_collective(name, time.exposed_communication_s)
+    if not trace.knows_waits:
+        text = "Some of it may be waiting for a slower rank, which a folder with the traces of all ranks shows."
+        remedies.append(Inspect(text))
+    yield Finding("communication", name, evidence, remedies)
+
+
+def _for_collective(name: str, exposed_s: float) -> list[Remedy]:
+    if name == "all_reduce":
+        return [ddp.send_less_often(exposed_s, None), ddp.compress_gradients(exposed_s)]
+    if name == "broadcast":
+        return [ddp.keep_own_buffers(exposed_s).with_remark(f"That helps if these are DDP's buffers. {_NEWER_NAME}")]
+    if name in ("all_gather", "reduce_scatter"):
+        return [ddp.shard_less(exposed_s)]
+    return [ddp.longer_steps(exposed_s)]
 
 
 def _precision(trace: _Trace) -> Iterator[Finding]:
     figures = trace.figures
     float32_s = trace.of_the_span(bottleneck.in_float32_s(figures))
-    seconds = _SAVED_BY_HALF * float32_s
+    has_bf16 = not re.search(r"V100|T4\b|RTX 20|TITAN", figures.device or "", re.IGNORECASE)
+    remedy = precision.mixed(has_bf16, float32_s)
+    seconds = remedy.saving_s or 0
     if bottleneck.bound(figures) != "compute" or not figures.has_tensor_cores or not trace.matters(seconds):
         return
     total_s, plain_s = bottleneck.products_s(figures)
@@ -278,19 +302,14 @@ def _precision(trace: _Trace) -> Iterator[Finding]:
         f"Products of matrices in float32 take {trace.share(float32_s)}, and {1 - plain_s / total_s:.0%} of the "
         "products' time is on Tensor Cores."
     )
-    has_bf16 = not re.search(r"V100|T4\b|RTX 20|TITAN", figures.device or "", re.IGNORECASE)
-    advice = f'Train in mixed precision: Trainer(precision="{"bf16" if has_bf16 else "16"}-mixed"), or torch.autocast.'
-    yield Finding("setting", "float32", evidence, advice, seconds, effect="numerics")
+    yield Finding("setting", "float32", evidence, [remedy])
 
 
 def _float64(trace: _Trace) -> Iterator[Finding]:
     seconds = trace.of_the_span(bottleneck.in_float64_s(trace.figures))
-    if bottleneck.bound(trace.figures) == "compute" and trace.matters(seconds / 2):
-        evidence = f"Products of matrices in float64 take {trace.share(seconds)}."
-        advice = (
-            "Unless you need 15 digits, convert the model and its inputs with .float(). Autocast leaves float64 alone."
-        )
-        yield Finding("setting", "float64", evidence, advice, seconds / 2, effect="numerics")
+    remedy = precision.from_float64(False, seconds).with_remark("Autocast leaves float64 alone.")
+    if bottleneck.bound(trace.figures) == "compute" and trace.matters(remedy.saving_s or 0):
+        yield Finding("setting", "float64", f"Products of matrices in float64 take {trace.share(seconds)}.", [remedy])
 
 
 def _layout(trace: _Trace) -> Iterator[Finding]:
@@ -300,8 +319,7 @@ def _layout(trace: _Trace) -> Iterator[Finding]:
     if bottleneck.bound(trace.figures) != "compute" or not trace.matters(seconds):
         return
     evidence = f"Kernels that only reorder the channels of images for convolutions take {trace.share(seconds)}."
-    advice = "Move the model and its inputs with .to(memory_format=torch.channels_last)."
-    yield Finding("setting", "channels_last", evidence, advice, seconds, effect="numerics")
+    yield Finding("setting", "channels_last", evidence, [kernels.channels_last(seconds)])
 
 
 def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], limits: Thresholds) -> Finding | None:
@@ -325,12 +343,9 @@ def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], limits: Thresho
         advice = f"Read the trace of rank {latest.rank}: look at its share of the data, its host and its device."
         if latest.last == 1:
             advice += " A single late arrival may only mean that its profiler started later, so trace more steps."
-        return Finding(
-            "straggler", f"rank {latest.rank}", evidence, advice, min(saving_s, latest.caused_s), latest.rank
-        )
+        remedy = Inspect(advice, saving_s=min(saving_s, latest.caused_s))
+        return Finding("straggler", f"rank {latest.rank}", evidence, [remedy], rank=latest.rank)
     late = [each.rank for each in sorted(ranks, key=lambda each: -each.caused_s) if each.last]
     evidence += f" The last to arrive changes: ranks {listed(late)}."
-    advice = (
-        "Even out the work of a step, for example by batching samples of like size. A faster network would not help."
-    )
-    return Finding("straggler", "uneven steps", evidence, advice, saving_s, effect="numerics")
+    remedies = [ddp.even_steps(saving_s).with_remark("A faster network would not help.")]
+    return Finding("straggler", "uneven steps", evidence, remedies)

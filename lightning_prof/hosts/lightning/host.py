@@ -191,7 +191,7 @@ class LightningHost(Host):
             if self._trainer.profiler.profile is session.recorder.span:  # nobody else listens
                 self._loops.shorten_fetch()
         if self._stage.world_size > 1:
-            self._internals.patch(names.BUFFER_SYNC, timed_as(session, action_names.communication("buffer_sync")))
+            self._internals.patch(names.BUFFER_SYNC, timed_as(session, action_names.BUFFER_SYNC))
             time_gradient_wait(session, self._internals.patches)
         settings.add_model(self._stage.settings, self._trainer)
         self._stage.use_device(strategy.root_device)

@@ -21,15 +21,10 @@ CHECKPOINTS = tuple(package.callbacks.Checkpoint for package in PACKAGES)
 CSV_LOGGERS = tuple(package.loggers.CSVLogger for package in PACKAGES)
 TENSORBOARD_LOGGERS = tuple(package.loggers.TensorBoardLogger for package in PACKAGES)
 TUNERS = tuple(getattr(each.callbacks, name) for each in PACKAGES for name in ("BatchSizeFinder", "LearningRateFinder"))
-MISCONFIGURATION = tuple(package.utilities.exceptions.MisconfigurationException for package in PACKAGES)
 
 if TYPE_CHECKING:
     AnyCallback = pytorch_lightning.Callback
-    AnyProfiler = pytorch_lightning.profilers.Profiler
 else:
-
-    class AnyProfiler(*(package.profilers.Profiler for package in PACKAGES)):
-        pass
 
     class AnyCallback(*(package.Callback for package in PACKAGES)):
         pass

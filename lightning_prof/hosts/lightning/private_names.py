@@ -1,6 +1,7 @@
 """Every name of Lightning's that we use and that it does not promise to keep.
 
 Each is looked for before anything is patched. One that is gone costs one warning, and only what rested on it.
+This file imports no Lightning.
 """
 
 from __future__ import annotations
@@ -10,8 +11,11 @@ import operator
 import types
 from typing import Any, NamedTuple
 
-from lightning_prof.hosts.lightning.packages import package_of
 from lightning_prof.patching import Around, Patches
+
+PACKAGE_NAMES = ("pytorch_lightning", "lightning.pytorch")
+TRAINER_MODULE = "trainer.trainer"
+PROFILER_MODULE = "profilers.profiler"
 
 
 class Name(NamedTuple):
@@ -100,6 +104,7 @@ SPAWNED_FUNCTION = Name("trainer.strategy.launcher", "_wrapping_function")
 BUFFER_SYNC = Name("trainer.strategy.model", "_sync_module_buffers")  # DDP's, in forward, for batch norm
 
 # And these are not reached from the Trainer.
+RUNS_A_STAGE = "_run"  # of the Trainer's class
 TUNER_EXIT = "_TunerExitException"
 ENDS_THE_FIT = "_early_exit"  # of the Tuner's callbacks
 MODULE_OF_PROFILER = "_lightning_module"
@@ -119,7 +124,9 @@ class Internals:
 
     def __init__(self, trainer: Any) -> None:
         self.patches = Patches()
-        call = importlib.import_module(f"{package_of(trainer).__name__}.trainer.call")
+        modules = {each.__module__ for each in type(trainer).__mro__}
+        package = next((each for each in PACKAGE_NAMES if f"{each}.{TRAINER_MODULE}" in modules), PACKAGE_NAMES[0])
+        call = importlib.import_module(f"{package}.trainer.call")
         self._roots = types.SimpleNamespace(trainer=trainer, call=call)
 
     def missing(self) -> list[Name]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from lightning_prof.hosts.lightning.packages import PASS_THROUGH, AnyProfiler
+from lightning_prof.hosts.lightning.packages import PASS_THROUGH
 from lightning_prof.hosts.lightning.private_names import MODULE_OF_PROFILER
+from lightning_prof.hosts.lightning.profiler_base import AnyProfiler
 from lightning_prof.patching import pickled_as
 
 

@@ -19,10 +19,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_prof import action_names, signals
 from lightning_prof.hosts.loaders import loader_behind, plain_loaders, prefetching_loaders
-from lightning_prof.hosts.loop.host import PlainHost, Stopped
 from lightning_prof.hosts.loop.modes import Modes
+from lightning_prof.hosts.stepped import SteppedHost, Stopped
 from lightning_prof.hosts.timed_calls import timed_as
-from lightning_prof.patching import Function
+from lightning_prof.patching import Function, Patches
 from lightning_prof.recording import ranges
 from lightning_prof.recording.session import Loop
 from lightning_prof.store.format import FIRST_OF_PASS, UNMEASURED
@@ -38,21 +38,27 @@ class _Pass:
 
 
 class LoopFinder:
-    def __init__(self, host: PlainHost) -> None:
-        self.loop_of_all: str | None = None  # set by a framework that knows
+    def __init__(self, host: SteppedHost, known_loop: Callable[[], str | None]) -> None:
+        """`known_loop` gives the loop of every loader, where a framework knows it."""
+        self._known_loop = known_loop
+        self._patches = Patches()
+        self._is_on = False
         self._host = host
-        self._session = host.stage.session
         self._is_inside = False  # a fetch, which may read other loaders, or a save of several files
         self._passes: dict[int, _Pass] = {}  # by the id of its iterator
         self._leader: _Pass | None = None  # whose batch began the open step
         self._training_loader: weakref.ref[object] | None = None
         self._has_trained = self._step_has_backward = False
         self._step_outlives_its_pass = False
-        self._modes = Modes(host.finders)
         self._lone_updates = 0
         self._leading_optimizer = self._last_optimizer = 0  # their ids
         self._last_step_ns = 0
-        patches = host.finders
+
+    def start(self) -> None:
+        self._session = self._host.stage.session
+        self._is_on = True
+        patches = self._patches
+        self._modes = Modes(patches)
         for loader_class in plain_loaders():
             patches.function(loader_class, "__iter__", self._around_start)
         patches.function(_BaseDataLoaderIter, "__next__", self._around_fetch)
@@ -61,10 +67,14 @@ class LoopFinder:
         patches.function(torch.autograd, "backward", self._around_backward)
         patches.function(torch, "save", self._around_save)
         patches.also(all_optimizers.register_optimizer_step_post_hook(self._after_update).remove)
-        host.on_close.append(self._drop_last_step)
+        self._host.on_close(self._drop_last_step)
+
+    def stop(self) -> None:
+        self._is_on = False
+        self._patches.remove()
 
     @contextlib.contextmanager
-    def standing_back(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         was_inside = self._is_inside
         self._is_inside = True
         try:
@@ -78,12 +88,11 @@ class LoopFinder:
         return self._session.on_training_thread() and ranges.sessions[-1:] == [self._session]
 
     def _begin_pass(self, loader: object) -> _Pass:
-        name = self.loop_of_all or ("validate" if self._seems_to_validate(loader) else "train")
+        name = self._known_loop() or ("validate" if self._seems_to_validate(loader) else "train")
         begun = _Pass(self._session.loops[name])
         if self._is_beside_the_leader(begun):
             return begun
         with self._session.faults.guard(_NAME):
-            self._host.stage.settings.host = self._host.stage.settings.host or "loop"
             if name == "train":
                 self._training_loader = weakref.ref(loader)
             self._forget_unless_trained()
@@ -111,7 +120,7 @@ class LoopFinder:
             if not self._is_watching():
                 return start(loader)
             begun = self._begin_pass(loader)
-            with self._session.recorder.span(action_names.loader_start(begun.loop.name)), self.standing_back():
+            with self._session.recorder.span(action_names.loader_start(begun.loop.name)), self.suspended():
                 iterator = start(loader)
             self._follow(iterator, begun)
             return iterator
@@ -165,7 +174,7 @@ class LoopFinder:
             self._leader = its_pass
             self._lone_updates = 0
         try:
-            with self._session.recorder.span(action_names.fetch(loop.name)), self.standing_back():
+            with self._session.recorder.span(action_names.fetch(loop.name)), self.suspended():
                 batch = fetch(iterator)
         except StopIteration:
             if leads:
@@ -213,7 +222,7 @@ class LoopFinder:
     def _forget_unless_trained(self) -> None:
         """A pass before the first backward, as for the data's mean, has no steps of training. Nor has a mere look."""
         trains = self._step_has_backward if self._step_outlives_its_pass else self._has_trained
-        if not trains and self._session.step is self._session.loops["train"] and self.loop_of_all is None:
+        if not trains and self._session.step is self._session.loops["train"] and self._known_loop() is None:
             self._session.samples = None
 
     def _around_save(self, save: Function) -> Function:
@@ -236,7 +245,7 @@ class LoopFinder:
         return call
 
     def _after_update(self, optimizer: Any, *_: object) -> None:
-        if not self._is_watching() or self.loop_of_all is not None:
+        if not self._is_watching() or self._known_loop() is not None:
             return
         training = self._session.loops["train"]
         if not self._leading_optimizer or id(optimizer) == self._last_optimizer:  # as the next fold's takes over
@@ -248,13 +257,12 @@ class LoopFinder:
         elif id(optimizer) == self._leading_optimizer:
             self._lone_updates += 1
             if self._lone_updates >= _LONE_UPDATES or not (self._session.steps_done or self._step_outlives_its_pass):
-                self._host.stage.settings.host = "loop"
                 self._begin_step(training)
                 self._host.begin_body(training)
 
     def _drop_last_step(self, error: BaseException | None) -> None:
         """Nothing tells when the last step of a loop such as `while True: next(batches)` is over."""
         session = self._session
-        if error is None and session.step is not None and self._last_step_ns:
+        if self._is_on and error is None and session.step is not None and self._last_step_ns:
             is_too_long = session.recorder.clock() - session.step_started_ns > _AFTER_THE_LOOP * self._last_step_ns
             session.samples = None if is_too_long else session.samples

@@ -1,60 +1,78 @@
-"""The base of all changes, and what they see of a trial."""
+"""The base of all classes that apply a setting to a running script."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
 
-from lightning_prof.analysis.data.batch_making import BatchMaking
-from lightning_prof.analysis.job import Job
-from lightning_prof.store.state import ModelFacts
-from lightning_prof.trials.controls import Controls
+import torch
+
+from lightning_prof.patching import Around
+from lightning_prof.remedies.records import Setting, SettingName
 from lightning_prof.trials.options import Options
-from lightning_prof.trials.records import Proposal, Span
-
-_HARDLY = 0.03
+from lightning_prof.trials.records import Span
 
 
-@dataclass(frozen=True)
-class Account:
-    """The profile of a trial, with the length of the whole fit."""
+class NotApplicable(Exception):
+    """A setting cannot be applied to this script. The message completes "It does not fit, because"."""
 
-    job: Job
-    model: ModelFacts
-    loading: BatchMaking
-    fit_s: float
-    passes: float
-    pass_start_s: float
-    is_length_known: bool = True
 
-    def share(self, seconds: float) -> float:
-        """Of the steps, for a time that is summed over all of the trial's."""
-        steps = self.loading.steps
-        return min(1.0, seconds / max(steps.mean(steps.wall_s) * steps.count, 1e-9))
+class Target(Protocol):
+    """The training that a setting is applied to.
 
-    def narrowed_to(self, span: Span) -> Span:
-        """What a change saves in one part is saved in the fit only if no device or worker is waited for instead."""
-        loading = self.loading
-        waits_for_workers = loading.loader.num_workers and loading.usual_wait_s > _HARDLY * loading.rest_s
-        return span if self.job.settings.device == "cpu" and not waits_for_workers else "fit"
+    A setter raises `NotApplicable` if it cannot do what it is asked. What it does is undone when the fit ends.
+    """
+
+    model: torch.nn.Module
+    accumulation: int  # as the script has it
+    training_loaders: list[Any]  # as they are used
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]: ...
+
+    @property
+    def ddp(self) -> torch.nn.parallel.DistributedDataParallel | None: ...
+
+    def allows_fused_optimizer(self, precision: str | None = None) -> bool:
+        """With that precision, or with the present one."""
+
+    def set_precision(self, precision: str) -> None: ...
+
+    def set_anomaly_mode(self, is_on: bool) -> None: ...
+
+    def set_accumulation(self, batches: int) -> None: ...
+
+    def check_accumulation(self, batches: int) -> None:
+        """Once the schedulers are made and a checkpoint is restored: whether they can take that change."""
+
+    def set_ddp(self, arguments: dict[str, Any]) -> None: ...
+
+    def around_calls(self, module: torch.nn.Module, around: Around) -> None:
+        """In training. Nothing of it is in a pickle, a copy or an export of the module."""
+
+    def at_end(self, undo: Callable[[], object]) -> None: ...
 
 
 class SettingChange:
-    """Its other methods are called, in this order, only if one of its `names` is among the options."""
+    """The methods from `at_start` on are called, in their order here, only if one of `names` is among the options."""
 
-    names: ClassVar[tuple[str, ...]]
+    names: ClassVar[tuple[SettingName, ...]]
+    touches: ClassVar[Span] = "fit"  # the part of a fit that it can speed up
 
-    def __init__(self, options: Options, controls: Controls) -> None:
+    def __init__(self, options: Options, target: Target) -> None:
         self.options = options
-        self.controls = controls
+        self.target = target
 
     @property
     def given(self) -> dict[str, Any]:
         return self.options.given(*self.names)
 
-    def propose(self, account: Account) -> Iterator[Proposal]:
-        raise NotImplementedError
+    def can_try(self, options: Options) -> bool:
+        """Whether the script's live objects can take these options, and do not have them already."""
+        return True
 
     def at_start(self) -> None:
         """Before the framework has done anything for this fit."""
@@ -68,10 +86,6 @@ class SettingChange:
     def on_loader(self, loader: Any, is_training: bool) -> Any:
         return loader
 
-    def lines(self) -> list[str]:
-        """The code that makes the same change in the script."""
-        raise NotImplementedError
-
-
-def as_arguments(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in values.items()).replace("'", '"')
+    def as_settings(self) -> list[Setting]:
+        """What it has done, for the lines to paste. Remarks become comments."""
+        return [Setting({name: self.given[name] for name in self.names if name in self.given})]

@@ -9,19 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_prof.analysis.model import arithmetic, model_time, updates
 from lightning_prof.patching import Function
 from lightning_prof.probes.model.probe import could_fuse
-from lightning_prof.remedies import effects
-from lightning_prof.trials.changes.change import Account, SettingChange
-from lightning_prof.trials.controls import NotApplicable
+from lightning_prof.remedies.records import Setting
+from lightning_prof.trials.changes.change import NotApplicable, SettingChange
 from lightning_prof.trials.options import Options
-from lightning_prof.trials.records import Proposal
 from lightning_prof.weak import WeakObjects
-
-_LEAST_COMPILING_S = 20  # even a small model takes this long
-_COMPILING_SAVES = 0.2  # of the model's time, typically
-_LEAST_CONVOLUTIONS = 0.01  # of the parameters: a small convolution can do most of the work
 
 
 class ChannelsLast(SettingChange):
@@ -31,16 +24,10 @@ class ChannelsLast(SettingChange):
     """
 
     names = ("channels_last",)
+    touches = "model"
 
-    def propose(self, account: Account) -> Iterator[Proposal]:
-        model = account.model
-        if model.convolution_parameters < _LEAST_CONVOLUTIONS * sum(model.parameters.values()):
-            return
-        if any(not each.is_contiguous(memory_format=torch.channels_last) for each in self._kernels()):
-            saves = 0.2 if arithmetic.half_type(account.job, model) is None else 0.4
-            promise = saves * account.share(model_time.arithmetic_s(account.job))
-            effect = effects.of_reordering(account.job)
-            yield Proposal(Options(channels_last=True), effect, promise, touches=account.narrowed_to("model"))
+    def can_try(self, options: Options) -> bool:
+        return any(not each.is_contiguous(memory_format=torch.channels_last) for each in self._kernels())
 
     def on_model(self) -> None:
         if not self.options.channels_last:
@@ -48,16 +35,13 @@ class ChannelsLast(SettingChange):
         if not self._convolutions():
             raise NotApplicable("the model has no 2-D convolution")
         for convolution in self._convolutions():
-            self.controls.around_calls(convolution, _with_channels_last)
-
-    def lines(self) -> list[str]:
-        return ["images = images.contiguous(memory_format=torch.channels_last)  # before the first convolution"]
+            self.target.around_calls(convolution, _with_channels_last)
 
     def _convolutions(self) -> list[nn.Module]:
-        return [each for each in self.controls.model.modules() if isinstance(each, (nn.Conv2d, nn.ConvTranspose2d))]
+        return [each for each in self.target.model.modules() if isinstance(each, (nn.Conv2d, nn.ConvTranspose2d))]
 
     def _kernels(self) -> list[nn.Parameter]:
-        return [each for each in self.controls.model.parameters() if not nn.parameter.is_lazy(each) and each.ndim == 4]
+        return [each for each in self.target.model.parameters() if not nn.parameter.is_lazy(each) and each.ndim == 4]
 
 
 def _with_channels_last(convolve: Function) -> Function:
@@ -72,51 +56,40 @@ def _with_channels_last(convolve: Function) -> Function:
 class CudnnBenchmark(SettingChange):
     names = ("cudnn_benchmark",)
 
-    def propose(self, account: Account) -> Iterator[Proposal]:
-        if arithmetic.suits_cudnn_benchmark(account.job):
-            promise = 0.15 * account.share(model_time.arithmetic_s(account.job))
-            yield Proposal(Options(cudnn_benchmark=True), "rounding", promise)
-
     def at_start(self) -> None:
-        if self.options.cudnn_benchmark and self.controls.device.type != "cuda":
+        if self.options.cudnn_benchmark and self.target.device.type != "cuda":
             raise NotApplicable("the fit does not run on a GPU")
         cudnn = torch.backends.cudnn
-        self.controls.at_end(functools.partial(setattr, cudnn, "benchmark", cudnn.benchmark))
+        self.target.at_end(functools.partial(setattr, cudnn, "benchmark", cudnn.benchmark))
         cudnn.benchmark = self.given["cudnn_benchmark"]
-
-    def lines(self) -> list[str]:
-        return [f"Trainer(..., benchmark={self.options.cudnn_benchmark})"]
 
 
 class FusedOptimizer(SettingChange):
     names = ("fused_optimizer",)
-
-    def propose(self, account: Account) -> Iterator[Proposal]:
-        if promise := account.share(updates.fusing_saves_s(account.job)):
-            yield Proposal(Options(fused_optimizer=True), "rounding", promise, touches=account.narrowed_to("optimizer"))
+    touches = "optimizer"
 
     def on_optimizers(self) -> None:
         if not self.options.fused_optimizer:
             return
-        if not self.controls.allows_fused_optimizer:
+        if not self.target.allows_fused_optimizer():
             raise NotApplicable(
                 "Lightning refuses a fused optimiser together with mixed precision and gradient clipping"
             )
-        for optimizer in self.controls.optimizers:
+        for optimizer in self.target.optimizers:
             if could_fuse(optimizer) and optimizer not in self._optimizers:
                 self._optimizers.add(optimizer)
-                self.controls.at_end(_FusedUpdates(optimizer).remove)
+                self.target.at_end(_FusedUpdates(optimizer).remove)
         if not self._fused():
-            kinds = " and ".join(type(each).__name__ for each in self.controls.optimizers) or "missing"
+            kinds = " and ".join(type(each).__name__ for each in self.target.optimizers) or "missing"
             raise NotApplicable(
                 f"only Adam, AdamW and SGD on dense real parameters can be fused, and the optimiser is {kinds}"
             )
 
-    def lines(self) -> list[str]:
-        return [f"torch.optim.{name}(..., fused=True)" for name in self._fused()]
+    def as_settings(self) -> list[Setting]:
+        return [Setting({"fused_optimizer": True}, targets=(name,)) for name in self._fused()]
 
     def _fused(self) -> list[str]:
-        optimizers = self.controls.optimizers
+        optimizers = self.target.optimizers
         fused = [each for each in optimizers if each in self._optimizers or each.param_groups[0].get("fused")]
         return sorted({type(each).__name__ for each in fused})
 
@@ -157,32 +130,24 @@ class Compile(SettingChange):
 
     names = ("compile",)
 
-    def propose(self, account: Account) -> Iterator[Proposal]:
-        job = account.job
-        if job.state.compiles.events or not any(_parts(self.controls.model, "self")):
-            return
-        saving_s = _COMPILING_SAVES * account.share(model_time.own_s(job)) * account.fit_s - _LEAST_COMPILING_S
-        caveat = (
-            "" if account.is_length_known else "Compiling takes time at each start, which a short fit does not repay."
-        )
-        if saving_s > 0:  # halved, so that it comes after the trials that take less of the budget
-            yield Proposal(Options(compile=True), effects.of_reordering(job), saving_s / account.fit_s / 2, caveat)
+    def can_try(self, options: Options) -> bool:
+        return any(_parts(self.target.model, ""))
 
     def on_model(self) -> None:
         if not self.options.compile:
             return
-        parts = dict(_parts(self.controls.model, "self"))
+        parts = dict(_parts(self.target.model, ""))
         if not parts:
             raise NotApplicable("the model has no submodule with parameters")
         for part in parts.values():
-            self.controls.around_calls(part, torch.compile)
+            self.target.around_calls(part, torch.compile)
 
-    def lines(self) -> list[str]:
-        return [f"{name}.compile()  # at the end of __init__" for name, _ in _parts(self.controls.model, "self")]
+    def as_settings(self) -> list[Setting]:
+        return [Setting({"compile": True}, targets=(path,)) for path, _ in _parts(self.target.model, "")]
 
 
 def _parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost submodules that can be called, each with the expression that gives it."""
+    """The outermost submodules that can be called, each with its path from the model, such as `.blocks[0]`."""
     for name, child in module.named_children():
         where = f"{path}.{name}"
         if isinstance(module, nn.ModuleList):

@@ -14,9 +14,8 @@ from lightning_prof import dynamo
 from lightning_prof.hosts.lightning import private_names as names
 from lightning_prof.hosts.lightning.packages import TUNERS, package_of
 from lightning_prof.patching import Around, Function
-from lightning_prof.trials.changes.change import SettingChange
-from lightning_prof.trials.changes.every import KINDS
-from lightning_prof.trials.controls import NotApplicable
+from lightning_prof.trials.changes.change import NotApplicable
+from lightning_prof.trials.controls import Controls, OnNotApplicable
 from lightning_prof.trials.options import Options
 
 _COUNTS_OF_BATCHES = ("limit_train_batches", "val_check_interval")
@@ -30,20 +29,16 @@ def is_a_real_fit(trainer: Any) -> bool:
     return bool(trainer.state.fn == "fit") and not is_a_search
 
 
-class TrainerControls:
+class TrainerControls(Controls):
     def __init__(
-        self, trainer: Any, model: torch.nn.Module, options: Options, on_not_applicable: Callable[[str], None]
+        self, trainer: Any, model: torch.nn.Module, options: Options, on_not_applicable: OnNotApplicable
     ) -> None:
-        self.model = model
+        super().__init__(model, options, on_not_applicable)
         self.accumulation = int(trainer.accumulate_grad_batches)
-        self.training_loaders: list[Any] = []
         self.validation_loaders: list[Any] = []
-        self.changes = [kind(options, self) for kind in KINDS]
         self._trainer = trainer
         self._package = package_of(trainer)
         self._internals = names.Internals(trainer)
-        self._on_not_applicable = on_not_applicable
-        self._wanted = [change for change in self.changes if change.given]
         self._undo = contextlib.ExitStack()
         self._loaded_in_epoch: dict[bool, int] = {}
 
@@ -53,7 +48,7 @@ class TrainerControls:
         patches = self._internals.patches
         with self._undo:
             self.at_end(patches.remove)
-            self._each("at_start")
+            self.apply_at("at_start")
             self._internals.patch(names.STRATEGY_SETUP, functools.partial(self._before, "on_model"))
             patches.method(strategy, "process_dataloader", self._around_loader)
             self._internals.patch(names.RUN_STAGE, functools.partial(self._before, "on_optimizers"))
@@ -64,21 +59,9 @@ class TrainerControls:
         """A loader can be loaded again in a later epoch."""
         return bool(self._loaded_in_epoch.get(True, self._trainer.current_epoch) != self._trainer.current_epoch)
 
-    def _each(self, moment: str) -> None:
-        for change in self._wanted:
-            with self._trying(change):
-                getattr(change, moment)()
-
-    @contextlib.contextmanager
-    def _trying(self, change: SettingChange) -> Iterator[None]:
-        try:
-            yield
-        except NotApplicable as misfit:
-            self._on_not_applicable(f"{Options(**change.given)} does not fit this script, because {misfit}.")
-
     def _before(self, moment: str, method: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._each(moment)
+            self.apply_at(moment)
             return method(*args, **kwargs)
 
         return call
@@ -86,9 +69,7 @@ class TrainerControls:
     def _around_loader(self, process: Function) -> Function:
         def call(loader: Any) -> Any:
             is_training = bool(self._trainer.training)
-            for change in self._wanted:
-                with self._trying(change):
-                    loader = change.on_loader(loader, is_training)
+            loader = self.apply_to_loader(loader, is_training)
             loaders = self.training_loaders if is_training else self.validation_loaders
             if self._loaded_in_epoch.setdefault(is_training, epoch := self._trainer.current_epoch) == epoch:
                 loaders.append(loader)  # those of later epochs are the same, loaded again
@@ -111,9 +92,8 @@ class TrainerControls:
         wrapper = self._trainer.strategy.model
         return wrapper if isinstance(wrapper, DistributedDataParallel) else None
 
-    @property
-    def allows_fused_optimizer(self) -> bool:
-        return not (self._trainer.gradient_clip_val and "mixed" in str(self._trainer.precision))
+    def allows_fused_optimizer(self, precision: str | None = None) -> bool:
+        return not (self._trainer.gradient_clip_val and "mixed" in str(precision or self._trainer.precision))
 
     def at_end(self, undo: Callable[[], object]) -> None:
         self._undo.callback(undo)

@@ -30,10 +30,10 @@ from lightning_prof.trials.records import Failure, TrialSpec
 _VALIDATION_BATCHES = 2
 
 
-def run_fit(trainer: Any, model: torch.nn.Module, order: TrialSpec, fit: Callable[[], object]) -> NoReturn:
+def run_fit(trainer: Any, model: torch.nn.Module, spec: TrialSpec, fit: Callable[[], object]) -> NoReturn:
     """The Trainer's profiler must be one of ours."""
-    controls = TrainerControls(trainer, model, order.options, lambda reason: end_trial(order, Failure(reason)))
-    meter = _Meter(order, controls, trainer.limit_val_batches)
+    controls = TrainerControls(trainer, model, spec.options, lambda reason, _: end_trial(spec, Failure(reason)))
+    meter = _Meter(spec, controls, trainer.limit_val_batches)
     trainer.callbacks.append(meter)
     if trainer.limit_val_batches and (type(trainer.limit_val_batches) is float or trainer.limit_val_batches > 1):
         trainer.limit_val_batches = _VALIDATION_BATCHES
@@ -53,8 +53,8 @@ def run_fit(trainer: Any, model: torch.nn.Module, order: TrialSpec, fit: Callabl
             fit()
     except BaseException as error:
         traceback.print_exc()
-        end_trial(order, failure_of(error))
-    end_trial(order, Failure("the fit ended before its first batch"))
+        end_trial(spec, failure_of(error))
+    end_trial(spec, Failure("the fit ended before its first batch"))
 
 
 class _Meter(AnyCallback):
@@ -62,9 +62,9 @@ class _Meter(AnyCallback):
 
     _pace: Pace
 
-    def __init__(self, order: TrialSpec, controls: TrainerControls, validation_limit: float) -> None:
+    def __init__(self, spec: TrialSpec, controls: TrainerControls, validation_limit: float) -> None:
         quiet_hooks(self)
-        self._order = order
+        self._spec = spec
         self._controls = controls
         self._validation_limit = validation_limit
         self._started_s = self._last_s = time.perf_counter()
@@ -84,7 +84,7 @@ class _Meter(AnyCallback):
         workers = max((getattr(each, "num_workers", 0) for each in loaders), default=0)
         prefetch = max((getattr(each, "prefetch_factor", 0) or 0 for each in loaders), default=0)
         self._batches_per_pass = trainer.num_training_batches
-        self._pace = Pace(self._order.measure_s, workers, workers * prefetch, self._batches_per_pass)
+        self._pace = Pace(self._spec.measure_s, workers, workers * prefetch, self._batches_per_pass)
         self._first_step = self._step = trainer.global_step
         self._last_s = time.perf_counter()
 
@@ -118,7 +118,7 @@ class _Meter(AnyCallback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.is_global_zero:
-            end_trial(self._order, None)
+            end_trial(self._spec, None)
         if self._pace.all:
             self._answer(trainer, 0)
 
@@ -163,8 +163,7 @@ class _Meter(AnyCallback):
         trainer.profiler._current.probe(DependenceProbe).settle()
         run = trainer.profiler.run
         job = Job(run, run.lead, Thresholds())
-        controls = self._controls
-        end_trial(self._order, projection.measurement(job, self._pace, progress, controls.changes, controls.device))
+        end_trial(self._spec, projection.measurement(job, self._pace, progress, self._controls))
 
 
 def _length(loader: Any) -> int:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +13,10 @@ from torch.utils import _pytree
 from lightning_prof import dynamo
 from lightning_prof.hosts.loaders import data_loader_in, plain_loaders, prefetching_loaders
 from lightning_prof.patching import Around, Function, Patches
-from lightning_prof.trials.changes.change import SettingChange
+from lightning_prof.trials.changes.change import NotApplicable
 from lightning_prof.trials.changes.ddp import DataParallel
-from lightning_prof.trials.changes.every import KINDS
 from lightning_prof.trials.changes.loading import MicroBatches, Workers
-from lightning_prof.trials.controls import NotApplicable
+from lightning_prof.trials.controls import Controls, OnNotApplicable
 from lightning_prof.trials.options import Options
 from lightning_prof.weak import WeakObjects
 
@@ -29,12 +27,7 @@ OUT_OF_REACH = (
 )
 
 
-def can_apply(options: Options) -> bool:
-    is_set_up_already = options.given(*MicroBatches.names, *DataParallel.names)
-    return not is_set_up_already and options.precision in (None, "bf16-mixed")
-
-
-class LoopControls:
+class LoopControls(Controls):
     """The script has made its loaders and optimisers, so each is changed when it is first used.
 
     Any pass over the data may be the script's last, and a loop that counts steps ends in mid-pass. So when a pass ends,
@@ -43,20 +36,12 @@ class LoopControls:
     """
 
     accumulation = 1
-    ddp = None
-    allows_fused_optimizer = True
 
-    def __init__(
-        self, model: torch.nn.Module | None, options: Options, on_not_applicable: Callable[[str], None]
-    ) -> None:
-        self.model = torch.nn.Module() if model is None else model
-        self.training_loaders: list[Any] = []
-        self.optimizers: list[torch.optim.Optimizer] = []
-        self.changes = [kind(options, self) for kind in KINDS]
-        self.has_trained = False
+    def __init__(self, model: torch.nn.Module | None, options: Options, on_not_applicable: OnNotApplicable) -> None:
+        super().__init__(torch.nn.Module() if model is None else model, options, on_not_applicable)
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._has_trained = False
         self._has_model = model is not None
-        self._on_not_applicable = on_not_applicable
-        self._wanted = [change for change in self.changes if change.given]
         self._patches = Patches()
         self._of_the_pass = Patches()
         self._undoing = self._patches  # where `at_end` puts its work
@@ -66,19 +51,30 @@ class LoopControls:
         self._changed: WeakObjects[object] = WeakObjects()  # loaders
         self._training_loaders: WeakObjects[object] = WeakObjects()
 
+    @property
+    def has_trained(self) -> bool:
+        return self._has_trained
+
+    def can_apply(self, options: Options) -> bool:
+        is_set_up_already = options.given(*MicroBatches.names, *DataParallel.names)
+        return not is_set_up_already and options.precision in (None, "bf16-mixed")
+
     def apply(self) -> None:
         for change in list(self._wanted):
-            with self._trying(change):
-                if not can_apply(Options(**change.given)):
+            with self._reporting(change):
+                if not self.can_apply(Options(**change.given)):
                     self._wanted.remove(change)
                     raise NotApplicable(_ONLY_WITH_LIGHTNING)
         self._patches.also(self._of_the_pass.remove)
         self._set_switches()
-        self._each("on_model")
+        self.apply_at("on_model")
         for loader_class in (*plain_loaders(), *prefetching_loaders()):
             self._patches.function(loader_class, "__iter__", self._before_a_pass)
         self._patches.function(torch.nn.Module, "train", self._around_mode)
         self._patches.also(all_optimizers.register_optimizer_step_pre_hook(self._before_update).remove)
+
+    def use_training_loader(self, loader: Any) -> None:
+        self.training_loaders = [loader]
 
     def undo(self) -> None:
         self._patches.remove()
@@ -125,21 +121,9 @@ class LoopControls:
     def _set_switches(self) -> None:
         self._undoing = self._of_the_pass
         try:
-            self._each("at_start")
+            self.apply_at("at_start")
         finally:
             self._undoing = self._patches
-
-    def _each(self, moment: str) -> None:
-        for change in self._wanted:
-            with self._trying(change):
-                getattr(change, moment)()
-
-    @contextlib.contextmanager
-    def _trying(self, change: SettingChange) -> Iterator[None]:
-        try:
-            yield
-        except NotApplicable as misfit:
-            self._on_not_applicable(f"{Options(**change.given)} does not fit this script, because {misfit}.")
 
     def _before_a_pass(self, start: Function) -> Function:
         def call(given: Any) -> Any:
@@ -152,10 +136,8 @@ class LoopControls:
                 self._of_the_pass.also(
                     functools.partial(vars(loader).update, settings, timeout=vars(loader)["timeout"])
                 )
-                for change in self._wanted:
-                    with self._trying(change):
-                        changed = change.on_loader(loader, loader in self._training_loaders)
-                        vars(loader).update(vars(changed), _iterator=vars(loader).get("_iterator"))
+                changed = self.apply_to_loader(loader, loader in self._training_loaders)
+                vars(loader).update(vars(changed), _iterator=vars(loader).get("_iterator"))
             return start(given)
 
         return call
@@ -167,9 +149,9 @@ class LoopControls:
         self._has_a_batch = False
         self._mode_in_training = self.model.training
         if optimizer not in self.optimizers:
-            self.optimizers.append(optimizer)
-            self._each("on_optimizers")
-            self.has_trained = True
+            self._optimizers.append(optimizer)
+            self.apply_at("on_optimizers")
+            self._has_trained = True
 
     # What changes use
 
@@ -177,6 +159,17 @@ class LoopControls:
     def device(self) -> torch.device:
         trained = (each for optimizer in self.optimizers for each in optimizer.param_groups[0]["params"])
         return next((each.device for each in (*self.model.parameters(), *trained)), torch.device("cpu"))
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return self._optimizers
+
+    @property
+    def ddp(self) -> None:
+        return None
+
+    def allows_fused_optimizer(self, precision: str | None = None) -> bool:
+        return True
 
     def at_end(self, undo: Callable[[], object]) -> None:
         self._undoing.also(undo)

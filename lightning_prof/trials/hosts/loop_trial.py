@@ -10,38 +10,50 @@ import math
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 import torch
 from torch.optim import optimizer as all_optimizers
 
 from lightning_prof.analysis.job import Job
-from lightning_prof.analysis.spelling import respelled_code
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.hosts.loaders import data_loader_in
-from lightning_prof.hosts.loop.host import PlainHost
 from lightning_prof.hosts.losses import reporting_loss
+from lightning_prof.hosts.stepped import SteppedHost
 from lightning_prof.patching import Patches
 from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.store.run_data import RunData
 from lightning_prof.trials import projection
 from lightning_prof.trials.answering import COMPARED_LOSSES, at_the_next_line, end_trial, failure_of, when_done
-from lightning_prof.trials.hosts.loop_controls import OUT_OF_REACH, LoopControls, can_apply
+from lightning_prof.trials.hosts.loop_controls import OUT_OF_REACH, LoopControls
 from lightning_prof.trials.pace import Batch, Pace
 from lightning_prof.trials.records import Failure, Measurement, TrialSpec
 
 _NO_VALIDATION = projection.Validation(math.inf, 0, 0, [])
 
 
+class Length(NamedTuple):
+    """Of the training that is left, where a framework knows it."""
+
+    steps: float = math.inf
+    batches_per_step: int = 1
+
+
 class LoopTrial:
-    def __init__(self, order: TrialSpec, host: PlainHost, run: Callable[[], RunData], model: torch.nn.Module | None):
-        self.steps_left = math.inf  # when it began. Set by a framework that knows, as is the next
-        self.batches_per_step = 1
-        self._order = order
+    def __init__(
+        self,
+        spec: TrialSpec,
+        host: SteppedHost,
+        run: Callable[[], RunData],
+        model: torch.nn.Module | None,
+        length: Length,
+    ) -> None:
+        self._length = length
+        self._spec = spec
         self._host = host
         self._run = run
-        self._controls = LoopControls(model, order.options, lambda reason: end_trial(order, Failure(reason)))
+        self._controls = LoopControls(model, spec.options, lambda reason, _: end_trial(spec, Failure(reason)))
         self._pace = self._no_pace()
         self._last_s = time.perf_counter()
         self._steps_per_pass = math.inf
@@ -52,19 +64,20 @@ class LoopTrial:
         self._controls.apply()
         Patches().function(torch.autograd, "backward", reporting_loss(self._keep_loss))
         all_optimizers.register_optimizer_step_post_hook(self._after_update)
-        self._host.listener = self
-        self._host.on_close.append(self._script_ended)
+        self._host.listen(self)
+        self._host.on_close(self._script_ended)
 
     def pass_began(self, loader: Any, loop: str) -> None:
         if loop != "train" or self._pace.all:
             return
         found: Any = data_loader_in(loader)
-        self._controls.training_loaders = [found] if hasattr(found, "timeout") else []  # else it has been started
+        if hasattr(found, "timeout"):  # else it stands in for one that had been started
+            self._controls.use_training_loader(found)
         with contextlib.suppress(TypeError, NotImplementedError, AttributeError):
-            self._steps_per_pass = math.ceil(len(loader) / self.batches_per_step)
+            self._steps_per_pass = math.ceil(len(loader) / self._length.batches_per_step)
         workers = getattr(found, "num_workers", 0)
-        made_ahead = math.ceil(workers * found.prefetch_factor / self.batches_per_step) if workers else 0
-        self._pace = Pace(self._order.measure_s, workers, made_ahead, self._steps_per_pass)
+        made_ahead = math.ceil(workers * found.prefetch_factor / self._length.batches_per_step) if workers else 0
+        self._pace = Pace(self._spec.measure_s, workers, made_ahead, self._steps_per_pass)
         self._starts_a_pass = True
         self._last_s = time.perf_counter()
 
@@ -97,7 +110,7 @@ class LoopTrial:
             self._pace = self._no_pace()
 
     def _no_pace(self) -> Pace:
-        return Pace(self._order.measure_s, workers=0, made_ahead=0, batches_per_pass=math.inf)
+        return Pace(self._spec.measure_s, workers=0, made_ahead=0, batches_per_pass=math.inf)
 
     def _after_update(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -109,23 +122,23 @@ class LoopTrial:
 
     def _script_ended(self, error: BaseException | None) -> None:
         if error is not None:
-            end_trial(self._order, failure_of(error))
+            end_trial(self._spec, failure_of(error))
         if self._pace.all:
             self._answer()
 
     def _answer(self) -> NoReturn:
         if self._host.stage.session.rank:
-            end_trial(self._order, None)
+            end_trial(self._spec, None)
         try:
-            end_trial(self._order, self._measurement())
+            end_trial(self._spec, self._measurement())
         except Exception as error:  # the profiler would swallow it, and let the script train on
             traceback.print_exc()
-            end_trial(self._order, failure_of(error))
+            end_trial(self._spec, failure_of(error))
 
     def _measurement(self) -> Measurement:
         progress = projection.Progress(
             training_s=sum(each.seconds for each in self._pace.all),
-            batches_left=max(0, self.steps_left - len(self._pace.all)),
+            batches_left=max(0, self._length.steps - len(self._pace.all)),
             batches_per_pass=self._steps_per_pass,
             validation=_NO_VALIDATION,
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
@@ -133,10 +146,5 @@ class LoopTrial:
         self._host.stage.probe(DependenceProbe).settle()
         run = self._run()
         job = Job(run, run.lead, Thresholds())
-        found = projection.measurement(job, self._pace, progress, self._controls.changes, self._controls.device)
-        return msgspec.structs.replace(
-            found,
-            proposals=tuple(each for each in found.proposals if can_apply(each.options)),
-            lines=tuple(respelled_code(line, job.settings.host or "loop") for line in found.lines),
-            notes=("Times leave out validation too.", OUT_OF_REACH),
-        )
+        found = projection.measurement(job, self._pace, progress, self._controls)
+        return msgspec.structs.replace(found, notes=("Times leave out validation too.", OUT_OF_REACH))

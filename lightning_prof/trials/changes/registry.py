@@ -1,11 +1,11 @@
-"""All kinds of change. A new one is a class, its fields in `Options`, and an entry here."""
+"""All classes that apply settings, in the order in which they do it."""
 
 from __future__ import annotations
 
 from lightning_prof.trials.changes import ddp, kernels, loading, numbers
 from lightning_prof.trials.changes.change import SettingChange
 
-KINDS: tuple[type[SettingChange], ...] = (
+CHANGES: tuple[type[SettingChange], ...] = (
     numbers.Precision,
     numbers.TensorFloat,
     numbers.AnomalyMode,

@@ -1,82 +1,22 @@
-"""Inside a script that has no Lightning Trainer: begin the profile, or the trial, where its training does."""
+"""Inside a script that has no Trainer: begin the profile, or the trial, where its training does."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import itertools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lightning_prof import dynamo, imports, native
 from lightning_prof.faults import Faults
+from lightning_prof.inject.request import Request
 from lightning_prof.patching import Function, Patches
 from lightning_prof.recording.ranges import is_recording
 
 _LIGHTNINGS_MODULES = ("pytorch_lightning.core.module", "lightning.pytorch.core.module")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the command asks of the script."""
-
-    profiler_arguments: dict[str, Any]
-    settings: str | None  # to apply
-    is_trial: bool
-
-    def new_profiler(self) -> Any:
-        arguments = {"save": False, "hang_after_s": None} if self.is_trial else self.profiler_arguments
-        return _open_blocks().ProfilerCore(**arguments)
-
-    def begin_changes(self, profiler: Any, model: Any, trainer: Any = None) -> Callable[[], object] | None:
-        """Returns what undoes them. The profiler is None if the script has its own."""
-        if not self.is_trial and self.settings is None:
-            return None
-        changing = imports.module("lightning_prof.inject.changing")
-        if self.settings is not None:
-            undo: Callable[[], object] | None = changing.apply_to_loop(self.settings, profiler, model)
-            return undo
-        changing.try_loop(profiler, model, trainer)
-        return None
-
-
-def around_train(request: Request, train: Function) -> Function:
-    """Of transformers' Trainer."""
-
-    def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        handler = trainer.callback_handler
-        has_its_own = is_recording() or any(map(_is_our_callback, handler.callbacks))
-        profiler = None
-        if request.is_trial or not has_its_own:
-            with Faults().guard("Starting the profile"):
-                profiler = request.new_profiler()
-        patches = Patches()
-
-        def when_prepared(on_train_begin: Function) -> Function:
-            def begin(*args: Any, **kwargs: Any) -> Any:
-                if (undo := request.begin_changes(profiler, trainer.model, trainer)) is not None:
-                    patches.also(undo)
-                return on_train_begin(*args, **kwargs)
-
-            return begin
-
-        patches.method(handler, "on_train_begin", when_prepared)
-        try:
-            with profiler or contextlib.nullcontext():
-                return train(trainer, *args, **kwargs)
-        finally:
-            patches.remove()
-
-    return call
-
-
-def _is_our_callback(callback: object) -> bool:
-    module = sys.modules.get("lightning_prof.trainer_callback")
-    return module is not None and isinstance(callback, module.TrainerCallback)
 
 
 class LoopDetector:
@@ -87,7 +27,7 @@ class LoopDetector:
         self._on_found = on_found
         self._patches = Patches()
         self._is_looking = True
-        self.heeds_loaders = True  # until the script has a Trainer of transformers, which reads them to evaluate too
+        self._heeds_loaders = True
         self._block: Any = None
         self._trained: set[int] = set()  # the ids of the first optimiser's parameters
         self._patches.function(torch.optim.Optimizer, "__init__", self._around_optimizer)
@@ -99,8 +39,11 @@ class LoopDetector:
         if self._is_looking:
             self._begin_before(loader_class, "__iter__")
 
-    def stand_back(self) -> None:
-        """The script trains with a Trainer."""
+    def ignore_loaders(self) -> None:
+        """The script has a Trainer of transformers, which reads them to evaluate too."""
+        self._heeds_loaders = False
+
+    def stop_for_a_trainer(self) -> None:
         self._stop_looking()
         if self._block is not None:
             self._block.close()
@@ -121,7 +64,7 @@ class LoopDetector:
     def _begin_before(self, owner: Any, name: str) -> None:
         def around(original: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
-                is_heeded = self.heeds_loaders or owner is torch.autograd
+                is_heeded = self._heeds_loaders or owner is torch.autograd
                 if torch.compiler.is_compiling() or not self._trained or not is_heeded or _is_elsewhere():
                     return original(*args, **kwargs)
                 self._stop_looking()
@@ -144,12 +87,12 @@ class LoopDetector:
         with Faults().guard("Starting the profile"):
             modules = _all_modules()
             may_change = not _awaits_lightnings_trainer(modules)
-            model = _holder_of(self._trained, modules)
+            model = _module_with(self._trained, modules)
             if may_change if request.is_trial else not is_recording():
                 profiler = request.new_profiler()
                 self._block = _open_blocks().OpenBlock(profiler)
                 if profiler._running_stage is not None and model is not None:
-                    profiler._plain_host.use_model(model)
+                    profiler._block_host.use_model(model)
         if may_change and (undo := request.begin_changes(profiler, model)) is not None:
             self._patches.also(undo)
 
@@ -168,7 +111,7 @@ def _awaits_lightnings_trainer(modules: list[torch.nn.Module]) -> bool:
     return any(base.__subclasses__() for base in bases) and not has_fabric
 
 
-def _holder_of(trained: set[int], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
+def _module_with(trained: set[int], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
     """The smallest module that has the most of those parameters, which leaves out wrappers such as DDP's."""
 
     def fit(module: torch.nn.Module) -> tuple[int, bool, int]:

@@ -1,0 +1,40 @@
+"""Make our profilers subclasses of Lightning's `Profiler`, without importing Lightning into a script that has none."""
+
+from __future__ import annotations
+
+import abc
+import sys
+from typing import Any
+
+from lightning_prof import imports
+from lightning_prof.hosts.lightning.private_names import PACKAGE_NAMES, PROFILER_MODULE
+
+
+class _Base(metaclass=abc.ABCMeta):  # noqa: B024
+    """Python lets a class's bases change only while the first one stays."""
+
+    # What Lightning's `__init__` sets, for a profiler that was made before Lightning was imported.
+    _output_file = _write_stream = None
+
+
+class AnyProfiler(_Base):
+    """It gains the `Profiler` of each of Lightning's two packages as a base, when that package is imported."""
+
+
+def is_lightning_imported() -> bool:
+    return any(name in sys.modules for name in PACKAGE_NAMES)
+
+
+def misconfiguration(message: str) -> ValueError:
+    """Also the error that Lightning's own profilers raise, where the script can name that class."""
+    modules = (sys.modules.get(f"{name}.utilities.exceptions") for name in PACKAGE_NAMES)
+    bases = [each.MisconfigurationException for each in modules if each is not None]
+    error: ValueError = type("MisconfigurationError", (*bases, ValueError), {})(message)
+    return error
+
+
+def _derive_from(module: Any) -> None:
+    AnyProfiler.__bases__ += (module.Profiler,)
+
+
+imports.after_import({f"{name}.{PROFILER_MODULE}": _derive_from for name in PACKAGE_NAMES})

@@ -1,0 +1,296 @@
+"""The base of the hosts that train with torch's optimisers and have no hooks like Lightning's."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch.optim import optimizer as all_optimizers
+
+from lightning_prof import action_names
+from lightning_prof.hosts.batches import batch_size, parts_of, show_batch
+from lightning_prof.hosts.gradient_wait import time_gradient_wait
+from lightning_prof.hosts.host import EndStage, Host
+from lightning_prof.hosts.loaders import datasets_of, describe_loader
+from lightning_prof.hosts.losses import reporting_loss
+from lightning_prof.patching import Function, Patches
+from lightning_prof.probes.training import BatchInspector, BatchPart, LossListener
+from lightning_prof.recording.session import Loop
+from lightning_prof.recording.span import Span
+from lightning_prof.stage.stage import Stage
+from lightning_prof.store.format import UNMEASURED
+from lightning_prof.weak import WeakObjects, WeakValues
+
+
+class Stopped(SystemExit):
+    """Leaves the block, or the script, when a loop keeps asking for batches after stop_after."""
+
+
+class StepListener(Protocol):
+    def pass_began(self, loader: object, loop: str) -> None: ...
+
+    def batch_came(self, loop: str) -> None: ...
+
+    def step_ended(self, loop: str) -> None:
+        """Only of a step that had a batch."""
+
+    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+        """One that is cut short was left by `break`, or by an error."""
+
+
+class SteppedHost(Host):
+    """Times backward and the optimisers through torch itself. A subclass says where passes, steps and batches begin.
+
+    It calls `enter_loop`, `begin_pass`, then `begin_step`, `take_batch` and `begin_body` for each step, and at last
+    `leave_pass`. A step runs until the next one begins. Its body counts as forward, less what is timed inside it.
+    """
+
+    stage: Stage
+
+    def __init__(self) -> None:
+        self._is_attached = False
+        self._outermost = contextlib.ExitStack()  # the set-up, and from the first batch on the training loop
+        self._inner_loop = contextlib.ExitStack()
+        self._loop = "train"
+        self._loop_between_passes = "train"
+        self._body = contextlib.ExitStack()
+        self._model: Callable[[], torch.nn.Module | None] | None = None
+        self._nominal_sizes: dict[str, int | None] = {}  # by loop
+        self._close_callbacks: list[Callable[[BaseException | None], object]] = []
+        self._listener: StepListener | None = None
+        self._updates: list[Span] = []
+        self._in_backward = False
+        self._has_started = False
+        self.is_stopped = False
+        self._epochs = 0
+        self._optimizers: WeakObjects[torch.optim.Optimizer] = WeakObjects()
+        self._inspector: BatchInspector | None = None
+        self._loss_listener: LossListener | None = None
+        self._unscaled: list[object] = []  # the loss that a gradient scaler was just given
+        self._has_scaler = False
+        self._batch: object = None
+        self._is_out_of_batches = False
+        self._last_shapes: dict[str, BatchPart] = {}  # of the batch at which a loop was left
+        self._datasets: WeakValues[str, object] = WeakValues()  # by loop
+
+    @classmethod
+    def is_in_use(cls) -> bool:
+        """Whether the script has imported this host's framework."""
+        return True
+
+    def prepare(self) -> str:
+        return os.getcwd()
+
+    def attach(self, stage: Stage, end_stage: EndStage) -> None:
+        self.stage = stage
+        self._session = stage.session
+        self._span = stage.session.recorder.span
+        self._is_attached = True
+        stage.on_unhook(all_optimizers.register_optimizer_step_pre_hook(self._before_update).remove)
+        stage.on_unhook(all_optimizers.register_optimizer_step_post_hook(self._after_update).remove)
+        patches = Patches()
+        stage.on_unhook(patches.remove)
+        # torch has no global hook for backward. Tensor.backward looks this function up at each call.
+        patches.function(torch.autograd, "backward", self._around_backward)
+        patches.function(torch.amp.GradScaler, "scale", self._around_scaling)
+        if stage.world_size > 1:
+            time_gradient_wait(stage.session, patches)
+        self._outermost.enter_context(self._span("set-up", "setup"))
+
+    def is_last_report(self) -> bool:
+        return not self._is_attached
+
+    def model(self) -> torch.nn.Module | None:
+        return None if self._model is None else self._model()
+
+    def use_model(self, model: torch.nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self.stage.settings.model = type(model).__name__
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return self._optimizers.values()
+
+    def inspect_batches(self, inspector: BatchInspector) -> None:
+        self._inspector = inspector
+
+    def datasets(self) -> list[object]:
+        return self._datasets.values()
+
+    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
+        return self._last_shapes if self._batch is None else parts_of(self._batch)
+
+    def is_out_of_batches(self) -> bool:
+        return self._is_out_of_batches
+
+    def listen_to_losses(self, on_loss: LossListener) -> None:
+        self._loss_listener = on_loss
+
+    def scales_gradients(self) -> bool:
+        return self._has_scaler
+
+    def stop_training(self) -> None:
+        self.is_stopped = True
+
+    def listen(self, listener: StepListener) -> None:
+        self._listener = listener
+
+    def on_close(self, callback: Callable[[BaseException | None], object]) -> None:
+        """It gets the error that ends the block, while the last step is still open."""
+        self._close_callbacks.append(callback)
+
+    def close(self, error: BaseException | None) -> None:
+        """At the end of the block."""
+        if self._is_attached:
+            self._is_attached = False
+            with self._session.faults.guard("Ending the loop"):
+                if error is not None:
+                    self._session.note_error(error)
+                for callback in self._close_callbacks:
+                    callback(error)
+                self.end_step()
+                self._inner_loop.close()
+                self._outermost.close()
+
+    def enter_loop(self, loop: str) -> None:
+        """End the open step, and be in this loop. Any but training runs inside that one."""
+        self.end_step()
+        if not self._has_started:
+            self._has_started = True
+            self._find_device()
+            self._outermost.close()
+            self._outermost.enter_context(self.stage.running("train"))
+        if loop != self._loop:
+            self._inner_loop.close()
+            self._loop = loop
+            if loop != "train":
+                self._inner_loop.enter_context(self.stage.running(loop))
+
+    def stay_in(self, loop: str) -> None:
+        """Also between passes, for a framework that knows where its loops begin and end."""
+        self._loop_between_passes = loop
+        self.enter_loop(loop)
+
+    def begin_pass(self, loader: object, loop: Loop) -> None:
+        with self._session.faults.guard("Reading the loaders' settings"):
+            described = describe_loader(loader)
+            self._nominal_sizes[loop.name] = described.batch_size
+            self.stage.describe_loaders(loop.name, [described])
+            for dataset in datasets_of([loader]):
+                with contextlib.suppress(TypeError):  # a list, which has no attributes to search
+                    self._datasets[loop.name] = dataset
+        if loop.name == "train":
+            self._epochs += 1
+            self._is_out_of_batches = False
+        self._last_shapes = {}
+        self._session.epoch = self._epochs - 1
+        self._session.begin_pass(loop)
+        if self._listener is not None:
+            self._listener.pass_began(loader, loop.name)
+
+    def begin_step(self, loop: Loop) -> None:
+        self.end_step()
+        self._batch = None
+        self._session.begin_step(loop)
+
+    def take_batch(self, batch: object, loop: Loop) -> None:
+        """A step can have several."""
+        session = self._session
+        self._batch = batch
+        samples = batch_size(batch, self._nominal_sizes.get(loop.name))
+        session.samples = samples if samples == UNMEASURED else samples + max(0, session.samples or 0)
+        if self._inspector is not None and not show_batch(batch, self._inspector, session.faults):
+            self._inspector = None
+        if self._listener is not None:
+            self._listener.batch_came(loop.name)
+
+    def begin_body(self, loop: Loop) -> None:
+        self._body.enter_context(self._span(action_names.forward(loop.name)))
+
+    def leave_pass(self, is_cut_short: bool) -> None:
+        """The batches have run out, or the loop was left."""
+        left = self._loop
+        self.let_go_of_batch()
+        self.enter_loop(self._loop_between_passes)
+        if self._listener is not None:
+            self._listener.pass_ended(left, is_cut_short)
+
+    def let_go_of_batch(self) -> None:
+        with self._session.faults.guard("Reading the last batch"):
+            self._last_shapes = {name: part._replace(values=None) for name, part in parts_of(self._batch).items()}
+        self._batch = None
+
+    def end_step(self) -> None:
+        while self._updates:  # an update that raised never reached the second hook
+            self._updates.pop().__exit__(None, None, None)
+        self._unscaled.clear()
+        self._body.close()
+        loop = self._session.step
+        self._session.end_step()
+        if self._listener is not None and loop is not None and self._session.samples is not None:
+            self._listener.step_ended(loop.name)
+
+    def _find_device(self) -> None:
+        with self._session.faults.guard("Finding the device"):
+            if (device := _accelerator_in_use()) is not None:
+                self.stage.use_device(device)
+
+    def _around_backward(self, backward: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._in_backward or not self._session.on_training_thread():
+                return backward(*args, **kwargs)  # activation checkpointing calls it from inside itself
+            self._in_backward = True
+            try:
+                with self._span(action_names.BACKWARD):
+                    return reporting_loss(self._on_loss)(backward)(*args, **kwargs)
+            finally:
+                self._in_backward = False
+
+        return call
+
+    def _on_loss(self, loss: object) -> Callable[[], object] | None:
+        loss = self._unscaled.pop() if self._unscaled else loss
+        return None if self._loss_listener is None else self._loss_listener(loss)
+
+    def _around_scaling(self, scale: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            scaled = scale(*args, **kwargs)
+            if not torch.compiler.is_compiling() and len(args) == 2 and self._session.on_training_thread():
+                self._has_scaler |= scaled is not args[1]  # one that is switched off returns what it was given
+                self._unscaled[:] = args[1:]
+            return scaled
+
+        return call
+
+    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or not self._session.on_training_thread():
+            return
+        if self.stage.settings.device is None:  # no accelerator held anything before the first step
+            with self._session.faults.guard("Finding the device"):
+                parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+                self.stage.use_device(parameters[0].device)
+        self._optimizers.add(optimizer)
+        self._updates.append(self._span(action_names.UPDATE))
+        self._updates[-1].__enter__()
+
+    def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and self._updates and self._session.on_training_thread():
+            self._updates.pop().__exit__(None, None, None)
+
+
+def _accelerator_in_use() -> torch.device | None:
+    """The loop shows us no model, so this is the device that already holds one. Asking initialises nothing."""
+    if torch.cuda.is_initialized():
+        index = max(range(torch.cuda.device_count()), key=torch.cuda.memory_allocated)
+        if torch.cuda.memory_allocated(index):
+            return torch.device("cuda", index)
+    if "torch_xla" in sys.modules:
+        parameters = (each for each in gc.get_objects() if type(each) is torch.nn.Parameter)
+        return next((each.device for each in parameters if each.device.type == "xla"), None)
+    return None

@@ -1,0 +1,36 @@
+"""Inside a script under `tune` or `run --apply`: run a loop that was found as a trial, or with other settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_prof.inject.applying import AppliedSettings
+from lightning_prof.trials.hosts import transformers_trial
+from lightning_prof.trials.hosts.loop_controls import LoopControls
+from lightning_prof.trials.hosts.loop_trial import Length, LoopTrial
+from lightning_prof.trials.processes import spec_of_this_process
+
+
+def try_loop(profiler: Any, model: torch.nn.Module | None, trainer: Any) -> None:
+    """The trainer is that of transformers, or None."""
+    length = Length()
+    if trainer is not None:
+        transformers_trial.keep_from_saving(trainer)
+        length = transformers_trial.length_of(trainer)
+    LoopTrial(spec_of_this_process(), profiler._block_host, lambda: profiler.run, model, length).begin()
+
+
+def apply_to_loop(settings: str, profiler: Any, model: torch.nn.Module | None) -> Callable[[], object] | None:
+    """Returns what undoes it."""
+    applied = AppliedSettings(settings, model, profiler)
+    if not applied.are_for_this_model:
+        return None
+    controls = LoopControls(model, applied.options, applied.on_not_applicable)
+    controls.at_end(applied.remember_the_model)
+    controls.apply()
+    if profiler is not None and profiler._block_host is not None:
+        profiler._block_host.listen(controls)
+    return controls.undo

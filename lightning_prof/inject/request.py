@@ -1,0 +1,31 @@
+"""What the command asks of a script that has no Lightning Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_prof import imports
+
+
+@dataclass(frozen=True)
+class Request:
+    profiler_arguments: dict[str, Any]
+    settings: str | None  # to apply
+    is_trial: bool
+
+    def new_profiler(self) -> Any:
+        arguments = {"save": False, "hang_after_s": None} if self.is_trial else self.profiler_arguments
+        return imports.module("lightning_prof.profilers.core").ProfilerCore(**arguments)
+
+    def begin_changes(self, profiler: Any, model: Any, trainer: Any = None) -> Callable[[], object] | None:
+        """Returns what undoes them. The profiler is None if the script has its own."""
+        if not self.is_trial and self.settings is None:
+            return None
+        loop_settings = imports.module("lightning_prof.inject.loop_settings")
+        if self.settings is not None:
+            undo: Callable[[], object] | None = loop_settings.apply_to_loop(self.settings, profiler, model)
+            return undo
+        loop_settings.try_loop(profiler, model, trainer)
+        return None

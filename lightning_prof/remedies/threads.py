@@ -1,0 +1,46 @@
+"""Another number of torch's threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.model import model_time
+from lightning_prof.analysis.system import cores
+from lightning_prof.remedies.records import Setting
+
+COMPUTING = (*model_time.MODEL, "optimizer", "validation")  # the phases that use the threads
+_MANY_THREADS = 8
+_GUESSED_SHARE = 0.05  # of the steps, where only a trial can tell
+
+
+def _threads(count: int, saving_s: float) -> Setting:
+    return Setting({"threads": count}, saving_s=saving_s, effect="rounding")
+
+
+def one_for_each_core(job: Job) -> Iterator[Setting]:
+    """The threads of an operator wait for each other, so each one that has no core holds up all."""
+    present = job.settings.torch_threads or 1
+    has = cores.of_rank(job)
+    if present <= has or not job.settings.cores:
+        return
+    saving_s = job.tree.self_s(job.tree.select(lambda node: node.phase in COMPUTING)) * (1 - has / present)
+    if job.state.machine is not None and job.state.machine.run_queue_wait_ns is not None:
+        saving_s = min(saving_s, job.state.machine.run_queue_wait_ns / 1e9)
+    yield _threads(has, saving_s).with_remark(f"OMP_NUM_THREADS={has} does the same.")
+
+
+def other_counts(job: Job) -> Iterator[Setting]:
+    """For a model on a CPU. They are worth a trial, and too uncertain for a report."""
+    if job.settings.device != "cpu":
+        return
+    present = job.settings.torch_threads or 1
+    has = cores.of_rank(job)
+    arithmetic_s = model_time.arithmetic_s(job)
+    if present < has:
+        yield _threads(has, arithmetic_s * (1 - present / has) / 2)
+    # Waking the threads can take longer than a small operator.
+    if present > 1 and arithmetic_s < job.steps_s / 2 and not cores.leaves_threads_idle(job):
+        yield _threads(1, _GUESSED_SHARE * job.steps_s)
+    if min(present, has) >= _MANY_THREADS:
+        yield _threads(min(present, has) // 2, _GUESSED_SHARE * job.steps_s)
