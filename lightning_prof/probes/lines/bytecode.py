@@ -25,7 +25,7 @@ _VARIABLES = ("FAST", "DEREF", "NAME", "GLOBAL", "ATTR")
 
 class Instruction(NamedTuple):
     line: int
-    begins_function: bool
+    is_function_entry: bool
     callee: Call | None  # None for an operator, or for a call that cannot be named
     in_loop: bool
 
@@ -36,12 +36,13 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
 
 
 def line_at(code: types.CodeType, offset: int) -> int:
-    """Some instructions have no line, and belong to the one before."""
+    """The line number of the instruction at `offset`. One that has no line counts to the last line before it."""
     lines = [line for start, _, line in code.co_lines() if start <= offset and line]
     return lines[-1] if lines else code.co_firstlineno
 
 
-def describe(code: types.CodeType, offset: int, names: dict[str, Any]) -> Instruction:
+def describe(code: types.CodeType, offset: int, global_vars: dict[str, Any]) -> Instruction:
+    """What a frame that stands at `offset` is doing."""
     instructions = _instructions(code)
     index = max(0, bisect.bisect_right(instructions, offset, key=attrgetter("offset")) - 1)
     if instructions[index].opname == "PRECALL":  # Python 3.11 makes many calls from there
@@ -49,20 +50,20 @@ def describe(code: types.CodeType, offset: int, names: dict[str, Any]) -> Instru
     at = instructions[index]
     callee: Call | None = PLAIN_PYTHON
     if at.opname in _CALLS:
-        callee = _callee(instructions[: index + 1], names)
-    elif at.opname.startswith(_MAY_RUN_AN_OPERATOR) or not _is_a_place_to_switch(at):
+        callee = _callee(instructions[: index + 1], global_vars)
+    elif at.opname.startswith(_MAY_RUN_AN_OPERATOR) or not _is_gil_switch_point(at):
         callee = None
-    begins_function = offset < 0 or (at.opname == "RESUME" and at.arg == 0)
-    return Instruction(line_at(code, offset), begins_function, callee, bool(_loop_around(instructions, at.offset)))
+    is_function_entry = offset < 0 or (at.opname == "RESUME" and at.arg == 0)
+    return Instruction(line_at(code, offset), is_function_entry, callee, bool(_loop_around(instructions, at.offset)))
 
 
-def _is_a_place_to_switch(at: dis.Instruction) -> bool:
-    """Whether the interpreter stops here by itself. At others, such as a tensor's `.T`, C code gave up the lock."""
+def _is_gil_switch_point(at: dis.Instruction) -> bool:
+    """Whether the interpreter itself hands over the GIL here. Elsewhere, as at a tensor's `.T`, C code released it."""
     return at.opname.startswith(("JUMP", "POP_JUMP", "RESUME", "LOAD_FAST", "LOAD_CONST"))
 
 
-def _callee(instructions: list[dis.Instruction], names: dict[str, Any]) -> Call | None:
-    """Walk back over the arguments of the call at the end, to where the stack was as deep as after it."""
+def _callee(instructions: list[dis.Instruction], global_vars: dict[str, Any]) -> Call | None:
+    """The function that the last instruction calls, found by walking back over its arguments on the value stack."""
     depth = 0
     for index in reversed(range(len(instructions))):
         each = instructions[index]
@@ -71,12 +72,12 @@ def _callee(instructions: list[dis.Instruction], names: dict[str, Any]) -> Call 
         effect = dis.stack_effect(each.opcode, each.arg)
         depth += effect
         if depth >= 1 or (depth == 0 and effect == 1 and each.opname in _ATTRIBUTES):
-            return _named(instructions, index, names)
+            return _resolve_dotted_name(instructions, index, global_vars)
     return None
 
 
-def _named(instructions: list[dis.Instruction], index: int, names: dict[str, Any]) -> Call | None:
-    """The dotted name of which this instruction is a part."""
+def _resolve_dotted_name(instructions: list[dis.Instruction], index: int, global_vars: dict[str, Any]) -> Call | None:
+    """Resolve the dotted name, such as `np.linalg.det`, of which the instruction at `index` loads a part."""
     index += instructions[index].opname == "PUSH_NULL"
     while instructions[index].opname in _ATTRIBUTES:
         index -= 1
@@ -86,27 +87,27 @@ def _named(instructions: list[dis.Instruction], index: int, names: dict[str, Any
         if each.opname not in _ATTRIBUTES:
             break
         path.append(each.argval)
-    if root.opname in _GLOBALS and (found := _look_up(root.argval, path, names)):
+    if root.opname in _GLOBALS and (found := _look_up(root.argval, path, global_vars)):
         return found
     return Call("", path[-1]) if path else None
 
 
-def _look_up(root: str, path: list[str], names: dict[str, Any]) -> Call | None:
-    thing: Any = names.get(root, vars(builtins).get(root))
+def _look_up(root: str, path: list[str], global_vars: dict[str, Any]) -> Call | None:
+    value: Any = global_vars.get(root, vars(builtins).get(root))
     if not path:
-        if type(thing) in (types.BuiltinFunctionType, type) and isinstance(thing.__module__, str):
-            return Call(thing.__module__, thing.__name__)
-        home = type(thing).__module__  # NumPy's functions are objects of its own classes
-        return Call(home, root) if isinstance(home, str) and home.startswith("numpy") else None
+        if type(value) in (types.BuiltinFunctionType, type) and isinstance(value.__module__, str):
+            return Call(value.__module__, value.__name__)
+        module = type(value).__module__  # NumPy's functions are objects of its own classes
+        return Call(module, root) if isinstance(module, str) and module.startswith("numpy") else None
     for name in path[:-1]:
-        thing = vars(thing).get(name) if issubclass(type(thing), types.ModuleType) else None
-    if issubclass(type(thing), types.ModuleType):
-        return Call(str(vars(thing).get("__name__")), path[-1])
+        value = vars(value).get(name) if issubclass(type(value), types.ModuleType) else None
+    if issubclass(type(value), types.ModuleType):
+        return Call(str(vars(value).get("__name__")), path[-1])
     return None
 
 
 def _loop_around(instructions: list[dis.Instruction], offset: int) -> list[dis.Instruction]:
-    """The body of the innermost loop. A loop is a jump backwards, or several to one place."""
+    """The body of the innermost loop around `offset`. A loop is a backward jump, or several to one target."""
     ends = {each.argval: each.offset for each in instructions if each.opcode in _JUMPS and each.argval <= each.offset}
     around = [(start, end) for start, end in ends.items() if start <= offset <= end]
     if not around:
@@ -116,7 +117,7 @@ def _loop_around(instructions: list[dis.Instruction], offset: int) -> list[dis.I
 
 
 def loop_at(code: types.CodeType, line: int) -> list[dis.Instruction]:
-    """The shortest loop that holds a part of this line."""
+    """The instructions of the shortest loop that holds a part of this line. Empty if it is in no loop."""
     instructions = _instructions(code)
     spans = [range(start, end) for start, end, its_line in code.co_lines() if its_line == line]
     offsets = [each.offset for each in instructions if any(each.offset in span for span in spans)]
@@ -124,8 +125,8 @@ def loop_at(code: types.CodeType, line: int) -> list[dis.Instruction]:
     return min(filter(None, loops), key=len, default=[])
 
 
-def carries_a_result(loop: list[dis.Instruction]) -> bool:
-    """Whether a round reads what the round before has stored, as in `x = layer(x)`. A running sum does not count."""
+def has_carried_dependency(loop: list[dis.Instruction]) -> bool:
+    """Whether an iteration reads what the one before stored, as in `x = layer(x)`. A running sum does not count."""
     early_reads: list[str] = []
     stored = set()
     previous = None
@@ -135,7 +136,7 @@ def carries_a_result(loop: list[dis.Instruction]) -> bool:
                 early_reads.append(name)
             elif is_store and name not in stored:
                 stored.add(name)
-                if early_reads.count(name) > _is_a_sum(previous):
+                if early_reads.count(name) > _is_addition(previous):
                     return True
         if not each.opname.startswith(("SWAP", "ROT_")):
             previous = each
@@ -143,7 +144,7 @@ def carries_a_result(loop: list[dis.Instruction]) -> bool:
 
 
 def _accesses(each: dis.Instruction) -> list[tuple[bool, str]]:
-    """Whether it stores or loads, and the variable. From Python 3.13 one instruction can do two of these."""
+    """`(is_store, name)` for each variable that the instruction loads or stores. From Python 3.13 there can be two."""
     words = each.opname.split("_")
     if not set(words) & set(_VARIABLES) or "CLEAR" in words:
         return []
@@ -153,5 +154,5 @@ def _accesses(each: dis.Instruction) -> list[tuple[bool, str]]:
     return [(is_store, f"{prefix}{name}") for is_store, name in zip(verbs, variables, strict=False)]
 
 
-def _is_a_sum(before_store: dis.Instruction | None) -> bool:
+def _is_addition(before_store: dis.Instruction | None) -> bool:
     return before_store is not None and (before_store.opname.endswith("_ADD") or before_store.argrepr in ("+", "+="))

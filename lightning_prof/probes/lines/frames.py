@@ -18,7 +18,7 @@ from lightning_prof.probes.lines import bytecode, snapshot
 _MAX_FRAMES = 100
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = "-packages" + os.sep
+_SITE_PACKAGES = "-packages" + os.sep
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
 _FRAMEWORKS = ("torch", "torch_xla", "lightning_prof", *LIGHTNING)
 
@@ -40,16 +40,17 @@ def is_library(file: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _installed_package(file: str) -> str | None:
-    """In site-packages, or wherever else pip has put it and left its record, as with `--target`."""
-    _, installed, inside = file.rpartition(_INSTALLED)
+    """The top-level package of a file that pip has installed, in site-packages or elsewhere as with `--target`."""
+    _, installed, inside = file.rpartition(_SITE_PACKAGES)
     if installed:
         return inside.partition(os.sep)[0]
     path = Path(file)
-    return next((each.name for each in (path, *path.parents) if each.name in _recorded_in(each.parent)), None)
+    return next((each.name for each in (path, *path.parents) if each.name in _installed_in(each.parent)), None)
 
 
 @functools.lru_cache(maxsize=1024)
-def _recorded_in(folder: Path) -> frozenset[str]:
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The top-level names that pip's RECORD files list in a folder of `sys.path`."""
     names: set[str] = set()
     with signals.suppress(OSError, ValueError):
         is_on_the_path = any(isinstance(each, str) and Path(each).resolve() == folder.resolve() for each in sys.path[:])
@@ -59,13 +60,13 @@ def _recorded_in(folder: Path) -> frozenset[str]:
 
 
 def _is_framework(file: str) -> bool:
-    """Of the libraries, those in which a user's code cannot live."""
+    """Whether the file is in torch, Lightning, this package or the standard library, which are never the job itself."""
     package = _installed_package(file)
     return is_library(file) if package is None else package in _FRAMEWORKS
 
 
 def is_own(file: str, module: str, own_packages: frozenset[str]) -> bool:
-    """Code that a library has generated, as torch.compile does, lies in no package and is still not the user's."""
+    """Whether this is the user's code. Generated code, such as torch.compile's, is in no package and still is not."""
     if is_library(file):
         return _installed_package(file) in own_packages
     if file.startswith("<") and module not in ("__main__", "__mp_main__"):
@@ -84,18 +85,18 @@ def packages_of_job(frame: FrameType | None, model: object) -> frozenset[str]:
 
 
 def stack_of(thread: int) -> tuple[Frame, ...]:
-    """Innermost first."""
+    """The thread's current stack, innermost frame first."""
     found = list(snapshot.frames_in(snapshot.take(thread)))[::-1][:_MAX_FRAMES]
     return tuple(_frame(code, bytecode.line_at(code, offset)) for code, offset, _ in found)
 
 
 def frames_of_error(error: BaseException) -> list[FrameType]:
-    """Innermost first."""
+    """The frame objects of the error's traceback, innermost first."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
 
 
 def stack_of_error(error: BaseException) -> tuple[Frame, ...]:
-    """Innermost first."""
+    """The stack in the error's traceback, innermost frame first."""
     found = list(traceback.walk_tb(error.__traceback__))[::-1][:_MAX_FRAMES]
     return tuple(_frame(frame.f_code, line or 0) for frame, line in found)
 
@@ -105,7 +106,7 @@ def _frame(code: CodeType, line: int) -> Frame:
 
 
 def own_frames(stack: tuple[Frame, ...]) -> list[Frame]:
-    """The lines that the user can change. The call of `fit` says nothing, so the search ends at the loop."""
+    """The user's frames inside the Trainer's call. The frames that led to `fit` say nothing, and are left out."""
     inside = []
     for frame in stack:
         if frame.function == "_call_and_handle_interrupt":

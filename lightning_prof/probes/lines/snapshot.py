@@ -1,9 +1,9 @@
-"""Read another thread's stack in one piece.
+"""Read another thread's stack atomically.
 
-Between two instructions of ours the other thread could run on, and its frames would then describe two moments. Worse,
+Between two of our bytecodes the other thread could take the GIL, and its frames would then describe two moments. Worse,
 before Python 3.12 a garbage collection can start inside `sys._current_frames()`, and deadlock or crash there (CPython
-issue 106883). So the whole reading is one chain of iterators that are written in C, with the collector switched off
-inside it. No instruction runs from its start to its end, and no other thread ever sees the collector off.
+issue 106883). So the whole reading is one chain of iterators that are written in C, with the garbage collector
+disabled inside it. No bytecode runs from its start to its end, and no other thread ever sees the collector disabled.
 """
 
 from __future__ import annotations
@@ -17,44 +17,46 @@ from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
-_DEEPEST = 400
-_of_frame = attrgetter("f_code", "f_lasti", "f_globals")
+_MAX_DEPTH = 400
+_frame_fields = attrgetter("f_code", "f_lasti", "f_globals")
 
-# Three entries for each frame, innermost first. They lie flat, since many tuples would set off the user's collector.
+# The code, bytecode offset and globals of each frame, innermost first. The list is flat, since a tuple for each frame
+# would trigger garbage collections in the user's job.
 Snapshot = list[Any]
 
 
-def later(function: Callable[..., Any], *args: Any) -> Iterator[Any]:
-    """A call that is made when its result is asked for."""
+def deferred(function: Callable[..., Any], *args: Any) -> Iterator[Any]:
+    """An iterator, written in C, that makes this one call when it is consumed."""
     return starmap(function, [args])
 
 
 def take(thread: int, first: Iterable[Any] = ()) -> Snapshot:
-    """The thread's stack at the moment when `first` is used up. Empty if the thread has ended."""
-    return _read(thread, first, _of_frame)
+    """The thread's stack, read right after the iterable `first` has been consumed. Empty if the thread has ended."""
+    return _read(thread, first, _frame_fields)
 
 
 def live_frames(thread: int) -> list[FrameType]:
-    """The frames themselves, innermost first. For a thread that stands still; they keep its variables alive."""
+    """The thread's frame objects, innermost first. Only for a thread that is blocked: they keep its locals alive."""
     return _read(thread, (), partial(repeat, times=1))
 
 
-def _read(thread: int, first: Iterable[Any], of_frame: Callable[[FrameType], Iterable[Any]]) -> list[Any]:
-    innermost = map(dict.get, later(sys._current_frames), [thread])
+def _read(thread: int, first: Iterable[Any], extract: Callable[[FrameType], Iterable[Any]]) -> list[Any]:
+    innermost = map(dict.get, deferred(sys._current_frames), [thread])
     path: Iterator[Any] = chain(innermost, repeat("f_back"))
     frames = takewhile(bool, accumulate(path, getattr))
-    collects, collected = tee(later(gc.isenabled))
-    before = chain(first, collects, later(gc.disable))
-    after = starmap(gc.enable, compress([()], collected))
+    check_gc, gc_was_enabled = tee(deferred(gc.isenabled))
+    before = chain(first, check_gc, deferred(gc.disable))
+    after = starmap(gc.enable, compress([()], gc_was_enabled))
     try:
         return list(
-            chain(_silently(before), chain.from_iterable(map(of_frame, islice(frames, _DEEPEST))), _silently(after))
+            chain(_discard(before), chain.from_iterable(map(extract, islice(frames, _MAX_DEPTH))), _discard(after))
         )
     finally:
-        list(after)  # used up already, unless the reading failed
+        list(after)  # consumed already, unless the reading failed
 
 
-def _silently(calls: Iterable[Any]) -> Iterator[Any]:
+def _discard(calls: Iterable[Any]) -> Iterator[Any]:
+    """An iterator that consumes `calls` and yields nothing."""
     return compress(calls, repeat(False))
 
 

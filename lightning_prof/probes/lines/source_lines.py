@@ -12,17 +12,17 @@ import psutil
 
 from lightning_prof import masking, signals
 
-_COMPILING_FAILS = (SyntaxError, ValueError, RecursionError)
+_COMPILE_ERRORS = (SyntaxError, ValueError, RecursionError)
 
 
 def text_of(code: CodeType | None, line: int) -> str:
-    """As it may be stored. Empty if the file no longer holds this function as it runs."""
+    """The source of a line, with secrets masked. Empty if the file has been edited and no longer matches `code`."""
     if code is None:
         return ""
     lines = linecache.getlines(code.co_filename)
     if not 0 < line <= len(lines):
         return ""
-    if _may_have_changed(code.co_filename) and _identity(code) not in _compiled("".join(lines), code.co_filename):
+    if _may_have_changed(code.co_filename) and _identity(code) not in _identities_in("".join(lines), code.co_filename):
         return ""
     return masking.shown_source(lines[line - 1])
 
@@ -39,18 +39,18 @@ def _process_started_s() -> float:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(text: str, file: str) -> frozenset[object]:
-    with signals.suppress(*_COMPILING_FAILS):
-        return frozenset(map(_identity, _nested(compile(text, file, "exec", dont_inherit=True))))
+def _identities_in(text: str, file: str) -> frozenset[object]:
+    with signals.suppress(*_COMPILE_ERRORS):
+        return frozenset(map(_identity, _code_objects(compile(text, file, "exec", dont_inherit=True))))
     return frozenset()
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _code_objects(constant)
 
 
 def _identity(code: CodeType) -> object:
-    return code, tuple(code.co_lines())  # before Python 3.11, code is equal wherever its lines stand
+    return code, tuple(code.co_lines())  # before Python 3.11, code objects compare equal whatever their line numbers

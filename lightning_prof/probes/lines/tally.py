@@ -1,20 +1,23 @@
-"""Add up samples by their stack, in a bounded space."""
+"""Aggregate samples by their stack, in bounded memory."""
 
 from __future__ import annotations
 
 from lightning_prof.store.state import Call, SampledStack, Samples
 
-MOST_STACKS = 800
+MAX_STACKS = 800
 
 Key = tuple[int, tuple[Call, ...]]
 
 
 class Tally:
-    """Not thread-safe."""
+    """The number and total weight of the samples of each stack. Not thread-safe.
+
+    Stacks are kept apart by `place`: the action's node for the training thread, or the loop's index for a worker.
+    """
 
     def __init__(self) -> None:
         self._totals: dict[Key, tuple[int, int]] = {}
-        self._limit = MOST_STACKS
+        self._limit = MAX_STACKS
         self._record: Samples | None = None
 
     def __len__(self) -> int:
@@ -24,7 +27,7 @@ class Tally:
         self._add((place, calls), samples, total_ns)
         self._record = None
         if len(self._totals) > self._limit:
-            self._make_room()
+            self._compact()
 
     def merge(self, other: Samples, place: int) -> None:
         for stack in other.stacks:
@@ -34,16 +37,16 @@ class Tally:
         samples_before, before_ns = self._totals.get(key, (0, 0))
         self._totals[key] = (samples_before + samples, before_ns + total_ns)
 
-    def _make_room(self) -> None:
-        """The lightest stacks lose their detail, and never their time: first all but the line, and then that too."""
+    def _compact(self) -> None:
+        """Merge the lightest stacks, keeping their time: first by the user's innermost line, then by place alone."""
         for keeps_line in (True, False):
             ranked = sorted(self._totals, key=lambda key: -self._totals[key][1])
-            for place, calls in ranked[MOST_STACKS // 2 :]:
+            for place, calls in ranked[MAX_STACKS // 2 :]:
                 line = tuple(call for call in calls if call.is_own)[-1:] if keeps_line else ()
                 self._add((place, line), *self._totals.pop((place, calls)))
-            if len(self._totals) <= MOST_STACKS * 3 // 4:
+            if len(self._totals) <= MAX_STACKS * 3 // 4:
                 break
-        self._limit = max(MOST_STACKS, len(self._totals) + MOST_STACKS // 4)  # each place keeps one stack
+        self._limit = max(MAX_STACKS, len(self._totals) + MAX_STACKS // 4)  # each place keeps one stack
 
     def record(self) -> Samples:
         if self._record is None:

@@ -12,9 +12,9 @@ from lightning_prof.probes.lines import bytecode, frames, source_lines
 from lightning_prof.probes.lines.snapshot import Snapshot, frames_in
 from lightning_prof.store.state import PLAIN_PYTHON, Call
 
-_MOST_REMEMBERED = 5000
-_MOST_CALLS = 32
-_OUTER_LIBRARY_CALLS = 8  # of an unbroken run of them; the first say what was asked for, and the last what was done
+_MAX_CACHED = 5000
+_MAX_CALLS = 32
+_OUTER_LIBRARY_CALLS = 8  # of consecutive library frames: the outer say what was asked for, the inner what was done
 _INNER_LIBRARY_CALLS = 2
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _WRAPPERS = re.compile(
@@ -26,110 +26,116 @@ _CLASS = re.compile(r"class (\w+)")
 class _Kind(enum.Enum):
     OWN = enum.auto()
     LIBRARY = enum.auto()
-    FRAMEWORK = enum.auto()  # it calls the user's hooks, and the phase says all that its frames would
-    START = enum.auto()  # the Trainer's: the lines that led there say nothing
-    WORKER = enum.auto()  # its loop. A forked one still has its parent's frames below that
-    PLUMBING = enum.auto()
+    FRAMEWORK = enum.auto()  # Lightning: it calls the user's hooks, and the phase says all that its frames would
+    TRAINER = enum.auto()  # the frames that led to the Trainer say nothing
+    WORKER = enum.auto()  # a DataLoader worker's loop; a forked worker still has its parent's frames outside it
+    WRAPPER = enum.auto()  # it only passes a call on, or is the profiler's own
 
 
-class _Seen(NamedTuple):
+class _FrameInfo(NamedTuple):
     kind: _Kind
     call: Call
-    code: CodeType  # kept, so that no other gets its id
+    code: CodeType  # kept alive, so that no other code object gets its id
     instruction: bytecode.Instruction | None = None  # for the user's frames
 
 
 class Trimmed(NamedTuple):
     calls: tuple[Call, ...]  # outermost first
-    looping: list[CodeType]  # the user's functions that were inside a loop
+    in_loops: list[CodeType]  # the user's functions that were inside a loop
 
 
 class Trimmer:
     def __init__(self, own_packages: frozenset[str]) -> None:
-        """`own_packages` are installed, and are the job itself."""
+        """`own_packages` are the installed packages that count as the user's code."""
         self._own_packages = own_packages
-        self._seen: dict[tuple[int, int], _Seen] = {}
+        self._cache: dict[tuple[int, int], _FrameInfo] = {}
 
     def trim(self, stack: Snapshot) -> Trimmed:
-        if len(self._seen) > _MOST_REMEMBERED:
-            self._seen.clear()
-        known = self._seen.get
-        seen = [known((id(code), at)) or self._learn(code, at, names) for code, at, names in frames_in(stack)]
-        kinds = [each.kind for each in seen]
+        if len(self._cache) > _MAX_CACHED:
+            self._cache.clear()
+        cached = self._cache.get
+        infos = [
+            cached((id(code), at)) or self._describe(code, at, global_vars)
+            for code, at, global_vars in frames_in(stack)
+        ]
+        kinds = [each.kind for each in infos]
         if _Kind.WORKER in kinds:
-            del seen[: len(kinds) - kinds[::-1].index(_Kind.WORKER)]
-        elif _Kind.START in kinds:
-            del seen[: kinds.index(_Kind.START)]
+            del infos[: len(kinds) - kinds[::-1].index(_Kind.WORKER)]
+        elif _Kind.TRAINER in kinds:
+            del infos[: kinds.index(_Kind.TRAINER)]
         elif _Kind.OWN in kinds:
-            del seen[: kinds.index(_Kind.OWN)]
-        while seen and seen[-1].kind is _Kind.PLUMBING and seen[-1].call.module.startswith("lightning_prof."):
-            seen.pop()
-        last = _without_fresh_frame(seen)
-        calls = _calls(seen)
+            del infos[: kinds.index(_Kind.OWN)]
+        while infos and infos[-1].kind is _Kind.WRAPPER and infos[-1].call.module.startswith("lightning_prof."):
+            infos.pop()
+        last = _pop_innermost_callee(infos)
+        calls = _calls(infos)
         if last is not None:
             calls.append(last)
-        if len(calls) > _MOST_CALLS:
-            del calls[_MOST_CALLS // 2 : -_MOST_CALLS // 2]
-        return Trimmed(tuple(calls), [each.code for each in seen if each.instruction and each.instruction.in_loop])
+        if len(calls) > _MAX_CALLS:
+            del calls[_MAX_CALLS // 2 : -_MAX_CALLS // 2]
+        return Trimmed(tuple(calls), [each.code for each in infos if each.instruction and each.instruction.in_loop])
 
-    def _learn(self, code: CodeType, offset: int, names: dict[str, Any]) -> _Seen:
-        module = str(names.get("__name__"))
+    def _describe(self, code: CodeType, offset: int, global_vars: dict[str, Any]) -> _FrameInfo:
+        module = str(global_vars.get("__name__"))
         kind = self._kind(code, module)
         if kind is _Kind.OWN:
-            at = bytecode.describe(code, offset, names)
-            seen = _Seen(kind, own_call(code, at.line, module), code, at)
+            at = bytecode.describe(code, offset, global_vars)
+            info = _FrameInfo(kind, own_call(code, at.line, module), code, at)
         else:
-            seen = _Seen(kind, Call(module, _qualified_name(code) if kind is not _Kind.PLUMBING else ""), code)
-        self._seen[id(code), offset] = seen
-        return seen
+            info = _FrameInfo(kind, Call(module, _qualified_name(code) if kind is not _Kind.WRAPPER else ""), code)
+        self._cache[id(code), offset] = info
+        return info
 
     def _kind(self, code: CodeType, module: str) -> _Kind:
         if frames.is_own(code.co_filename, module, self._own_packages):
             return _Kind.OWN
         if module.endswith(("lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")):
-            return _Kind.START
+            return _Kind.TRAINER
         if code.co_name == "_worker_loop" and module.startswith("torch."):
             return _Kind.WORKER
         is_ours = module.startswith("lightning_prof.")
         if is_ours or module == "contextlib" or code.co_name in _COMPREHENSIONS or _WRAPPERS.fullmatch(code.co_name):
-            return _Kind.PLUMBING
+            return _Kind.WRAPPER
         if module.partition(".")[0] not in frames.LIGHTNING:
             return _Kind.LIBRARY
-        return _Kind.PLUMBING if code.co_name == "__iter__" else _Kind.FRAMEWORK  # it wraps the user's sampler
+        return _Kind.WRAPPER if code.co_name == "__iter__" else _Kind.FRAMEWORK  # it wraps the user's sampler
 
 
-def _without_fresh_frame(seen: list[_Seen]) -> Call | None:
-    """What the innermost frame calls, if it is the user's. One that has only just begun has had none of the time."""
-    if not seen or (at := seen[-1].instruction) is None:
+def _pop_innermost_callee(infos: list[_FrameInfo]) -> Call | None:
+    """What the innermost frame is calling, if it is the user's.
+
+    A frame that has only just been entered has used none of the time, and is removed from `infos`.
+    """
+    if not infos or (at := infos[-1].instruction) is None:
         return None
-    if at.begins_function:
-        seen.pop()
-        return PLAIN_PYTHON if seen and seen[-1].instruction else None
+    if at.is_function_entry:
+        infos.pop()
+        return PLAIN_PYTHON if infos and infos[-1].instruction else None
     return at.callee
 
 
-def _calls(seen: list[_Seen]) -> list[Call]:
+def _calls(infos: list[_FrameInfo]) -> list[Call]:
     calls: list[Call] = []
     library: list[Call] = []  # since the last of the user's frames
-    asked_of_framework = 0
-    for each in seen:
+    framework_calls = 0
+    for each in infos:
         if each.kind is _Kind.OWN:
             call = each.call
             if each.code.co_name in _COMPREHENSIONS and calls and calls[-1].file == call.file:
                 call = call._replace(function=calls[-1].function)
             calls += _shortened(library)
             library = []
-            asked_of_framework = 0
+            framework_calls = 0
             if call not in calls[-1:]:
                 calls.append(call)
         elif each.kind is _Kind.LIBRARY:
-            if each.call not in library:  # a recursion, such as deepcopy's, stands once
+            if each.call not in library:  # a recursive function, such as deepcopy, is listed once
                 library.append(each.call)
-        elif each.kind is not _Kind.PLUMBING:
+        elif each.kind is not _Kind.WRAPPER:
             if calls and not library:  # the user called it, as with `self.log`
                 library.append(each.call)
-                asked_of_framework = 1
-            del library[asked_of_framework:]
+                framework_calls = 1
+            del library[framework_calls:]
     return calls + _shortened(library)
 
 
@@ -138,6 +144,7 @@ def _shortened(library: list[Call]) -> list[Call]:
 
 
 def own_call(code: CodeType, line: int, module: str) -> Call:
+    """The stored form of one of the user's lines, with its source text."""
     source = source_lines.text_of(code, line)
     decodes_small = any(name == "draft" or name.startswith("IMREAD_REDUCED") for name in code.co_names)
     return Call(module, _qualified_name(code), code.co_filename, line, source, decodes_small)

@@ -23,20 +23,20 @@ from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store import json_files
 from lightning_prof.store.state import BusyWorker, Samples, SideAction, WorkerTime
 
-TORCHS_MODULE = torch_worker.__name__
-LONGEST_MESSAGE = 200_000
+TORCH_WORKER_MODULE = torch_worker.__name__
+MAX_MESSAGE_BYTES = 200_000
 _CHANNEL_IS_FULL = (errno.EAGAIN, errno.ENOBUFS)
 _SEND_EVERY_S = 1.0
-_MOST_UNSENT = 100  # stacks, or ranges, so that a message stays within its length
-_SHORTEST_INTERVAL_S = 0.04
-_LONGEST_INTERVAL_S = 0.25
-_SAMPLES_IN_ELAPSED = 50
+_MAX_UNSENT = 100  # stacks, or ranges, so that a message stays within its length
+_MIN_INTERVAL_S = 0.04
+_MAX_INTERVAL_S = 0.25
+_SAMPLES_IN_ELAPSED = 50  # the interval is the elapsed time divided by this
 
 
 class WorkerSettings(NamedTuple):
     """What a worker is told when it starts."""
 
-    channel: Connection  # of datagrams, and it never blocks
+    channel: Connection  # a non-blocking datagram socket to the training process
     loop: str
     own_packages: frozenset[str]
     sampled_s: float  # for how long this loop's workers have been sampled, so that a new one does not begin fast again
@@ -51,11 +51,11 @@ class Message(msgspec.Struct, frozen=True):
     ranges: list[SideAction]
     error: str = ""
     pid: int = 0
-    busy: BusyWorker | None = None  # where it was at its latest sample, unless it was waiting for work
+    busy: BusyWorker | None = None  # the stack of its latest sample, unless it was waiting for work
 
 
 def worker_loop() -> Callable[..., Any]:
-    """torch looks this function up each time that it starts a worker."""
+    """The main function of a DataLoader worker. torch looks it up each time that it starts one."""
     return torch_worker._worker_loop
 
 
@@ -63,12 +63,12 @@ def set_worker_loop(function: Callable[..., Any]) -> None:
     torch_worker._worker_loop = function
 
 
-def run_sampled(orders: WorkerSettings | None, loop: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
-    """A worker's whole life. `loop` is None for torch's own. Nothing that fails here may reach the job."""
+def run_sampled(settings: WorkerSettings | None, loop: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+    """Run a worker's main function, `loop` or else torch's, with a sampler. No error of ours may reach the job."""
     sampler = None
-    if orders is not None and not ranges.in_worker:  # else the stage is over, or another's sampler is here
+    if settings is not None and not ranges.in_worker:  # else the stage is over, or another profiler samples here
         with signals.suppress(Exception):
-            sampler = _WorkerSampler(orders)
+            sampler = _WorkerSampler(settings)
             sampler.start()
     try:
         return (loop or worker_loop())(*args, **kwargs)
@@ -80,13 +80,13 @@ def run_sampled(orders: WorkerSettings | None, loop: Callable[..., Any] | None, 
 
 
 class _WorkerSampler(Sampler):
-    def __init__(self, orders: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings) -> None:
         super().__init__()
-        self._orders = orders
-        self._trimmer = Trimmer(orders.own_packages)
+        self._settings = settings
+        self._trimmer = Trimmer(settings.own_packages)
         self._tally = Tally()
         self._native_thread = threading.get_native_id()
-        self._started_s = time.monotonic()
+        self._started_s = self._clock()
         self._sent_s = self._started_s
         self._sent_runnable_ns = resources.runnable_ns(self._native_thread)
         self._ranges = OtherThreads(time.perf_counter_ns)
@@ -95,36 +95,36 @@ class _WorkerSampler(Sampler):
         ranges.in_worker.append(self._ranges)
 
     def interval_s(self) -> float:
-        elapsed_s = self._orders.sampled_s + time.monotonic() - self._started_s
-        return min(max(elapsed_s / _SAMPLES_IN_ELAPSED, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
+        elapsed_s = self._settings.sampled_s + self._clock() - self._started_s
+        return min(max(elapsed_s / _SAMPLES_IN_ELAPSED, _MIN_INTERVAL_S), _MAX_INTERVAL_S)
 
-    def take(self, stack: Snapshot, weight_s: float) -> None:
+    def on_sample(self, stack: Snapshot, weight_s: float) -> None:
         calls = self._trimmer.trim(stack).calls
         is_idle = not calls or calls[0].module.startswith("multiprocessing")
         info = torch_worker.get_worker_info()
         self._busy = None if is_idle or info is None else BusyWorker(info.id, os.getpid(), list(calls))
-        if not is_idle and len(self._tally) < _MOST_UNSENT:
+        if not is_idle and len(self._tally) < _MAX_UNSENT:
             self._tally.add(0, calls, round(weight_s * 1e9))
-        if time.monotonic() - self._sent_s >= _SEND_EVERY_S:
+        if self._clock() - self._sent_s >= _SEND_EVERY_S:
             self.send()
 
-    def fail(self, error: Exception) -> None:
+    def on_error(self, error: Exception) -> None:
         self.send(f"{type(error).__name__}: {error}")
 
     def send(self, error: str = "") -> None:
-        """What cannot be sent now goes with the next message."""
-        now_s = time.monotonic()
+        """Send what was measured since the last message. If the socket is full, it goes with the next one."""
+        now_s = self._clock()
         runnable_ns = resources.runnable_ns(self._native_thread)
         spent = WorkerTime(round((now_s - self._sent_s) * 1e9), runnable_ns - self._sent_runnable_ns)
-        self._unsent_ranges = self._unsent_ranges or self._ranges.take_totals(_MOST_UNSENT)
+        self._unsent_ranges = self._unsent_ranges or self._ranges.take_totals(_MAX_UNSENT)
         message = Message(
-            self._orders.loop, self._tally.record(), spent, self._unsent_ranges, error, os.getpid(), self._busy
+            self._settings.loop, self._tally.record(), spent, self._unsent_ranges, error, os.getpid(), self._busy
         )
         try:
-            os.write(self._orders.channel.fileno(), json_files.encode(message))
-        except OSError as refusal:
-            if refusal.errno not in _CHANNEL_IS_FULL:  # the stage is over, and this worker is a persistent one
-                self.ask_to_stop()
+            os.write(self._settings.channel.fileno(), json_files.encode(message))
+        except OSError as send_error:
+            if send_error.errno not in _CHANNEL_IS_FULL:  # the stage is over, and this worker is a persistent one
+                self.request_stop()
                 ranges.in_worker.clear()
         else:
             self._tally = Tally()

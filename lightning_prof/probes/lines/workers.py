@@ -25,29 +25,29 @@ from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store import json_files
 from lightning_prof.store.state import BusyWorker, State, Workers, WorkerTime
 
-_MOST_REMEMBERED = 256
-_MOST_BUSY = 8
-_SERVES = {"sanity": "validate", "tune": "train"}  # a rehearsal starts the workers of the real loop
+_MAX_TRACKED_WORKERS = 256
+_MAX_REPORTED_WORKERS = 8
+_LOOP_OF_WORKERS = {"sanity": "validate", "tune": "train"}  # these start the workers that the real loop then uses
 
 
-class _SampledLoop:
-    """Stands in for torch's worker loop. A forked worker calls it, and a spawned one gets it pickled."""
+class _SampledWorkerLoop:
+    """Replaces torch's `_worker_loop`. A forked worker calls it, and a spawned one gets it pickled."""
 
-    def __init__(self, orders: Callable[[], worker_sampler.WorkerSettings], original: Callable[..., Any]) -> None:
+    def __init__(self, settings: Callable[[], worker_sampler.WorkerSettings], original: Callable[..., Any]) -> None:
         self.original = original
-        self.orders: Callable[[], worker_sampler.WorkerSettings] | None = orders
+        self.settings: Callable[[], worker_sampler.WorkerSettings] | None = settings
         self._pid = os.getpid()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.orders is None or os.getpid() == self._pid:  # a thread that plays the worker is not ours to sample
+        if self.settings is None or os.getpid() == self._pid:  # a worker that is only a thread is not sampled
             return self.original(*args, **kwargs)
-        return worker_sampler.run_sampled(self.orders(), self.original, *args, **kwargs)
+        return worker_sampler.run_sampled(self.settings(), self.original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # pickle finds torch's function by its name, under which it would now find us.
-        is_torchs = getattr(self.original, "__module__", None) == worker_sampler.TORCHS_MODULE
-        orders = None if self.orders is None else self.orders()
-        return functools.partial, (worker_sampler.run_sampled, orders, None if is_torchs else self.original)
+        is_torch_loop = getattr(self.original, "__module__", None) == worker_sampler.TORCH_WORKER_MODULE
+        settings = None if self.settings is None else self.settings()
+        return functools.partial, (worker_sampler.run_sampled, settings, None if is_torch_loop else self.original)
 
 
 class WorkerProbe(Probe):
@@ -57,14 +57,14 @@ class WorkerProbe(Probe):
         super().__init__(stage)
         self._tally = Tally()
         self._time: dict[str, WorkerTime] = {}
-        self._first_ns: dict[str, int] = {}  # when each loop's workers were first heard of
-        self._busy: dict[int, tuple[int, BusyWorker]] = {}  # by process, with the time of its message
+        self._first_ns: dict[str, int] = {}  # when the first message of each loop's workers came
+        self._busy: dict[int, tuple[int, BusyWorker]] = {}  # by pid, with the time of its message
         self._ranges = OtherThreads(self.session.recorder.now_ns)
         self._lock = native.RLock()
         self._pid = os.getpid()
         self._inbox: _socket.socket | None = None
         self._channel: Connection | None = None
-        self._stand_in: _SampledLoop | None = None
+        self._wrapper: _SampledWorkerLoop | None = None
 
     def start(self) -> None:
         if not self.stage.samples_lines or not hasattr(socket, "AF_UNIX"):
@@ -72,22 +72,24 @@ class WorkerProbe(Probe):
         self._inbox, outbox = _socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         for end, buffer in ((self._inbox, socket.SO_RCVBUF), (outbox, socket.SO_SNDBUF)):
             end.setblocking(False)
-            end.setsockopt(socket.SOL_SOCKET, buffer, 4 * worker_sampler.LONGEST_MESSAGE)
+            end.setsockopt(socket.SOL_SOCKET, buffer, 4 * worker_sampler.MAX_MESSAGE_BYTES)
         channel = Connection(outbox.detach())  # multiprocessing knows how to hand one to a spawned process
         self._channel = channel
         self.resume()
 
     def resume(self) -> None:
         if self._channel is not None:
-            self._stand_in = _SampledLoop(functools.partial(self._orders, self._channel), worker_sampler.worker_loop())
-            worker_sampler.set_worker_loop(self._stand_in)
+            self._wrapper = _SampledWorkerLoop(
+                functools.partial(self._worker_settings, self._channel), worker_sampler.worker_loop()
+            )
+            worker_sampler.set_worker_loop(self._wrapper)
 
     def pause(self) -> None:
         self.tick()
         self._restore_worker_loop()
 
-    def _orders(self, channel: Connection) -> worker_sampler.WorkerSettings:
-        loop = _SERVES.get(self.session.loop.name, self.session.loop.name)
+    def _worker_settings(self, channel: Connection) -> worker_sampler.WorkerSettings:
+        loop = _LOOP_OF_WORKERS.get(self.session.loop.name, self.session.loop.name)
         now_ns = self.session.recorder.now_ns()
         sampled_s = min(now_ns - self._first_ns.get(loop, now_ns), self._time.get(loop, WorkerTime()).alive_ns) / 1e9
         return worker_sampler.WorkerSettings(channel, loop, self.stage.probe(LineProbe).own_packages, sampled_s)
@@ -97,7 +99,7 @@ class WorkerProbe(Probe):
             while self._inbox is not None and self._inbox.recv(1, socket.MSG_PEEK):
                 self._add(
                     json_files.decode(
-                        self._inbox.recv(worker_sampler.LONGEST_MESSAGE), worker_sampler.Message, "A message"
+                        self._inbox.recv(worker_sampler.MAX_MESSAGE_BYTES), worker_sampler.Message, "A message"
                     )
                 )
 
@@ -115,15 +117,18 @@ class WorkerProbe(Probe):
         self._busy.pop(message.pid, None)
         if message.busy is not None:
             self._busy[message.pid] = (self.session.recorder.now_ns(), message.busy)
-            self._busy = dict(list(self._busy.items())[-_MOST_REMEMBERED:])
+            self._busy = dict(list(self._busy.items())[-_MAX_TRACKED_WORKERS:])
 
     def busy_workers(self) -> list[BusyWorker]:
-        """While the loop waits for a batch the others run out of work, and those that remain are what it waits for."""
+        """The live workers that were making a batch at their latest sample.
+
+        While training waits for a batch the other workers run out of work, so these are the ones that it waits for.
+        """
         now_ns = self.session.recorder.now_ns()
         alive = worker_pids()
         with self._lock:
             found = [replace(each, silent_ns=now_ns - ns) for ns, each in self._busy.values() if each.pid in alive]
-        return sorted(found, key=attrgetter("index"))[:_MOST_BUSY]
+        return sorted(found, key=attrgetter("index"))[:_MAX_REPORTED_WORKERS]
 
     def stop(self, failed: bool) -> None:
         self.tick()
@@ -134,11 +139,11 @@ class WorkerProbe(Probe):
                 state.workers = Workers(self._tally.record(), dict(self._time), self._ranges.totals())
 
     def _restore_worker_loop(self) -> None:
-        stand_in = self._stand_in
-        if stand_in is not None and worker_sampler.worker_loop() is stand_in:
-            worker_sampler.set_worker_loop(stand_in.original)
-        if stand_in is not None and os.getpid() == self._pid:  # a forked worker is about to call it
-            stand_in.orders = None
+        wrapper = self._wrapper
+        if wrapper is not None and worker_sampler.worker_loop() is wrapper:
+            worker_sampler.set_worker_loop(wrapper.original)
+        if wrapper is not None and os.getpid() == self._pid:  # a forked worker is about to call it
+            wrapper.settings = None
 
     def unhook(self) -> None:
         self._restore_worker_loop()

@@ -34,25 +34,25 @@ def last_call(body):
         ("rows[0](x)", None),
     ],
 )
-def test_a_function_without_a_frame_is_named(body, callee):
+def test_a_c_function_is_named_from_the_bytecode_of_its_call(body, callee):
     assert last_call(body)[:3] == (2, False, callee)
 
 
 def test_naming_runs_no_code_of_the_users():
-    class Touchy:
+    class Untouchable:
         def __getattribute__(self, name):
             raise AssertionError(name)
 
-    function = compiled("touchy.inner.call()")
+    function = compiled("untouchable.inner.call()")
     (call,) = [each for each in dis.get_instructions(function) if each.opname.startswith("CALL")]
-    assert bytecode.describe(function.__code__, call.offset, {"touchy": Touchy()}).callee == Call("", "call")
+    assert bytecode.describe(function.__code__, call.offset, {"untouchable": Untouchable()}).callee == Call("", "call")
 
 
 @pytest.mark.parametrize(
     ("body", "in_loop"),
     [("for row in rows: abs(row)", True), ("while x: abs(x)", True), ("abs(x)", False)],
 )
-def test_a_loop_is_seen(body, in_loop):
+def test_an_instruction_knows_whether_it_is_in_a_loop(body, in_loop):
     assert last_call(body).in_loop == in_loop
 
 
@@ -67,9 +67,9 @@ def test_a_loop_is_seen(body, in_loop):
         ("y = row * 2; x.append(y)", False),
     ],
 )
-def test_a_running_sum_carries_no_result(statement, carried):
+def test_a_loop_carried_dependency_is_found_and_a_running_sum_is_none(statement, carried):
     code = compiled(f"for row in rows:\n        {statement}").__code__
-    assert bytecode.carries_a_result(bytecode.loop_at(code, 3)) == carried
+    assert bytecode.has_carried_dependency(bytecode.loop_at(code, 3)) == carried
 
 
 def test_a_loop_that_begins_in_the_middle_of_its_line_is_found():

@@ -6,19 +6,19 @@ from lightning_prof.probes.lines.hiding import hidden_thread
 
 
 def test_a_wait_that_spans_two_traces_is_in_neither():
-    """torch 2.6 raises at the end of the second, if it hears the wait end."""
+    """torch 2.6 raises at the end of the second, if its profiling hook sees the wait end."""
     begin = threading.Event()
     waits = threading.Event()
     end = threading.Event()
     has_waited = threading.Event()
 
-    def a_chore_of_ours():
+    def background_task():
         end.wait()
 
     def work():
         begin.wait()
         waits.set()
-        a_chore_of_ours()
+        background_task()
         has_waited.set()
 
     thread = hidden_thread("test", work)
@@ -33,5 +33,5 @@ def test_a_wait_that_spans_two_traces_is_in_neither():
         torch.ones(1)
     names = [event.name() for event in first.profiler.kineto_results.events()]
     assert has_waited.is_set()
-    assert not [name for name in names if "a_chore_of_ours" in name]
+    assert not [name for name in names if "background_task" in name]
     assert "aten::ones" in {event.name for event in second.events()}

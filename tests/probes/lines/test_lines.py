@@ -1,4 +1,4 @@
-"""The line sampler, in real fits. They run until enough has been sampled, however slow the machine is."""
+"""The line sampler in real Trainers and plain loops."""
 
 import copy
 import cProfile
@@ -6,31 +6,42 @@ import pstats
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
+import manual_sampling
 import pytest
-import torch
-from toys import Toy, doing, fit, loader, our_warnings, python, script, trainer, until, weights
+from manual_sampling import SampledWhenCopied, manual_ticks, sample
+from synthetic import Clock
+from toys import Toy, doing, eventually, fit, loader, our_warnings, python, script, trainer, weights
 
 from lightning_prof import ProfilerCallback, SimpleProfiler, load, native
-from lightning_prof.probes.lines import line_counter
+from lightning_prof.probes.lines.probe import LineProbe, _TrainingSampler
+from lightning_prof.probes.lines.trimming import Trimmer
+from lightning_prof.probes.model.hooks import HookProbe
+from lightning_prof.recording.session import Session
 
-TABLE = {number: list(range(20)) for number in range(500)}
-
-
-def samples_of(profiler, text):
-    return sum(row["samples"] for row in profiler.run.to_dict()["lines"] if text in row["source"])
-
-
-def has_found(profiler, kind):
-    return any(finding["kind"] == kind for finding in profiler.run.to_dict()["findings"])
+TABLE = {"rows": [SampledWhenCopied()]}
 
 
-def fit_until(check, model, profiler=None, **options):
-    profiler = profiler or SimpleProfiler()
-    fit(profiler, model, batches=20_000, callbacks=[until(lambda: check(profiler))], **options)
-    return profiler.run
+@pytest.fixture
+def manual(monkeypatch):
+    manual_sampling.install(monkeypatch)
+
+
+@pytest.fixture
+def tick(manual, monkeypatch):
+    return manual_ticks(monkeypatch, LineProbe)
+
+
+def profiler_on(clock):
+    class OnFakeClock(SimpleProfiler):
+        _clock = clock
+
+    return OnFakeClock()
+
+
+def samples_by_source(run):
+    return {row["source"]: row["samples"] for row in run.to_dict()["lines"]}
 
 
 def neighbours():
@@ -41,123 +52,111 @@ def copying(loop, index):
     neighbours()
 
 
-def test_a_line_has_its_source_its_phase_its_callers_and_what_it_calls():
-    run = fit_until(lambda profiler: has_found(profiler, "hot_line"), doing(copying))
+def test_a_line_has_its_source_its_phase_its_callers_and_what_it_calls(manual):
+    clock = Clock()
+
+    def work(loop, index):
+        clock.wait(0.125)
+        neighbours()
+        clock.wait(0.125)
+
+    fit(profiler := profiler_on(clock), doing(work), batches=20)
     data = load(".").to_dict()
-    top = next(row for row in data["lines"] if row["function"] != "has_found")  # slow on a busy machine
     number = neighbours.__code__.co_firstlineno + 1
-    assert (top["file"], top["line"], top["function"]) == (__file__, number, "neighbours")
-    assert (top["phase"], top["where"], top["calls"]) == ("forward", "training", "copy.deepcopy")
-    assert sum(row["total_s"] for row in data["lines"]) <= data["wall_s"]
-    (finding,) = [each for each in data["findings"] if each["kind"] == "hot_line"]
-    assert [place["function"] for place in finding["stack"]] == ["neighbours", "copying", "loss", "training_step"]
-    assert f"at test_lines.py:{number}  return copy.deepcopy(TABLE)" in run.summary()
-    assert "Your lines that took longest" in run.summary()
+    (row,) = data["lines"]
+    assert (row["file"], row["line"], row["function"]) == (__file__, number, "neighbours")
+    assert (row["phase"], row["where"], row["calls"]) == ("forward", "training", "copy.deepcopy")
+    assert (row["samples"], row["total_s"], data["wall_s"]) == (20, 5, 5)
+    (finding,) = data["findings"]
+    assert (finding["kind"], finding["saving_s"]) == ("hot_line", 5)
+    assert [place["function"] for place in finding["stack"]] == ["neighbours", "work", "loss", "training_step"]
+    assert f"at test_lines.py:{number}  return copy.deepcopy(TABLE)" in profiler.run.summary()
+    assert "Your lines that took longest" in profiler.run.summary()
 
 
-class Pairwise(Toy):
-    def training_step(self, batch, index):
-        rows = self.net(batch.repeat(5, 1))
-        return sum([(one * other).sum() for one in rows for other in rows]) / 1e4
+def test_the_time_of_each_action_is_divided_by_the_weights_of_its_samples(manual):
+    clock = Clock()
 
+    class Model(Toy):
+        def work(self, loop, index):
+            clock.wait(1)
+            sample(0.03)
+            sample(0.01)
+            clock.wait(1)
 
-def test_a_loop_over_tiny_operators_is_counted_with_its_backward():
-    run = fit_until(lambda profiler: profiler.run.lead.state.counted_lines, Pairwise())
-    counted = run.lead.state.counted_lines[0]
-    assert (counted.line, counted.carried) == (Pairwise.training_step.__code__.co_firstlineno + 2, False)
-    assert 400 <= counted.runs <= 450
-    assert counted.graph_nodes >= 800
-    assert sys.gettrace() is None
+        def backward(self, loss):
+            clock.wait(2)
+            sample(0.02)
+            clock.wait(2)
 
-
-def test_counting_tells_a_models_own_modules_from_one_that_is_called_for_each_row():
-    layers = [torch.nn.Linear(2, 2) for _ in range(20)]
-    rows = torch.ones(20, 2)
-
-    def step():
-        for layer in layers:
-            layer(rows)
-        for row in rows:
-            layers[0](row)
-
-    counter = line_counter.LineCounter([step.__code__])
-    counter.start()
-    step()
-    counter.stop()
-    found = {each.line - step.__code__.co_firstlineno: each for each in counter.result("train", 0)}
-    assert [(found[line].runs, found[line].modules, found[line].module_calls) for line in (2, 4)] == [
-        (20, 20, 20),
-        (20, 1, 20),
+    fit(profiler := profiler_on(clock), Model(), batches=3)
+    assert [(row["source"], row["phase"], row["total_s"]) for row in profiler.run.to_dict()["lines"]] == [
+        ("sample(0.02)", "backward", 12),
+        ("sample(0.03)", "forward", 4.5),
+        ("sample(0.01)", "forward", 1.5),
     ]
 
 
-def test_torch_still_numbers_its_graph_nodes():
-    before = line_counter.graph_nodes_so_far()
-    (torch.ones(1, requires_grad=True) * 2).sum()
-    assert line_counter.graph_nodes_so_far() - before == 2
+@pytest.mark.parametrize(
+    ("steps", "step_s", "interval_s"),
+    [(0, 0, 0.02), (2, 0.5, 0.005), (21, 0.5, 0.02), (201, 0.5, 0.1), (100, 0.0001, 0.2)],
+    ids=["start-up", "first steps", "after 10 s", "after 100 s", "trivial steps"],
+)
+def test_samples_are_frequent_in_the_first_steps_and_then_rarer(steps, step_s, interval_s):
+    clock = Clock()
+    session = Session(clock)
+    sampler = _TrainingSampler(session, Trimmer(frozenset()), on_error=print)
+    for _ in range(steps):
+        clock.wait(step_s)
+        session.loops["train"].count += 1
+        sampler.interval_s()
+    assert sampler.interval_s() == interval_s
 
 
-def test_it_can_be_turned_off():
-    def work(loop, index):
-        assert "lines" not in native.running.values()
+class Pairwise(Toy):
+    """400 tiny products a step. In step 1 the first `samples` of them are sampled, and the probe then ticks."""
 
-    fit(profiler := SimpleProfiler(lines=False), doing(work))
-    assert (profiler.run.to_dict()["lines"], profiler.run.lead.state.lines) == ([], None)
-    with pytest.raises(TypeError, match="lines"):
-        SimpleProfiler(lines="no")
+    def __init__(self, tick=lambda: None, samples=8):
+        super().__init__()
+        self.tick = tick
+        self.samples = samples
 
+    def training_step(self, batch, index):
+        rows = list(self.net(batch.repeat(5, 1)))
+        pairs = [(one, other) for one in rows for other in rows]
+        products = [self.product(*pair) for pair in pairs]
+        if index == 1:
+            self.tick()
+        return sum(products) / 1e4
 
-def test_the_command_can_turn_it_off():
-    python("-m", "lightning_prof", "run", "--no-lines", script("fit(None)"))
-    assert load(".").lead.state.lines is None
-
-
-def test_it_changes_no_weight():
-    def trained(profiler):
-        return weights(fit(profiler, Pairwise(), batches=60))
-
-    assert trained(SimpleProfiler()) == trained(None)
-
-
-def test_it_works_as_a_callback_and_in_a_plain_loop():
-    callback = ProfilerCallback()
-    enough = until(lambda: samples_of(callback.profiler, "deepcopy") > 5)
-    trainer(callbacks=[callback, enough]).fit(doing(copying), loader(20_000))
-    assert samples_of(callback.profiler, "deepcopy") > 5
-    with SimpleProfiler() as profiler:
-        for index in profiler.iterate(range(5000)):
-            time.sleep(0.01)
-            if index % 20 == 19 and samples_of(profiler, "time.sleep(0.01)"):
-                break
-    assert samples_of(profiler, "time.sleep(0.01)")
+    def product(self, one, other):
+        if self.global_step == 1 and self.samples:
+            self.samples -= 1
+            sample()
+        return (one * other).sum()
 
 
-def test_a_trainer_on_another_thread_is_the_one_that_is_sampled():
-    profiler = SimpleProfiler()
-    thread = threading.Thread(
-        target=fit_until, args=(lambda _: samples_of(profiler, "deepcopy"), doing(copying), profiler)
-    )
-    thread.start()
-    thread.join()
-    assert (samples_of(profiler, "deepcopy") > 0, samples_of(profiler, "thread.join")) == (True, 0)
+def test_a_loop_over_tiny_operators_is_counted_in_the_next_step_with_its_graph_nodes(tick):
+    fit(profiler := SimpleProfiler(), Pairwise(tick), batches=4)
+    line = Pairwise.training_step.__code__.co_firstlineno + 3
+    (counted,) = [each for each in profiler.run.lead.state.counted_lines if each.line == line]
+    assert (counted.step, counted.runs, counted.entries) == (2, 401, 1)  # once more, to find the list at its end
+    assert (counted.graph_nodes, counted.carried) == (800, False)
+    assert sys.gettrace() is None
 
 
-def test_the_users_timer_signal_and_profiler_go_on_working(recwarn):
-    ticks = []
-    before = signal.signal(signal.SIGPROF, lambda *_: ticks.append(1))
-    signal.setitimer(signal.ITIMER_PROF, 0.01, 0.01)
-    try:
-        with cProfile.Profile() as theirs:
-            run = fit_until(lambda profiler: samples_of(profiler, "deepcopy") > 5, doing(copying))
-        assert signal.getitimer(signal.ITIMER_PROF)[1] == pytest.approx(0.01)
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, before)
-    calls = {name: figures[0] for (_, _, name), figures in pstats.Stats(theirs).stats.items()}
-    assert (bool(ticks), calls["neighbours"], our_warnings(recwarn)) == (True, run.lead.count("train"), [])
+def test_a_loop_with_few_samples_is_not_counted(tick):
+    fit(profiler := SimpleProfiler(), Pairwise(tick, samples=7), batches=4)
+    assert (samples_by_source(profiler.run), profiler.run.lead.state.counted_lines) == ({"sample()": 7}, [])
 
 
-def test_a_debugger_or_coverage_keeps_its_hook():
+def test_sampling_and_counting_change_no_weight(tick):
+    profiled = fit(profiler := SimpleProfiler(), Pairwise(tick), batches=4)
+    assert profiler.run.lead.state.counted_lines
+    assert weights(profiled) == weights(fit(None, Pairwise(), batches=4))
+
+
+def test_a_debugger_or_coverage_keeps_its_trace_function(tick):
     steps = []
 
     def trace(frame, event, argument):
@@ -166,40 +165,106 @@ def test_a_debugger_or_coverage_keeps_its_hook():
 
     sys.settrace(trace)
     try:
-        run = fit_until(lambda profiler: samples_of(profiler, "for other in rows") > 100, Pairwise())
+        fit(profiler := SimpleProfiler(), Pairwise(tick), batches=4)
         assert sys.gettrace() is trace
     finally:
         sys.settrace(None)
-    assert (len(steps), run.lead.state.counted_lines) == (run.lead.count("train"), [])
+    assert (len(steps), samples_by_source(profiler.run)) == (4, {"sample()": 8})
+    assert profiler.run.lead.state.counted_lines == []
+
+
+def test_sampling_can_be_turned_off():
+    def work(loop, index):
+        assert "lines" not in native.running.values()
+
+    eventually(lambda: "lines" not in native.running.values())  # an earlier test's sampler may still be ending
+    fit(profiler := SimpleProfiler(lines=False), doing(work))
+    assert (profiler.run.to_dict()["lines"], profiler.run.lead.state.lines) == ([], None)
+    with pytest.raises(TypeError, match="lines"):
+        SimpleProfiler(lines="no")
+
+
+def test_the_command_can_turn_sampling_off():
+    python("-m", "lightning_prof", "run", "--no-lines", script("fit(None)"))
+    assert load(".").lead.state.lines is None
+
+
+def test_lines_are_sampled_under_the_callback(manual):
+    callback = ProfilerCallback()
+    trainer(callbacks=[callback]).fit(doing(copying), loader(6))
+    assert samples_by_source(callback.profiler.run) == {"return copy.deepcopy(TABLE)": 6}
+
+
+def test_lines_are_sampled_in_a_plain_loop(manual):
+    with SimpleProfiler() as profiler:
+        for _ in profiler.iterate(range(5)):
+            neighbours()
+    assert samples_by_source(profiler.run) == {"return copy.deepcopy(TABLE)": 5}
+
+
+def test_a_trainer_on_another_thread_is_the_one_that_is_sampled(manual):
+    profiler = SimpleProfiler()
+    thread = threading.Thread(target=fit, args=(profiler, doing(copying), 6))
+    thread.start()
+    thread.join()
+    assert samples_by_source(profiler.run) == {"return copy.deepcopy(TABLE)": 6}
+
+
+def test_the_real_schedule_samples_a_step_while_the_users_timer_signal_and_cprofile_go_on_working(recwarn):
+    profiler = SimpleProfiler()
+    signals = []
+
+    def wait_for_sample_and_signal(loop, index):
+        eventually(lambda: signals and "wait_for_sample_and_signal" in sampled_functions())
+
+    def sampled_functions():
+        return [call.function for call in profiler.run.lead.state.lines.calls]
+
+    before = signal.signal(signal.SIGPROF, lambda *_: signals.append(1))
+    signal.setitimer(signal.ITIMER_PROF, 0.01, 0.01)
+    try:
+        with cProfile.Profile() as theirs:
+            fit(profiler, doing(wait_for_sample_and_signal), batches=6)
+        assert signal.getitimer(signal.ITIMER_PROF)[1] == pytest.approx(0.01)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
+    calls = {name: figures[0] for (_, _, name), figures in pstats.Stats(theirs).stats.items()}
+    assert (calls["wait_for_sample_and_signal"], "on_sample" in calls, our_warnings(recwarn)) == (6, False, [])
 
 
 def test_a_job_that_is_installed_has_lines_and_its_libraries_have_none():
     packages = Path("env/site-packages")
     for name in ("trainee", "helper"):
         (packages / name).mkdir(parents=True)
-    (packages / "helper/__init__.py").write_text("import time\ndef nap():\n    time.sleep(0.02)\n")
+    (packages / "helper/__init__.py").write_text("from manual_sampling import sample\ndef nap():\n    sample()\n")
     (packages / "trainee/__init__.py").write_text(
         "import helper, toys\nclass Model(toys.Toy):\n    def work(self, loop, index):\n        helper.nap()\n"
     )
-    python(script("fit(SimpleProfiler(), trainee.Model(), 30)", f"sys.path.append('{packages}')\nimport trainee"))
-    rows = load(".").to_dict()["lines"]
-    assert (rows[0]["source"], rows[0]["calls"]) == ("helper.nap()", "helper.nap")
-    assert not any("helper" in row["file"] for row in rows)
+    preamble = f"sys.path.append('{packages}')\nimport manual_sampling, trainee\nmanual_sampling.install()"
+    python(script("fit(SimpleProfiler(), trainee.Model(), 6)", preamble))
+    (row,) = load(".").to_dict()["lines"]
+    assert (row["source"], row["calls"], row["samples"]) == ("helper.nap()", "helper.nap", 6)
 
 
-class Hooking(Toy):
-    def keep(self, module, inputs, output):
-        self.kept = output.detach()
+def test_hooks_that_pile_up_are_found_with_the_line_that_adds_them(monkeypatch):
+    tick = manual_ticks(monkeypatch, HookProbe)
+    clock = Clock()
 
-    def work(self, loop, index):
-        time.sleep(0.005)
-        self.net[0].register_forward_hook(self.keep)
+    class Hooking(Toy):
+        def keep(self, module, inputs, output):
+            self.kept = output.detach()
 
+        def work(self, loop, index):
+            self.net[0].register_forward_hook(self.keep)
+            clock.wait(0.125)
+            if index in (1, 5, 10, 21):  # far enough apart that each tick counts the hooks
+                tick()
 
-def test_hooks_that_pile_up_are_found_with_the_line_that_adds_them():
-    run = fit_until(lambda profiler: has_found(profiler, "slowdown"), Hooking())
-    (finding,) = [each for each in run.to_dict()["findings"] if each["kind"] == "slowdown"]
-    assert "Forward hooks pile up" in finding["evidence"]
+    fit(profiler := profiler_on(clock), Hooking(), batches=23)
+    (finding,) = profiler.run.to_dict()["findings"]
+    assert finding["kind"] == "slowdown"
+    assert "Forward hooks pile up: the model had 2 early on, and later 22." in finding["evidence"]
     assert [(place["function"], place["line"]) for place in finding["stack"]] == [
-        ("work", Hooking.work.__code__.co_firstlineno + 2)
+        ("work", Hooking.work.__code__.co_firstlineno + 1)
     ]

@@ -1,6 +1,6 @@
 import random
 
-from lightning_prof.probes.lines.tally import MOST_STACKS, Tally
+from lightning_prof.probes.lines.tally import MAX_STACKS, Tally
 from lightning_prof.store.state import Call
 
 
@@ -15,7 +15,7 @@ def test_it_stays_small_and_loses_no_time_and_no_heavy_stack():
     for _ in range(10_000):
         tally.add(chance.randrange(3), (line(chance.randrange(2, 3000)), Call("a", str(chance.random()))), 10)
         tally.add(0, heavy, 10)
-        assert len(tally) <= MOST_STACKS + 1
+        assert len(tally) <= MAX_STACKS + 1
     record = tally.record()
     assert sum(stack.total_ns for stack in record.stacks) == 200_000
     heaviest = max(record.stacks, key=lambda stack: stack.samples)
