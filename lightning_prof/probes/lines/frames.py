@@ -16,7 +16,7 @@ from lightning_prof import signals
 from lightning_prof.probes.lines import bytecode, snapshot
 
 _MAX_FRAMES = 100
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _SITE_PACKAGES = "-packages" + os.sep
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
