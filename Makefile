@@ -5,9 +5,12 @@ BIN := .venv/bin
 # For development only: the package itself takes any torch from 2.6.
 TORCH := torch==2.13.0
 
-# A Python of the given version from PATH or pyenv, else the default one.
-python = $(shell for p in python$(1) $${PYENV_ROOT:-$$HOME/.pyenv}/versions/$(1).*/bin/python; do \
-	$$p -c '' 2>/dev/null && echo $$p && exit; done; echo $(PYTHON))
+# The Python of a given version, such as 3.13, from PATH or pyenv. Empty if there is none.
+find_python = $(shell for p in python$(1) $${PYENV_ROOT:-$$HOME/.pyenv}/versions/$(1).*/bin/python; do \
+	$$p -c '' 2>/dev/null && echo $$p && exit; done)
+# For a lane that exists to test that version: on another it would pass and prove nothing.
+require_python = $(or $(call find_python,$(1)),$(error $@ needs Python $(1). Put python$(1) on PATH, or install it with pyenv))
+prefer_python = $(or $(call find_python,$(1)),$(warning There is no Python $(1), so $@ uses $(PYTHON))$(PYTHON))
 # The environments outside the checkout serve every clone, so they hold the dependencies and not the package.
 define environment
 	test -x $(CACHE)/$(1)/bin/python || $(2) -m venv $(CACHE)/$(1)
@@ -17,11 +20,19 @@ endef
 # Without these, a Trainer beside torch_xla asks a cloud metadata server.
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH=$(CURDIR) $(CACHE)/xla/bin/python
 
-# Tests that start whole jobs, each in processes of its own. The other versions of torch run only the last two files.
+# These lists are paths under tests/.
+# SLOW: the tests that take longest, since they start whole training jobs as subprocesses. `test-xla` and `test-oldest`
+# skip them; `make test-oldest SLOW=` runs them too.
 SLOW ?= cli stage/test_ranks.py test_examples.py test_wheel.py
+# JOBS: SLOW, and two more files that start subprocesses but are worth running on every version of torch. `test-jobs`
+# runs these, and `test` runs everything else.
 JOBS := $(SLOW) stage/test_hangs.py probes/memory/test_allocation.py
+# INTERPRETER: the tests of code that depends on Python's version, through bytecode, frames, tracing hooks or signals.
+INTERPRETER ?= probes/lines probes/hangs probes/test_dependence.py probes/memory/test_retainers.py recording hosts \
+	capture/tools/test_python_tools.py cli/test_endings.py \
+	test_faults.py test_masking.py test_patching.py test_signals.py test_untouched.py
 
-.PHONY: demo test test-jobs lint test-xla test-oldest test-gpu gpu-wheels bench bench-reading bench-scale bench-verdicts bench-tuning bench-xla xla-environment
+.PHONY: demo test test-jobs lint test-xla test-oldest test-newest test-gpu gpu-wheels bench bench-reading bench-scale bench-verdicts bench-tuning bench-xla xla-environment
 
 .venv/demo: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -58,7 +69,7 @@ gpu-wheels:
 		$(patsubst %,--platform manylinux%_x86_64,_2_28 _2_17 2014 2010) $(GPU_LACKS)
 
 xla-environment:
-	$(call environment,xla,$(call python,3.12),torch==2.9.0 torch_xla==2.9.0 xprof)
+	$(call environment,xla,$(call prefer_python,3.12),torch==2.9.0 torch_xla==2.9.0 xprof)
 
 # The rest of the suite follows, on an older torch and a newer Python, without the files that start many processes
 # (SLOW= adds them). It needs a process of its own: autograd refuses a device that appears after its first backward.
@@ -68,8 +79,13 @@ test-xla: xla-environment
 
 # The least versions that pyproject.toml allows.
 test-oldest:
-	$(call environment,oldest,$(call python,3.10),-c .ci/oldest.txt)
+	$(call environment,oldest,$(call require_python,3.10),-c .ci/oldest.txt)
 	PYTHONPATH=$(CURDIR) $(CACHE)/oldest/bin/python -m pytest -n 2 $(SLOW:%=--ignore=tests/%) $(PYTEST)
+
+# The newest Python, with the torch of `make test`. `INTERPRETER=.` runs the whole suite on it.
+test-newest:
+	$(call environment,newest,$(call require_python,3.13),$(TORCH))
+	PYTHONPATH=$(CURDIR) $(CACHE)/newest/bin/python -m pytest -n 2 $(INTERPRETER:%=tests/%) $(PYTEST)
 
 bench: .venv/dev
 	$(call environment,traceml,$(PYTHON),$(TORCH) traceml-ai transformers)
