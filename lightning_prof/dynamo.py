@@ -1,64 +1,48 @@
-"""All that we need of torch._dynamo, the front end of `torch.compile`. Its private names stand only here."""
+"""All that we need of torch._dynamo, the front end of `torch.compile`."""
 
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
+from lightning_prof import torch_private
+
 P = ParamSpec("P")
 R = TypeVar("R")
-_HANDLER = ("torch._dynamo", "callback_handler")
-_SKIP_CODE = ("torch._dynamo.eval_frame", "skip_code")
-_SET_FRAME_HOOK = ("torch", "_C._dynamo.eval_frame.set_eval_frame")
-_FRAME_COUNTER = ("torch._dynamo.convert_frame", "FRAME_COUNTER")
-_GUARD_FAILURES = ("torch._dynamo.utils", "guard_failures")
-_COMPILED_AUTOGRAD = ("torch._dynamo.compiled_autograd", "compiled_autograd_enabled")
-PRIVATE_NAMES = (
-    ("torch._dynamo", "callback_handler.start_callbacks"),
-    ("torch._dynamo", "callback_handler.end_callbacks"),
-    _SKIP_CODE,
-    _SET_FRAME_HOOK,
-    _FRAME_COUNTER,
-    _GUARD_FAILURES,
-    _COMPILED_AUTOGRAD,
+_NEEDED = (
+    torch_private.COMPILE_START_CALLBACKS,
+    torch_private.COMPILE_END_CALLBACKS,
+    torch_private.SKIP_CODE,
+    torch_private.SET_FRAME_HOOK,
+    torch_private.FRAME_COUNTER,
+    torch_private.GUARD_FAILURES,
+    torch_private.IS_AUTOGRAD_COMPILED,
 )
 
 _hidden_modules: set[str] = set()
 _searched: list[object] = []
 
 
-def _look_up(module_name: str, path: str) -> Any:
-    """None if the name is gone, or if the job has not imported the module: then it has not used it either."""
-    try:
-        return operator.attrgetter(path)(sys.modules[module_name])
-    except (KeyError, AttributeError):
-        return None
-
-
 def missing_names() -> list[str]:
-    return [
-        f"{module_name}.{path}"
-        for module_name, path in PRIVATE_NAMES
-        if module_name in sys.modules and _look_up(module_name, path) is None
-    ]
+    """The compiler's private names that this torch lacks. A module that the job has not imported is not checked."""
+    return [str(name) for name in _NEEDED if name.module in sys.modules and name.find() is None]
 
 
 def has_compiled() -> bool:
-    return bool(_look_up(*_FRAME_COUNTER))
+    return bool(torch_private.FRAME_COUNTER.find())
 
 
 def compiles_autograd() -> bool:
     """Whether a backward pass that starts now would be compiled, hooks and all."""
-    return bool(_look_up(*_COMPILED_AUTOGRAD))
+    return bool(torch_private.IS_AUTOGRAD_COMPILED.find())
 
 
 def guard_failures() -> dict[types.CodeType, list[Any]]:
     """For each compiled function, the reasons for which it was compiled again."""
-    return dict(_look_up(*_GUARD_FAILURES) or {})
+    return dict(torch_private.GUARD_FAILURES.find() or {})
 
 
 def is_for_backward(callback_argument: object) -> bool:
@@ -98,8 +82,9 @@ class CompileCallbacks:
 
 
 def _callback_lists() -> tuple[list[Any], list[Any]]:
-    handler = _look_up(*_HANDLER)
-    return getattr(handler, "start_callbacks", []), getattr(handler, "end_callbacks", [])
+    starts = torch_private.COMPILE_START_CALLBACKS.find()
+    ends = torch_private.COMPILE_END_CALLBACKS.find()
+    return ([], []) if starts is None or ends is None else (starts, ends)
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
@@ -107,7 +92,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        set_hook = _look_up(*_SET_FRAME_HOOK)
+        set_hook = torch_private.SET_FRAME_HOOK.find()
         if set_hook is None:
             return function(*args, **kwargs)
         hook = set_hook(None)
@@ -124,7 +109,7 @@ def hide_our_code() -> None:
 
     After a graph break it compiles each function that is called, ours too, and again for each action's name.
     """
-    skip_code = _look_up(*_SKIP_CODE)
+    skip_code = torch_private.SKIP_CODE.find()
     imported = len(sys.modules)
     if skip_code is None or imported in _searched:  # a search takes milliseconds
         return
@@ -158,6 +143,7 @@ def _code_in(thing: object, module_name: str) -> Iterator[types.CodeType]:
 
 def replace_call(module: Any, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Callable[[], None]:
     """Where `Module.compile` puts its work, which pickles, copies and scripts leave out. Returns what undoes it."""
-    before = module._compiled_call_impl
-    module._compiled_call_impl = around(before or module._call_impl)
-    return functools.partial(setattr, module, "_compiled_call_impl", before)
+    name = torch_private.COMPILED_CALL.name
+    before = getattr(module, name)
+    setattr(module, name, around(before or torch_private.EAGER_CALL.of(module)))
+    return functools.partial(setattr, module, name, before)

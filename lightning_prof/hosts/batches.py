@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_prof import signals
+from lightning_prof import signals, torch_private
 from lightning_prof.faults import Faults
 from lightning_prof.probes.memory.attributes import own_attributes
 from lightning_prof.probes.training import BatchInspector, BatchPart
@@ -70,7 +70,7 @@ def _leading_size(item: Any, nominal: int | None, depth: int) -> int | None:
 
 def _shape(item: Any) -> tuple[int, ...] | None:
     if issubclass(type(item), Tensor):
-        with torch._C.DisableTorchFunction():
+        with torch_private.DISABLE_TORCH_FUNCTION():
             return tuple(Tensor.size(item))
     if issubclass(type(item), np.ndarray):
         return tuple(vars(np.ndarray)["shape"].__get__(item))
@@ -80,13 +80,13 @@ def _shape(item: Any) -> tuple[int, ...] | None:
 
 def show_batch(batch: object, look: BatchInspector, faults: Faults) -> bool:
     """Whether `look` wants the next batch too."""
-    with faults.guard("Looking at batches"), torch._C.DisableTorchFunction():
+    with faults.guard("Looking at batches"), torch_private.DISABLE_TORCH_FUNCTION():
         return look(parts_of(batch))
     return False
 
 
 def parts_of(batch: object) -> dict[str, BatchPart]:
-    with torch._C.DisableTorchFunction():
+    with torch_private.DISABLE_TORCH_FUNCTION():
         return dict(itertools.islice(_parts(batch, "", _MAX_DEPTH), _MOST_PARTS))
 
 

@@ -10,18 +10,17 @@ from typing import Any
 
 import torch
 
-from lightning_prof import action_names, dynamo
+from lightning_prof import action_names, dynamo, torch_private
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.memory.graphs import ENGINE
 from lightning_prof.recording.recorder import Source
 from lightning_prof.recording.session import Session
 
 
 def time_gradient_wait(session: Session, patches: Patches) -> None:
-    if hasattr(torch.autograd, ENGINE):
-        patches.function(torch.autograd, ENGINE, _GradientWait(session).around)
+    if torch_private.RUN_BACKWARD.find() is not None:
+        patches.function(torch.autograd, torch_private.RUN_BACKWARD.path, _GradientWait(session).around)
     else:
-        session.faults.warn(f"This torch has no autograd.{ENGINE}, so waiting for gradients counts as backward.")
+        session.faults.warn(f"This torch has no {torch_private.RUN_BACKWARD}, so gradient sync counts as backward.")
 
 
 class _GradientWait:
@@ -63,7 +62,7 @@ class _GradientWait:
 
     def _queue_callback(self, gradients: object) -> None:
         try:
-            torch.autograd.Variable._execution_engine.queue_callback(self._last_node_done)
+            torch_private.QUEUE_BACKWARD_CALLBACK(self._last_node_done)
         except Exception as error:
             self._session.faults.fail("Timing the wait for gradients", error)
 

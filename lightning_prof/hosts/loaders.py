@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
+from lightning_prof import torch_private
 from lightning_prof.probes.memory.attributes import own_attributes
 from lightning_prof.store.state import Loader
 
 _WRAPPED_AS = ("_dataloader", "_loader", "base_dataloader")  # by Fabric, torch_xla and Accelerate
-_KEPT_BY_ITERATORS = ("dataset", "num_workers", "persistent_workers", "pin_memory", "collate_fn", "prefetch_factor")
 
 
 def describe_loader(given: object) -> Loader:
@@ -52,8 +52,9 @@ def loader_behind(iterator: object) -> DataLoader[Any]:
     """One with the settings that torch's iterator has kept, for where the loader itself was not seen."""
     kept = own_attributes(iterator)
     loader: DataLoader[Any] = DataLoader.__new__(DataLoader)
-    vars(loader).update({name: kept.get(f"_{name}") for name in _KEPT_BY_ITERATORS})
-    vars(loader).update(batch_sampler=kept.get("_index_sampler") if kept.get("_auto_collation") else None)
+    vars(loader).update({name: kept.get(copy.name) for name, copy in torch_private.COPIED_SETTINGS.items()})
+    makes_batches = kept.get(torch_private.AUTO_COLLATION.name)
+    vars(loader).update(batch_sampler=kept.get(torch_private.INDEX_SAMPLER.name) if makes_batches else None)
     return loader
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_prof import dynamo, imports, native
+from lightning_prof import dynamo, imports, native, torch_private
 from lightning_prof.faults import Faults
 from lightning_prof.inject.request import Request
 from lightning_prof.patching import Function, Patches
@@ -32,7 +32,7 @@ class LoopDetector:
         self._trained: set[int] = set()  # the ids of the first optimiser's parameters
         self._patches.function(torch.optim.Optimizer, "__init__", self._around_optimizer)
         self._begin_before(torch.autograd, "backward")
-        self._begin_before(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+        self._begin_before(torch_private.LOADER_ITERATOR_CLASS.get(), "__next__")
         self.watch_loader(torch.utils.data.DataLoader)
 
     def watch_loader(self, loader_class: type) -> None:
@@ -101,7 +101,7 @@ def _all_modules() -> list[torch.nn.Module]:
     """From the collector's list. A hook that noted each new module would be traced by `torch.compile`."""
     objects = gc.get_objects()
     is_a_module = map(type.__subclasscheck__, itertools.repeat(torch.nn.Module), map(type, objects))
-    return [each for each in itertools.compress(objects, is_a_module) if "_modules" in vars(each)]
+    return [each for each in itertools.compress(objects, is_a_module) if torch_private.SUBMODULES.name in vars(each)]
 
 
 def _awaits_lightnings_trainer(modules: list[torch.nn.Module]) -> bool:

@@ -34,8 +34,6 @@ from lightning_prof.store.folder import Folder
 from lightning_prof.store.results import Result
 from lightning_prof.store.state import CaptureEntry
 
-# Lightning's class raises its own exception, in whichever package the user imported. The rest of ours raise ValueError.
-
 _DEFAULT = "default"
 _SCHEDULE_KEYS = tuple(inspect.signature(torch.profiler.schedule).parameters)
 

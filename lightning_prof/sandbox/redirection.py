@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from lightning_prof import torch_private
 from lightning_prof.patching import Around, Function, Patches
 from lightning_prof.sandbox.listing import Listing
 from lightning_prof.sandbox.mirror import Mirror
@@ -25,7 +26,7 @@ VARIABLE = "LIGHTNING_PROF_MIRROR"
 # These open their file in compiled code. By module: the function, and the place and name of its path.
 _COMPILED_WRITERS = {
     "torch.serialization": ("save", 1, "f"),
-    "torch.jit._serialization": ("save", 1, "f"),
+    torch_private.JIT_SAVE.module: (torch_private.JIT_SAVE.path, 1, "f"),
     "safetensors.torch": ("save_file", 1, "filename"),
     "sqlite3": ("connect", 0, "database"),
     "sqlite3.dbapi2": ("connect", 0, "database"),

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch.distributed
 
-from lightning_prof import native
+from lightning_prof import native, torch_private
 from lightning_prof.stage.deadline import run_within
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RUNS, part_name, timestamp
@@ -26,7 +26,7 @@ def has_store() -> bool:
 
 def agree(rank: int, topic: str, offer: bytes) -> bytes:
     """Rank 0's offer, through torch.distributed's key-value store. If rank 0 makes none in time, the first one's."""
-    store = torch.distributed.distributed_c10d._get_default_store()
+    store = torch_private.DEFAULT_STORE()
     prefix = f"lightning_prof/{_attempt(store, rank)}/{topic}"
     turn = store.add(f"{prefix}/turns-of-{rank}", 1)
     key = f"{prefix}/{turn}"

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
-import torch
 from toys import environment, fit, python, script, trainer
 
 from lightning_prof import SimpleProfiler, load
@@ -86,17 +85,8 @@ def test_names_that_are_gone_cost_one_warning_and_only_what_rested_on_them(gone,
     assert ("No step was measured" in run.summary()) == (not steps)
 
 
-def test_the_installed_lightning_and_torch_have_every_name_that_we_use():
-    from lightning_prof import dynamo
-    from lightning_prof.capture.tools import exclusive
-    from lightning_prof.hosts import gradient_wait
-
-    for module, _ in dynamo.PRIVATE_NAMES:
-        importlib.import_module(module)
-    assert private_names.Internals(trainer()).missing() == dynamo.missing_names() == []
-    assert all(hasattr(module, name) for module, name in exclusive.ENTRANCES)
-    assert hasattr(torch.autograd, gradient_wait.ENGINE)
-    assert hasattr(torch.nn.parallel.DistributedDataParallel, private_names.BUFFER_SYNC.attribute)
+def test_the_installed_lightning_has_every_name_that_we_use():
+    assert private_names.Internals(trainer()).missing() == []
     assert private_names.Internals(trainer(strategy="ddp_spawn")).has(private_names.SPAWNED_FUNCTION)
     assert hasattr(pl.utilities.exceptions, private_names.TUNER_EXIT)
     saver = pl.callbacks.ModelCheckpoint()

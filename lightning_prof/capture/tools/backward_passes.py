@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from lightning_prof import dynamo, native
+from lightning_prof import dynamo, native, torch_private
 from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.memory.graphs import ENGINE
 
 
 def around_backward(
@@ -38,8 +37,8 @@ def around_backward(
 
         return call
 
-    patches.function(torch.autograd, ENGINE, around)
+    patches.function(torch.autograd, torch_private.RUN_BACKWARD.path, around)
 
 
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(torch_private.CURRENT_GRAPH_TASK_ID() != -1)

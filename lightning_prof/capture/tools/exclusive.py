@@ -4,36 +4,32 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import profiler, profiler_legacy
+from torch.autograd import profiler, profiler_legacy  # noqa: F401  # so that its entrance can be found
 
-from lightning_prof import native, signals
+from lightning_prof import native, signals, torch_private
 from lightning_prof.capture.tools.tool import Unavailable
 from lightning_prof.patching import Function, Patches
 
 GAVE_WAY = "it stands back for another torch profiler."
 # Each of torch's profilers, emit_nvtx and emit_itt included, calls one of these before it starts.
-ENTRANCES = (
-    (profiler, "_prepare_profiler"),
-    (profiler, "_run_on_profiler_start"),
-    (profiler_legacy, "_enable_profiler_legacy"),
-)
+ENTRANCES = (torch_private.PREPARE_PROFILER, torch_private.ON_PROFILER_START, torch_private.ENABLE_LEGACY_PROFILER)
 _LONGEST_WAIT_S = 5.0
 
 
 def refuse_second_profiler() -> None:
-    if missing := [name for module, name in ENTRANCES[:2] if not hasattr(module, name)]:
+    if missing := [entrance.path for entrance in ENTRANCES[:2] if entrance.find() is None]:
         raise Unavailable(f"this torch has no {missing[0]}, so a profiler of your own could not be given way to.")
     if _is_any_enabled() or _is_any_warming_up():
         raise Unavailable("another torch profiler is running, and a second one would crash the process.")
 
 
 def _is_any_enabled() -> bool:
-    """The first is for this thread, the second for any."""
-    return bool(torch._C._autograd._profiler_enabled() or getattr(profiler, "_is_profiler_enabled", False))
+    return bool(torch_private.IS_PROFILING_THIS_THREAD() or torch_private.IS_PROFILING_ANY_THREAD.find())
 
 
 def _is_any_warming_up() -> bool:
@@ -59,9 +55,9 @@ class ProfilerHandover:
         self._is_asked = False
         self._closed = native.Event()
         self._patches = Patches()
-        for module, name in ENTRANCES:
-            if hasattr(module, name):
-                self._patches.function(module, name, self._around_entrance)
+        for entrance in ENTRANCES:
+            if entrance.find() is not None:
+                self._patches.function(sys.modules[entrance.module], entrance.path, self._around_entrance)
 
     def yield_if_asked(self) -> None:
         if self._is_asked and native.get_ident() == self._thread:
@@ -81,7 +77,7 @@ class ProfilerHandover:
                 self.yield_if_asked()
             elif not self.was_overrun and not self._closed.wait(_LONGEST_WAIT_S):
                 self.was_overrun = True
-                if enter.__name__ == "_prepare_profiler":
+                if enter.__name__ == torch_private.PREPARE_PROFILER.path:
                     return _take_backend(functools.partial(enter, *args, **kwargs), *args[:2])
             return enter(*args, **kwargs)
 
@@ -95,7 +91,7 @@ def _take_backend(prepare: Function, config: Any, activities: Any) -> Any:
     except RuntimeError as error:
         if "when it's not running" not in str(error):
             raise
-        torch._C._autograd._enable_profiler(config, activities)
+        torch_private.ENABLE_PROFILER(config, activities)
         return prepare()
 
 
@@ -104,8 +100,8 @@ def stop_for_good(profile: torch.profiler.profile) -> None:
     try:
         profile.stop()
     except RuntimeError:
-        if not torch._C._autograd._profiler_enabled():
-            profiler._run_on_profiler_stop()
+        if not torch_private.IS_PROFILING_THIS_THREAD():
+            torch_private.ON_PROFILER_STOP()
             vars(profile.profiler)["entered"] = False  # else it would pass for one that warms up
         raise
 
@@ -118,16 +114,15 @@ def discard_overrun(profile: torch.profiler.profile) -> None:
     """
 
     def stop_if_safe() -> None:
-        if getattr(profiler, "_is_profiler_enabled", False):  # the other's stop clears this
+        if torch_private.IS_PROFILING_ANY_THREAD.find():  # the other's stop clears this
             return
         waiting.close()
-        torch._C._autograd._enable_record_function(True)
+        torch_private.ENABLE_RECORD_FUNCTION(True)
         with signals.suppress(RuntimeError):  # in older torch, claiming the backend has stopped it already
-            assert profile.profiler is not None
-            profile.profiler._prepare_trace()
+            torch_private.PREPARE_TRACE.of(profile.profiler)()
             profile.stop()
 
-    torch._C._autograd._enable_record_function(False)
+    torch_private.ENABLE_RECORD_FUNCTION(False)
     waiting = ProfilerHandover(stop_if_safe)
     waiting.was_overrun = True  # other threads have nothing to wait for
     stop_if_safe()

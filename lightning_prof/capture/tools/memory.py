@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_prof import native
+from lightning_prof import native, torch_private
 from lightning_prof.capture.tools.backward_passes import around_backward, is_in_backward
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable
@@ -89,7 +89,7 @@ class SavedMemory(Tool):
             for edge in ("__enter__", "__exit__"):
                 self._patches.function(torch.autograd.graph.saved_tensors_hooks, edge, self._around_edge_of_hooks(edge))
         if _may_record_history():
-            torch.cuda.memory._record_memory_history(stacks="python", max_entries=_MOST_ALLOCATIONS)
+            torch_private.RECORD_MEMORY_HISTORY(stacks="python", max_entries=_MOST_ALLOCATIONS)
             self._records_history = True
 
     def begin_step(self, loop: str, step: int) -> None:
@@ -121,7 +121,7 @@ class SavedMemory(Tool):
         if self._owners is None:
             return
         weights = [each for root in self._names.roots for each in (*root.parameters(), *root.buffers())]
-        with torch._C.DisableTorchFunction():
+        with torch_private.DISABLE_TORCH_FUNCTION():
             nodes = graphs.nodes_behind(each for each in losses if isinstance(each, Tensor))
             nodes = [node for node in nodes if not self._is_packed(node)]
             owners = [self._owners.owner_of(node) for node in nodes]
@@ -148,9 +148,9 @@ class SavedMemory(Tool):
         if self._records_history:
             self._records_history = False
             try:
-                snapshot = torch.cuda.memory._snapshot()
+                snapshot = torch_private.MEMORY_SNAPSHOT()
             finally:
-                torch.cuda.memory._record_memory_history(None)
+                torch_private.RECORD_MEMORY_HISTORY(None)
             with open(self.folder / MEMORY_SNAPSHOT, "w", encoding="utf-8") as file:
                 json.dump(snapshot, file)
 
@@ -162,4 +162,4 @@ class SavedMemory(Tool):
 
 def _may_record_history() -> bool:
     """Not if the user is recording it."""
-    return torch.cuda.is_initialized() and not torch._C._cuda_isHistoryEnabled()
+    return torch.cuda.is_initialized() and not torch_private.IS_MEMORY_HISTORY_ENABLED()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_prof import torch_private
 from lightning_prof.probes.memory import storages
 from lightning_prof.store.table import Array
 
@@ -40,7 +41,7 @@ class Statistics(NamedTuple):
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """Hides our operators from autograd and from every mode. Selective checkpointing, for one, counts operators."""
-    with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with torch.no_grad(), torch_private.DISABLE_TORCH_FUNCTION(), torch_private.DISABLE_TORCH_DISPATCH():
         yield
 
 
@@ -60,7 +61,7 @@ def readable(tensor: Tensor) -> Tensor | None:
 def is_shard(tensor: Tensor) -> bool:
     if storages.is_wrapper(tensor) and hasattr(tensor, "placements"):
         return not all(placement.is_replicate() for placement in tensor.placements)
-    return any(hasattr(tensor, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
+    return hasattr(tensor, "ds_id") or any(hasattr(tensor, mark.name) for mark in torch_private.FSDP_MARKS)
 
 
 def reduce(tensor: Tensor) -> Reduced:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as all_optimizers
 
-from lightning_prof import dynamo, native
+from lightning_prof import dynamo, native, torch_private
 from lightning_prof.capture.tools import moments
 from lightning_prof.capture.tools.backward_passes import around_backward, is_in_backward
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
@@ -66,7 +66,7 @@ def _may_die(module: torch.nn.Module) -> bool:
 def _is_tracing() -> bool:
     """Our operators would become part of what is traced, or would get a tensor that stands for many."""
     is_recording_a_graph = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or is_recording_a_graph)
+    return bool(torch_private.IS_JIT_TRACING() or torch_private.IS_FUNCTORCH_ACTIVE() or is_recording_a_graph)
 
 
 class Tensors(Tool):

@@ -14,7 +14,7 @@ import torch
 from torch.autograd.profiler_util import EventList
 from torch.profiler import ProfilerActivity
 
-from lightning_prof import faults, native
+from lightning_prof import faults, native, torch_private
 from lightning_prof.actions import Action
 from lightning_prof.capture.tools import python_slot, trace_files
 from lightning_prof.capture.tools.backward_passes import is_in_backward
@@ -44,7 +44,7 @@ _PASSED_ON = (
 
 
 def experimental_config(given: Any) -> Any:
-    return torch._C._profiler._ExperimentalConfig(**given) if isinstance(given, Mapping) else given
+    return torch_private.EXPERIMENTAL_CONFIG(**given) if isinstance(given, Mapping) else given
 
 
 class Trace(Tool):
@@ -124,7 +124,7 @@ class Trace(Tool):
             self._right_of_way.close()
         if self._modules is not None:
             self._modules.remove()
-        torch._C._autograd._enable_record_function(False)
+        torch_private.ENABLE_RECORD_FUNCTION(False)
         if self.profiles_python:
             sys.setprofile(None)
 
@@ -239,5 +239,5 @@ def function_events(pieces: Sequence[Any]) -> EventList:
     if len(lists) == 1:
         return lists[0]
     events = EventList([event for each in lists for event in each])
-    vars(events).update(vars(lists[0]) if lists else {"_tree_built": True})
+    vars(events).update(vars(lists[0]) if lists else {torch_private.IS_TREE_BUILT.name: True})
     return events

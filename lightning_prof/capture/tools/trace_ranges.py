@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_prof import native
+from lightning_prof import native, torch_private
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
 from lightning_prof.capture.tools.tool import tracer_name
 from lightning_prof.traces.names import MODULE
@@ -17,10 +17,10 @@ class Range:
     """Not `record_function`: that calls operators, which would land in a model that is being traced or exported."""
 
     def __init__(self, name: str) -> None:
-        self._handle = torch._C._autograd._record_function_with_args_enter(name)
+        self._handle = torch_private.ENTER_RANGE(name)
 
     def close(self) -> None:
-        torch._C._autograd._record_function_with_args_exit(self._handle)
+        torch_private.EXIT_RANGE(self._handle)
 
 
 class _Entered(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from lightning_prof import signals
+from lightning_prof import signals, torch_private
 from lightning_prof.action_names import STEP_HOOK_OF_LOOP, STEP_HOOKS
 from lightning_prof.actions import Action
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable, tracer_name
@@ -81,7 +81,7 @@ class Markers(Observer):
         profiler_module()
         self._owner = owner
         self._on_use = on_use
-        self._trace_me = sys.modules["torch_xla"]._XLAC.profiler.TraceMe
+        self._trace_me = torch_private.XLA_TRACE_ME.get()
         self._in_step = False
         self._step: Any = None
 
@@ -172,7 +172,7 @@ class XlaTrace(Tool):
             raise Unavailable(f"The xla tool cannot run here: {error}") from None
 
     def start(self) -> None:
-        if sys.modules["torch_xla"]._XLAC.profiler.TraceMe.is_enabled(_LEVEL):
+        if torch_private.XLA_TRACE_ME.get().is_enabled(_LEVEL):
             raise Unavailable("another XLA trace is being taken, and there is room for one.")
         profiler_module().start_trace(self.folder / f"piece-{self._pieces}")
         self._tracing = True
@@ -205,12 +205,12 @@ class XlaTrace(Tool):
         self._tracing = False
         self._patches.remove()
         try:
-            if sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized():
+            if torch_private.IS_XLA_INITIALISED():
                 # For the window's last execution. It cuts no graph.
                 importlib.import_module("torch_xla.core.xla_model").wait_device_ops()
             profiler_module().stop_trace()
         finally:
-            profiler_module()._profile_state.reset()  # after a failed export it would refuse every later trace
+            torch_private.XLA_PROFILE_STATE.get().reset()  # after a failed export it would refuse every later trace
         # torch_xla names a trace by the second, so two pieces of one window could land on each other.
         for made in (self.folder / f"piece-{self._pieces}").glob("plugins/profile/*"):
             target = self.folder / "plugins" / "profile" / (made.name + (f"_{self._pieces}" if self._pieces else ""))

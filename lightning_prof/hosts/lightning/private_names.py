@@ -11,6 +11,7 @@ import operator
 import types
 from typing import Any, NamedTuple
 
+from lightning_prof import torch_private
 from lightning_prof.patching import Around, Patches
 
 PACKAGE_NAMES = ("pytorch_lightning", "lightning.pytorch")
@@ -101,7 +102,7 @@ DDP_ARGUMENTS = Name("trainer.strategy", "_ddp_kwargs")
 SIGTERM_BROADCAST = Name(_EPOCH, "_broadcast_sigterm_tensor")  # from Lightning 2.5.2
 VALIDATES_EVERY_S = Name("trainer", "_val_check_time_interval")  # from Lightning 2.6
 SPAWNED_FUNCTION = Name("trainer.strategy.launcher", "_wrapping_function")
-BUFFER_SYNC = Name("trainer.strategy.model", "_sync_module_buffers")  # DDP's, in forward, for batch norm
+BUFFER_SYNC = Name("trainer.strategy.model", torch_private.DDP_SYNC_BUFFERS.name)
 
 # And these are not reached from the Trainer.
 RUNS_A_STAGE = "_run"  # of the Trainer's class

@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 from torch.optim import optimizer as all_optimizers
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from lightning_prof import action_names, signals
+from lightning_prof import action_names, signals, torch_private
 from lightning_prof.hosts.loaders import loader_behind, plain_loaders, prefetching_loaders
 from lightning_prof.hosts.loop.modes import Modes
 from lightning_prof.hosts.stepped import SteppedHost, Stopped
@@ -61,7 +60,7 @@ class LoopFinder:
         self._modes = Modes(patches)
         for loader_class in plain_loaders():
             patches.function(loader_class, "__iter__", self._around_start)
-        patches.function(_BaseDataLoaderIter, "__next__", self._around_fetch)
+        patches.function(torch_private.LOADER_ITERATOR_CLASS.get(), "__next__", self._around_fetch)
         for loader_class in prefetching_loaders():
             patches.function(loader_class, "__iter__", self._around_generator)
         patches.function(torch.autograd, "backward", self._around_backward)

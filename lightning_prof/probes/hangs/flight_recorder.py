@@ -1,4 +1,4 @@
-"""Ask torch's flight recorder which collective a rank is at. Its private names stand only here."""
+"""Ask torch's flight recorder which collective a rank is at."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ from typing import Any
 
 import torch
 
+from lightning_prof import torch_private
 from lightning_prof.store.state import Collective
-
-_DUMP = "_dump_fr_trace_json"  # of gloo and others; torch 2.6 does not have it
-_DUMP_OF_NCCL = "_dump_nccl_trace_json"
 
 
 def latest_collective(with_entries: bool) -> Collective | None:
     """Without entries it gives only a number, and touches no device. With them it takes some 50 ms."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return None
-    dumps = [getattr(torch._C._distributed_c10d, name, None) for name in (_DUMP_OF_NCCL, _DUMP)]
+    dumps = [torch_private.DUMP_NCCL_FLIGHT_RECORDER.find(), torch_private.DUMP_FLIGHT_RECORDER.find()]
     found = [from_dump(json.loads(dump(with_entries, False))) for dump in dumps if dump is not None]
     return max(filter(None, found), key=lambda each: each.is_pending, default=None) or _from_sequence()
 
@@ -52,5 +50,4 @@ def _from_sequence() -> Collective | None:
     """Where the recorder is off, the default group still counts."""
     if torch.distributed.get_backend() not in ("gloo", "nccl"):
         return None
-    group: Any = torch.distributed.group.WORLD
-    return Collective(group._get_sequence_number_for_group(), is_pending=False)
+    return Collective(torch_private.COLLECTIVE_COUNT.of(torch.distributed.group.WORLD)(), is_pending=False)

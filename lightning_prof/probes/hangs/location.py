@@ -9,12 +9,11 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from lightning_prof import signals
+from lightning_prof import signals, torch_private
 from lightning_prof.action_names import STEP_HOOKS
 from lightning_prof.probes.hangs import flight_recorder
 from lightning_prof.probes.lines import source_lines
 from lightning_prof.probes.lines.frames import Frame, is_library, own_frames
-from lightning_prof.probes.memory.graphs import ENGINE
 from lightning_prof.probes.probe import ProbeContext
 from lightning_prof.store.state import Position, StackSnapshot
 
@@ -49,7 +48,8 @@ def describe(
 
 def phase_of(stack: tuple[Frame, ...]) -> str:
     """For where no action is open any more, or where finding the open ones would take memory."""
-    if any(frame.function == ENGINE for frame in stack):  # activation checkpointing runs forward inside it
+    # Asked first, since activation checkpointing runs forward inside backward.
+    if any(frame.function == torch_private.RUN_BACKWARD.path for frame in stack):
         return "backward"
     for frame in stack:
         file = frame.file.replace("\\", "/")

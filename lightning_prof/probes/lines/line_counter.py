@@ -11,20 +11,19 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-
-from lightning_prof import dynamo
+from lightning_prof import dynamo, torch_private
 from lightning_prof.probes.lines import bytecode
 from lightning_prof.store.state import CountedLine
 
 _MAX_RUNS = 20_000  # of one line; after that its function runs at full speed again
 _MIN_RUNS = 2
-_MODULE_CALL = "_wrapped_call_impl"  # not `forward`: reading its locals would keep alive tensors that it has freed
+# Not `forward`: reading its locals would keep alive tensors that it has freed.
+_MODULE_CALL = torch_private.MODULE_CALL.name
 
 
 def graph_nodes_so_far() -> int:
     """How many autograd nodes this thread has created."""
-    return int(torch._C._autograd._get_sequence_nr())
+    return int(torch_private.NEXT_SEQUENCE_NUMBER())
 
 
 def can_trace() -> bool:

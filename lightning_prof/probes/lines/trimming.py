@@ -8,6 +8,7 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
+from lightning_prof import torch_private
 from lightning_prof.probes.lines import bytecode, frames, source_lines
 from lightning_prof.probes.lines.snapshot import Snapshot, frames_in
 from lightning_prof.store.state import PLAIN_PYTHON, Call
@@ -91,7 +92,7 @@ class Trimmer:
             return _Kind.OWN
         if module.endswith(("lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")):
             return _Kind.TRAINER
-        if code.co_name == "_worker_loop" and module.startswith("torch."):
+        if code.co_name == torch_private.WORKER_LOOP.path and module.startswith("torch."):
             return _Kind.WORKER
         is_ours = module.startswith("lightning_prof.")
         if is_ours or module == "contextlib" or code.co_name in _COMPREHENSIONS or _WRAPPERS.fullmatch(code.co_name):

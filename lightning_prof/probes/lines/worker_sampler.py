@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import msgspec
-from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data import get_worker_info
 
-from lightning_prof import resources, signals
+from lightning_prof import resources, signals, torch_private
 from lightning_prof.probes.lines.sampler import Sampler
 from lightning_prof.probes.lines.snapshot import Snapshot
 from lightning_prof.probes.lines.tally import Tally
@@ -23,7 +24,7 @@ from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store import json_files
 from lightning_prof.store.state import BusyWorker, Samples, SideAction, WorkerTime
 
-TORCH_WORKER_MODULE = torch_worker.__name__
+TORCH_WORKER_MODULE = torch_private.WORKER_LOOP.module
 MAX_MESSAGE_BYTES = 200_000
 _CHANNEL_IS_FULL = (errno.EAGAIN, errno.ENOBUFS)
 _SEND_EVERY_S = 1.0
@@ -56,11 +57,12 @@ class Message(msgspec.Struct, frozen=True):
 
 def worker_loop() -> Callable[..., Any]:
     """The main function of a DataLoader worker. torch looks it up each time that it starts one."""
-    return torch_worker._worker_loop
+    loop: Callable[..., Any] = torch_private.WORKER_LOOP.get()
+    return loop
 
 
 def set_worker_loop(function: Callable[..., Any]) -> None:
-    torch_worker._worker_loop = function
+    setattr(sys.modules[torch_private.WORKER_LOOP.module], torch_private.WORKER_LOOP.path, function)
 
 
 def run_sampled(settings: WorkerSettings | None, loop: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +103,7 @@ class _WorkerSampler(Sampler):
     def on_sample(self, stack: Snapshot, weight_s: float) -> None:
         calls = self._trimmer.trim(stack).calls
         is_idle = not calls or calls[0].module.startswith("multiprocessing")
-        info = torch_worker.get_worker_info()
+        info = get_worker_info()
         self._busy = None if is_idle or info is None else BusyWorker(info.id, os.getpid(), list(calls))
         if not is_idle and len(self._tally) < _MAX_UNSENT:
             self._tally.add(0, calls, round(weight_s * 1e9))

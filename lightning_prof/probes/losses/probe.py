@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from lightning_prof import dynamo, signals
+from lightning_prof import dynamo, signals, torch_private
 from lightning_prof.probes.cuda.device_timer import keep_in_worker
 from lightning_prof.probes.lines import snapshot
 from lightning_prof.probes.losses import not_finite
@@ -98,7 +98,7 @@ class LossProbe(Probe):
         if loss.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
         if self.session.loop.name != "tune":  # the search for a learning rate diverges on purpose
-            with torch._C.DisableTorchFunction():
+            with torch_private.DISABLE_TORCH_FUNCTION():
                 self._read(storages.local(loss))
         guests = [self._guests.popleft() for _ in range(len(self._guests))]
         afters = [after for guest in guests if (after := guest(loss)) is not None]
@@ -137,7 +137,7 @@ class LossProbe(Probe):
     def _see_first_batch(self, parts: dict[str, BatchPart]) -> bool:
         if self.session.step is not self.session.loops["train"]:
             return True
-        with torch._C.DisableTorchFunction():
+        with torch_private.DISABLE_TORCH_FUNCTION():
             self._odd_at_first = not_finite.odd_in(parts, self.stage.training.model())
         return False
 

@@ -15,11 +15,10 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from lightning_prof import masking, signals
+from lightning_prof import masking, signals, torch_private
 from lightning_prof.probes.lines.frames import is_library
 from lightning_prof.probes.lines.trimming import own_call
 from lightning_prof.probes.memory import graphs, storages
@@ -69,7 +68,7 @@ def largest_retainers(training: Training, nodes_per_step: float) -> list[Retaine
     of_datasets = {id(each) for each in datasets}
     found: list[tuple[Retainer, _Attribute]] = []
     walks = itertools.count(1)
-    with torch._C.DisableTorchFunction():
+    with torch_private.DISABLE_TORCH_FUNCTION():
         for attribute in itertools.islice(_attributes(training, datasets), _MOST_ATTRIBUTES):
             content = _Content()
             with signals.suppress(RuntimeError, IndexError):  # another thread is changing it
@@ -118,7 +117,11 @@ def _of_object(owner: object, path: str, seen: set[int], depth: int) -> Iterator
     seen.add(id(owner))
     values = _own_values(owner)
     if issubclass(type(owner), nn.Module):  # a running mean in a buffer keeps a graph as well as any
-        buffers = {name: each for name, each in values.get("_buffers", {}).items() if each is not None and each.grad_fn}
+        buffers = {
+            name: each
+            for name, each in values.get(torch_private.BUFFERS.name, {}).items()
+            if each is not None and each.grad_fn
+        }
         values = {name: value for name, value in values.items() if name not in _OF_EVERY_MODULE} | buffers
     for name, value in values.items():
         inner_path = f"{path}.{name}".lstrip(".")

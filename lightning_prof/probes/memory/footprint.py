@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from lightning_prof import resources
+from lightning_prof import resources, torch_private
 from lightning_prof.probes.lines import snapshot
 from lightning_prof.probes.losses.probe import LossProbe
 from lightning_prof.probes.memory import graphs, storages
@@ -106,7 +106,7 @@ def footprint_of(training: Training) -> Footprint:
     parameters = training.named_parameters().values()
     optimizers = [getattr(each, "optim", each) for each in training.optimizers()]  # ZeRO keeps its shard in another
     states = [tensor for each in optimizers for tensor in storages.tensors_in(each.state, depth=3)]
-    with torch._C.DisableTorchFunction():
+    with torch_private.DISABLE_TORCH_FUNCTION():
         trained = [each for each in parameters if each.requires_grad and each.is_leaf]
         return Footprint(
             parameters_bytes=storages.total_bytes(parameters),
@@ -125,7 +125,7 @@ def activations_behind(tensors: Iterable[Tensor], training: Training) -> tuple[A
     parameters = training.named_parameters()
     names = {id(each): name for name, each in parameters.items()}
     buffers = [] if model is None else [each for each in nn.Module.buffers(model) if not nn.parameter.is_lazy(each)]
-    with torch._C.DisableTorchFunction():
+    with torch_private.DISABLE_TORCH_FUNCTION():
         nodes = graphs.nodes_behind(tensors)
         reached: set[int] = set()
         owners = []

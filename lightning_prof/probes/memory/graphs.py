@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_prof import signals
+from lightning_prof import signals, torch_private
 from lightning_prof.probes.memory import storages
 from lightning_prof.store.state import Activations, SavedActivations
 
-# The function of torch.autograd below `backward`, and below where the compiler looks.
-ENGINE = "_engine_run_backward"
 MOST_NODES = 100_000  # a second's work
-_SAVED = "_raw_saved_"
+_SAVED = torch_private.RAW_SAVED_PREFIX.name
 
 Node = Any
 ReadSaved = Callable[[Node, str], list[object]]  # gets a node, and the name of something that it saves
@@ -24,11 +22,11 @@ ReadSaved = Callable[[Node, str], list[object]]  # gets a node, and the name of 
 
 def next_number() -> int:
     """Each thread numbers its nodes as it makes them."""
-    return int(torch._C._autograd._get_sequence_nr())
+    return int(torch_private.NEXT_SEQUENCE_NUMBER())
 
 
 def number_of(node: Node) -> int:
-    return int(node._sequence_nr())
+    return int(torch_private.SEQUENCE_NUMBER.of(node)())
 
 
 def nodes_behind(tensors: Iterable[Tensor], most: int = MOST_NODES) -> list[Node]:
@@ -54,7 +52,7 @@ def _is_leaf(node: Node) -> bool:
 
 def can_peek() -> bool:
     """Whether this torch shows a saved tensor as it is. Unpacking one would run a checkpointed block again."""
-    return hasattr(torch._C._autograd.SavedTensor, "data")
+    return hasattr(torch_private.SAVED_TENSOR.get(), "data")
 
 
 def peek(node: Node, name: str) -> list[object]:
@@ -64,7 +62,7 @@ def peek(node: Node, name: str) -> list[object]:
 def unpack(node: Node, name: str) -> list[object]:
     """Only for a node that was made under no hook for saved tensors."""
     is_users = isinstance(node, torch.autograd.function.BackwardCFunction)
-    return _as_list(node.saved_tensors if is_users else getattr(node, f"_saved_{name}"))
+    return _as_list(node.saved_tensors if is_users else getattr(node, torch_private.SAVED_PREFIX.name + name))
 
 
 def _as_list(saved: Any) -> list[Any]:
@@ -84,7 +82,8 @@ def kept_by(
             for key, size_bytes in storages.pieces(tensor).items():
                 if key in of_weights:
                     continue
-                if not tensor.requires_grad and tensor._is_view():  # a batch may be a slice of the whole dataset
+                # A batch may be a slice of the whole dataset.
+                if not tensor.requires_grad and torch_private.IS_VIEW.of(tensor)():
                     size_bytes = min(size_bytes, tensor.numel() * tensor.element_size())
                 before = modules.get(owner) or SavedActivations(owner, 0, size_bytes)
                 modules[owner] = before._replace(saved_bytes=before.saved_bytes + size_bytes * (key not in counted))
@@ -102,7 +101,7 @@ def _saved_tensors(node: Node, read: ReadSaved) -> Iterator[Tensor]:
 
 
 def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(torch_private.VIEW_BASE.of(tensor), nn.Parameter)
 
 
 @functools.lru_cache(maxsize=1024)

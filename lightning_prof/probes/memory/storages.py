@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_prof import torch_private
+
 _WITHOUT_ADDRESSES = ("xla", "lazy", "meta")
 _VALUES_OF: dict[type, Any] = {dict: dict.values, list: list.__iter__, tuple: tuple.__iter__}
 
 
 def local(tensor: Tensor) -> Tensor:
     """Of a DTensor, this rank's part. Asking it for anything else could start a collective."""
-    return getattr(tensor, "_local_tensor", tensor) if is_wrapper(tensor) else tensor
+    return getattr(tensor, torch_private.LOCAL_SHARD.name, tensor) if is_wrapper(tensor) else tensor
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -28,11 +30,11 @@ def pieces(tensor: Tensor) -> dict[Hashable, int]:
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return pieces_of_all(each for each in inner if isinstance(each, Tensor))
     if tensor.is_sparse:
-        return pieces_of_all([tensor._indices(), tensor._values()])
+        return pieces_of_all([torch_private.SPARSE_INDICES.of(tensor)(), torch_private.SPARSE_VALUES.of(tensor)()])
     if is_wrapper(tensor) or tensor.layout is not torch.strided or tensor.device.type in _WITHOUT_ADDRESSES:
         return {id(tensor): 0 if tensor.is_meta else tensor.numel() * tensor.element_size()}
     storage = tensor.untyped_storage()
-    return {storage._cdata: storage.nbytes()}
+    return {torch_private.STORAGE_ADDRESS.of(storage): storage.nbytes()}
 
 
 def pieces_of_all(tensors: Iterable[Tensor]) -> dict[Hashable, int]:

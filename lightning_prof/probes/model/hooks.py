@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import torch
 
+from lightning_prof import torch_private
 from lightning_prof.probes.lines.trimming import own_call
 from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.state import Call, ForwardHooks, State
@@ -23,11 +24,10 @@ _DEFINES = re.compile(r"\s*def (\w+)")
 
 def forward_hooks(model: torch.nn.Module) -> dict[int, Callable[..., Any]]:
     """By their handles' numbers, which rise. Those for all modules count too."""
-    everywhere = torch.nn.modules.module
-    hooks = {**everywhere._global_forward_hooks, **everywhere._global_forward_pre_hooks}
+    hooks = {**torch_private.GLOBAL_FORWARD_HOOKS.get(), **torch_private.GLOBAL_FORWARD_PRE_HOOKS.get()}
     for module in torch.nn.Module.modules(model):
-        for name in ("_forward_hooks", "_forward_pre_hooks"):
-            if found := getattr(module, name, None):
+        for attribute in (torch_private.FORWARD_HOOKS, torch_private.FORWARD_PRE_HOOKS):
+            if found := getattr(module, attribute.name, None):
                 hooks.update(found.items())
     return hooks
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from lightning_prof import resources
+from lightning_prof import resources, torch_private
 from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.state import Embedding, ModelFacts, OptimizerFacts, Settings, State
 
@@ -53,7 +53,7 @@ class ModelProbe(Probe):
         model = self.stage.training.model()
         optimizers = self.stage.training.optimizers()
         modules = {} if model is None else dict(nn.Module.named_modules(model))
-        with torch._C.DisableTorchFunction():
+        with torch_private.DISABLE_TORCH_FUNCTION():
             self._record = _facts(modules, optimizers, self._fast_types, self._record)
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch.optim import optimizer as all_optimizers
-from torch.utils import _pytree
 
-from lightning_prof import dynamo
+from lightning_prof import dynamo, torch_private
 from lightning_prof.hosts.loaders import data_loader_in, plain_loaders, prefetching_loaders
 from lightning_prof.patching import Around, Function, Patches
 from lightning_prof.trials.changes.change import NotApplicable
@@ -137,7 +136,8 @@ class LoopControls(Controls):
                     functools.partial(vars(loader).update, settings, timeout=vars(loader)["timeout"])
                 )
                 changed = self.apply_to_loader(loader, loader in self._training_loaders)
-                vars(loader).update(vars(changed), _iterator=vars(loader).get("_iterator"))
+                iterator = torch_private.PERSISTENT_ITERATOR.name
+                vars(loader).update({**vars(changed), iterator: vars(loader).get(iterator)})
             return start(given)
 
         return call
@@ -211,7 +211,7 @@ class LoopControls(Controls):
 def _in_bf16(device_type: str, forward: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device_type, torch.bfloat16):
-            return _pytree.tree_map_only(torch.Tensor, _widened, forward(*args, **kwargs))
+            return torch_private.TREE_MAP_ONLY(torch.Tensor, _widened, forward(*args, **kwargs))
 
     return call
 
