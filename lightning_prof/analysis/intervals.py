@@ -12,7 +12,7 @@ import numpy as np
 from lightning_prof.store.table import Array
 
 _BLOCKS = 10
-_MOST_ALIKE = 0.6  # ten blocks cannot show a higher correlation reliably
+_MAX_AUTOCORRELATION = 0.6  # ten blocks cannot show a higher correlation reliably
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # by degrees of freedom, from 1
 
 
@@ -29,13 +29,15 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of_series(cls, values: Array, weights: Array) -> Estimate:
-        """Neighbouring steps are alike, so the spread is between long blocks, and widened if those are alike too."""
+        """The weighted mean. Steps are autocorrelated, so its error comes from the means of long blocks of them."""
         count = min(_BLOCKS, len(values) // 2)
         blocks = np.array_split(np.arange(len(values)), count)
         means = np.array([np.average(values[rows], weights=weights[rows]) for rows in blocks])
         off = means - means.mean()
-        alike = float(np.clip(off[1:] @ off[:-1] / (off @ off), 0, _MOST_ALIKE)) if off @ off > 0 else 0.0
-        error = means.std(ddof=1) / math.sqrt(count) * math.sqrt((1 + alike) / (1 - alike))
+        autocorrelation = (
+            float(np.clip(off[1:] @ off[:-1] / (off @ off), 0, _MAX_AUTOCORRELATION)) if off @ off > 0 else 0.0
+        )
+        error = means.std(ddof=1) / math.sqrt(count) * math.sqrt((1 + autocorrelation) / (1 - autocorrelation))
         return cls(float(np.average(values, weights=weights)), float(t_95(count - 1) * error))
 
     @classmethod

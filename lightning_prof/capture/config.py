@@ -43,7 +43,7 @@ class ConfigFile:
         return vars(self)
 
     def hand_to_a_child(self) -> None:
-        """A spawned or forked process may follow the file, and we will hear nothing of that."""
+        """A spawned or forked process may follow the file, without this process being told."""
         _followed.setdefault(self.path, self.captures)
 
     def accept(self, captures: list[Capture]) -> None:

@@ -1,9 +1,8 @@
-"""Read a YAML or JSON file, as people save them. Nothing in a file is ever run, or used as a path."""
+"""Read a YAML or JSON file of settings. Nothing in a file is ever run, or used as a path."""
 
 from __future__ import annotations
 
 import decimal
-import json
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,6 +17,12 @@ MAX_DEPTH = 8
 _BOOLEANS = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(("false", "no", "off", "0"), False)}
 _NOTHING = ("", "~", "null", "none")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
+# What people put into such a file that the parser refuses, and that its message would not name.
+_HINTS = {
+    r"^\s*//": "is a // comment, which neither JSON nor YAML has; begin it with #",
+    r"^ *\t *[^\s\"{}\[\]]|^ *\t\s*$": "is indented with a tab; YAML needs spaces",
+    r"\xa0": "has a no-break space; type a plain one in its place",
+}
 T = TypeVar("T")
 
 
@@ -31,33 +36,34 @@ def read(data: bytes, source: str, build: Callable[[Any], T]) -> T | None:
     if len(data) > MAX_BYTES:
         raise CaptureError(f"{source} is larger than the limit of {MAX_BYTES // 1024} KiB.")
     try:
-        text = _decode(data)
+        text = yaml.reader.Reader(data).buffer.rstrip("\0")
+    except yaml.reader.ReaderError as error:
+        cause = "a control character" if error.encoding == "unicode" else f"a byte that is not {error.encoding.upper()}"
+        raise CaptureError(f"{source} has {cause}, at position {error.position}. Save it as UTF-8 text.") from None
+    try:
         _check_shape(text)
-        # BaseLoader leaves every value as text, and what it means follows from its field.
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        # This loader leaves each value as text, to be read by its field's type. The one in Python refuses JSON's tabs.
+        root = yaml.compose(text, Loader=yaml.CBaseLoader)
         return None if root is None else build(root)
     except AtLine as error:
-        raise CaptureError(f"{source}, {error}") from None
+        problem = str(error)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise CaptureError(f"{source}, line {line}: not valid YAML or JSON: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise CaptureError(f"{source} cannot be read as text: {' '.join(str(error).split())}") from None
+        problem = f"line {line}: not valid YAML or JSON: {error.problem}."
+    raise CaptureError(f"{source}, {problem}{_hint(text)}")
 
 
-def _decode(data: bytes) -> str:
-    text = data.decode(json.detect_encoding(data), errors="backslashreplace")
-    # All that counts is ASCII, so bytes of another code page are in some comment, or are its no-break space.
-    text = re.sub(r"[\x80-\xa0]|\\xa0", " ", text).rstrip("\x1a")
-    if re.match(r"(\s*//.*\n)*\s*[{\[]", text):  # JSON, where people indent with tabs and add lines of comment
-        return re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
-    # In YAML only an indenting tab is ambiguous, and is left to be refused.
-    return re.sub(r"(?m)(?<=\S)[ \t]+|^[ \t]+(?=\r?$)", lambda blanks: " " * len(blanks[0]), text)
+def _hint(text: str) -> str:
+    for number, line in enumerate(text.splitlines(), 1):
+        for pattern, hint in _HINTS.items():
+            if re.search(pattern, line):
+                return f" Line {number} {hint}."
+    return ""
 
 
 def _check_shape(text: str) -> None:
     depth = 0
-    for event in yaml.parse(text, Loader=yaml.BaseLoader):
+    for event in yaml.parse(text, Loader=yaml.CBaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise AtLine(event, f"nested deeper than the limit of {MAX_DEPTH} levels.")

@@ -7,24 +7,18 @@ import math
 import statistics
 from typing import NamedTuple
 
+from lightning_prof.analysis.comparison.speed_up import Prior, SpeedUp, log_error
 from lightning_prof.analysis.intervals import t_95
 from lightning_prof.remedies.records import Effect
 from lightning_prof.trials.options import Options
 from lightning_prof.trials.records import Measurement, Span
 
 # Two or three runs can agree by chance, so their spread is pooled with that of a usual machine.
-_USUAL_SPREAD = 0.04
-_USUAL_FREEDOM = 3
+_USUAL_NOISE = Prior(deviation=0.04, freedom=3)
 _ROUNDING = 1e-3  # of the first loss, before training has magnified any difference
 _OTHER_LOSS = 0.1
 _BEYOND_CHANCE = 2  # times an interval of 95%: other random numbers alone move the loss of a few batches far
 _NO_TIME_S = 1e-9
-
-
-class SpeedUp(NamedTuple):
-    value: float
-    low: float
-    high: float
 
 
 class LossCheck(NamedTuple):
@@ -44,14 +38,14 @@ class Evidence:
         return self._runs.get(options, [])
 
     def fit_s(self, options: Options) -> float:
-        return statistics.geometric_mean(self._times_s(options, "fit"))
+        return statistics.fmean(self._times_s(options, "fit"))
 
     def speed_up(self, before: Options, after: Options, span: Span = "fit") -> SpeedUp:
-        """Of the whole fit. If a change touches only a part of it, the noise of all the rest need not hide its gain."""
+        """The speed-up of the whole fit. If a change touches only `span`, the noise of the rest is left out."""
         whole = self.speed_up_within(before, after, "fit")
         if span == "fit" or whole.high < 1:
             return whole
-        share = min(0.99, statistics.geometric_mean(self._times_s(before, span)) / self.fit_s(before))
+        share = min(0.99, statistics.fmean(self._times_s(before, span)) / self.fit_s(before))
         return SpeedUp(*(1 / (1 - share + share / each) for each in self.speed_up_within(before, after, span)))
 
     def _counted(self, options: Options) -> list[Measurement]:
@@ -64,22 +58,19 @@ class Evidence:
         if span != "fit":
             return [max(_NO_TIME_S, run.model_s if span == "model" else run.optimizer_s) for run in runs]
         # torch.compile keeps its work on disk, so each run is charged as much for it as the first paid.
-        alike = [run for other, its in self._runs.items() if other.compile == options.compile for run in its]
+        alike = [run for other in self._runs if other.compile == options.compile for run in self.of(other)]
         compiling_s = max(run.compiling_s for run in alike)
         return [run.fit_s - run.compiling_s + compiling_s for run in runs]
 
     def speed_up_within(self, before: Options, after: Options, span: Span) -> SpeedUp:
-        """The spread is between whole runs, which differ far more than the steps of one run suggest."""
-        logs = {options: [math.log(each) for each in self._times_s(options, span)] for options in self._runs}
-        repeated = [values for values in logs.values() if len(values) > 1]
-        freedom = _USUAL_FREEDOM + sum(len(values) - 1 for values in repeated)
-        squares = _USUAL_FREEDOM * _USUAL_SPREAD**2 + sum(statistics.pvariance(each) * len(each) for each in repeated)
-        error = t_95(freedom) * math.sqrt(squares / freedom * (1 / len(logs[before]) + 1 / len(logs[after])))
-        gain = statistics.fmean(logs[before]) - statistics.fmean(logs[after])
-        return SpeedUp(math.exp(gain), math.exp(gain - error), math.exp(gain + error))
+        """The speed-up of `span` alone. Its interval comes from whole runs, which differ far more than their steps."""
+        times_s = {options: self._times_s(options, span) for options in self._runs}
+        others = [each for options, each in times_s.items() if options not in (before, after)]
+        error = log_error(times_s[before], times_s[after], others, _USUAL_NOISE)
+        return SpeedUp.between(times_s[before], times_s[after], error)
 
     def loss_check(self, before: Options, after: Options) -> LossCheck:
-        """Update by update, on the same batches."""
+        """Compare the losses of two settings, update by update, on the same batches."""
         losses = self.of(after)[0].losses
         usual = self.of(before)[0].losses
         if any(old is not None and new is None for old, new in zip(usual, losses, strict=False)):

@@ -18,12 +18,12 @@ _CHOICES = {
     "matmul_precision": ("highest", "high", "medium"),
 }
 _SHORT_NAMES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}  # which Lightning takes too
-_MOST = {"num_workers": 1024, "threads": 1024, "prefetch_factor": 1024}
+_MAXIMA = {"num_workers": 1024, "threads": 1024, "prefetch_factor": 1024}
 _LARGEST = 2**31 - 1
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
-    """None leaves a setting as the script has it."""
+    """Values to apply to a script. None leaves a setting as the script has it."""
 
     precision: str | None = None
     matmul_precision: str | None = None
@@ -45,7 +45,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     bucket_cap_mb: int | None = None
 
     def given(self, *names: str) -> dict[str, Any]:
-        """Those that are set, among these or among all."""
+        """The settings that have a value, among `names` or else among all."""
         return {name: value for name in names or self.__struct_fields__ if (value := getattr(self, name)) is not None}
 
     def and_then(self, other: Options) -> Options:
@@ -95,8 +95,8 @@ def _checked(name: str, node: Any) -> Any:
         value = _SHORT_NAMES.get(value, value)
         if value not in _CHOICES[name]:
             raise AtLine(node, spec.unknown(name, value, _CHOICES[name]))
-    least = 0 if name == "num_workers" else 1
-    most = _MOST.get(name, _LARGEST)
-    if _KINDS[name] is int and not least <= value <= most:
-        raise AtLine(node, f"{name} must be from {least} to {most:,}; it is {value}.")
+    minimum = 0 if name == "num_workers" else 1
+    maximum = _MAXIMA.get(name, _LARGEST)
+    if _KINDS[name] is int and not minimum <= value <= maximum:
+        raise AtLine(node, f"{name} must be from {minimum} to {maximum:,}; it is {value}.")
     return value

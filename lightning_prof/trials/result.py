@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from lightning_prof.analysis.comparison.speed_up import SpeedUp
 from lightning_prof.remedies.records import Effect, worst
-from lightning_prof.trials.evidence import SpeedUp
-from lightning_prof.trials.search import BASELINE, LEAST_GAIN, Search, Trial, Verdict
+from lightning_prof.trials.search import BASELINE, Search, Trial, Verdict
 
 _NO_CHANGE = SpeedUp(1.0, 1.0, 1.0)
 
@@ -59,7 +59,7 @@ def result_of(search: Search, interrupted: bool) -> Result:
     best = search.best
     speed_up = search.speed_up_of_best() if best else _NO_CHANGE
     failure = search.failure_of(best) if best else None
-    if speed_up.low <= LEAST_GAIN or failure is not None:  # later runs have not borne it out
+    if speed_up.verdict != "faster" or failure is not None:  # later runs have not borne it out
         best = BASELINE
         speed_up = _NO_CHANGE
     untried = [Trial(each, "no time", each.effect, search.best) for each in search.untried()]

@@ -9,21 +9,21 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
 
+from lightning_prof.analysis.comparison.speed_up import MIN_CHANGE, SpeedUp
 from lightning_prof.remedies.records import Effect, worst
-from lightning_prof.trials.evidence import Evidence, LossCheck, SpeedUp
+from lightning_prof.trials.evidence import Evidence, LossCheck
 from lightning_prof.trials.options import Options
 from lightning_prof.trials.records import Failure, Measurement, Outcome, Proposal, Span
 
 BASELINE = Options()
-LEAST_GAIN = 1.02  # which the low end of an interval must pass: of many trials, some look good by chance
-_LEAST_PROMISE = 0.015
-_PLAIN_GAIN = 1.15  # one run is enough to keep a change whose interval begins here
+_MIN_PROMISE = 0.015
+_OBVIOUS_GAIN = 1.15  # one run is enough to keep a change whose interval begins here
 _WORTH_MORE_RUNS = 1.04  # at the high end
-_MOST_RUNS = 4  # of one set of options
+_MAX_RUNS = 4  # of one set of options
 _BETWEEN_BASELINES = 3  # other runs
 _PRECISE = 1.15  # the high end of an interval over its low end
-_PATIENCE = 3  # times the baseline's run
-_PATIENCE_S = 10
+_TIMEOUT_FACTOR = 3  # times the baseline's run
+_TIMEOUT_EXTRA_S = 10
 
 Verdict = Literal["kept", "within noise", "no gain", "failed", "not allowed", "no time"]
 
@@ -82,9 +82,9 @@ class Search:
         self._confirm()
 
     def untried(self) -> list[Proposal]:
-        """The most promising first, by the account of the best settings so far."""
+        """The proposals of the best settings so far that have had no trial, the most promising first."""
         runs = self.evidence.of(self.best)
-        proposals = [each for each in runs[-1].proposals if each.promise >= _LEAST_PROMISE] if runs else []
+        proposals = [each for each in runs[-1].proposals if each.promise >= _MIN_PROMISE] if runs else []
         new = [each for each in proposals if each.options not in self.trials and self._changes_anything(each)]
         return sorted(new, key=attrgetter("promise"), reverse=True)
 
@@ -113,7 +113,7 @@ class Search:
         hopeful = sorted(filter(self._changes_anything, gains), key=gains.__getitem__, reverse=True)
         if not hopeful or not self._has_time_for(2):
             return False
-        together = _combination([each for each in hopeful if gains[each] > LEAST_GAIN])
+        together = _combination([each for each in hopeful if gains[each] > 1 + MIN_CHANGE])
         self._try(hopeful[0] if together is None or together.options in self.trials else together, is_final=True)
         return True
 
@@ -140,17 +140,17 @@ class Search:
             self._measure(BASELINE)
 
     def _to_repeat(self, trial: Trial, is_final: bool) -> Options | None:
-        """The side with fewer runs, while another could settle it."""
+        """The settings to run again: the side with fewer runs, or None if no further run could settle the trial."""
         assert trial.speed_up is not None
         before = len(self.evidence.of(trial.on_top_of))
         after = len(self.evidence.of(trial.options))
-        if trial.speed_up.value <= LEAST_GAIN:
+        if trial.speed_up.value <= 1 + MIN_CHANGE:
             return None
-        most = _MOST_RUNS if is_final else 2
-        if before <= after and before < most:
+        max_runs = _MAX_RUNS if is_final else 2
+        if before <= after and before < max_runs:
             return trial.on_top_of
-        looks_clear = trial.speed_up.low > LEAST_GAIN
-        return trial.options if after < most and (is_final or looks_clear) else None
+        looks_clear = trial.speed_up.verdict == "faster"
+        return trial.options if after < max_runs and (is_final or looks_clear) else None
 
     def _judged(self, proposal: Proposal) -> Trial:
         evidence = self.evidence
@@ -163,11 +163,11 @@ class Search:
         if keeps_the_samples and loss.effect == "numerics":  # it does something that nothing has explained
             effect = "changed"
         problem = loss.problem or evidence.loss_check(BASELINE, after).problem
-        is_plain = evidence.speed_up_within(before, after, proposal.touches).low > _PLAIN_GAIN
-        is_repeated = is_plain or len(evidence.of(after)) > 1
-        could_gain = speed_up.high > _WORTH_MORE_RUNS or speed_up.low > LEAST_GAIN
+        is_obvious = evidence.speed_up_within(before, after, proposal.touches).low > _OBVIOUS_GAIN
+        is_repeated = is_obvious or len(evidence.of(after)) > 1
+        could_gain = speed_up.high > _WORTH_MORE_RUNS or speed_up.verdict == "faster"
         verdict: Verdict = "within noise" if could_gain else "no gain"
-        if speed_up.low > LEAST_GAIN and is_repeated and len(evidence.of(before)) > 1:
+        if speed_up.verdict == "faster" and is_repeated and len(evidence.of(before)) > 1:
             verdict = "kept"
         if verdict != "no gain" and not self._allows(effect):
             verdict = "not allowed"
@@ -187,8 +187,8 @@ class Search:
             runs = {options: len(self.evidence.of(options)) for options in (self.best, BASELINE)}
             options = min(runs, key=runs.__getitem__)
             speed_up = self.speed_up_of_best()
-            is_precise = runs[options] > 1 and speed_up.low > _PLAIN_GAIN and speed_up.high / speed_up.low < _PRECISE
-            if is_precise or runs[options] > _MOST_RUNS or self._left_s() < self._took_s[options]:
+            is_precise = runs[options] > 1 and speed_up.low > _OBVIOUS_GAIN and speed_up.high / speed_up.low < _PRECISE
+            if is_precise or runs[options] > _MAX_RUNS or self._left_s() < self._took_s[options]:
                 return
             if not self._measure(options):
                 return
@@ -198,7 +198,7 @@ class Search:
         left_s = self._left_s()
         limit_s = left_s
         if options and not options.compile:
-            limit_s = min(left_s, _PATIENCE * self._took_s[BASELINE] + _PATIENCE_S)
+            limit_s = min(left_s, _TIMEOUT_FACTOR * self._took_s[BASELINE] + _TIMEOUT_EXTRA_S)
         elif options:  # compiling takes as long as it takes, but time must be left to confirm the rest
             limit_s = max(min(left_s, self._took_s[BASELINE]), left_s - 2 * self._took_s[BASELINE])
         is_cut_short = bool(self.history) and (limit_s == left_s or bool(options.compile))

@@ -21,15 +21,13 @@ JSON = '{\n\t"captures":[{"tool":"torch","start":1e3,"steps":null,"ranks":[0,1],
     [
         CLEAN.encode(),
         JSON.encode(),
-        ("// what to trace\n" + JSON.replace("\n", "\n\t// here\n", 1)).encode(),
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.upper().encode(),
         CLEAN.replace("1000", '" 1000 "').replace("true", "'Yes'").replace("[0, 1]", "0, 1").encode(),
-        CLEAN.replace("1000", "1e3\t# réglé\n    steps:\n    loop: ''").encode("cp1252"),
-        CLEAN.replace("1000", "1000.0").replace("with_stack", "with-stack").replace(": ", ":\xa0").encode(),
+        CLEAN.replace("1000", "1e3\t# réglé\n    steps:\n    loop: ''").encode(),
+        CLEAN.replace("1000", "1000.0").replace("with_stack", "with-stack").replace(": ", ":\t").encode(),
     ],
 )
 def test_files_as_people_save_them(data):
@@ -51,7 +49,8 @@ def test_files_as_people_save_them(data):
         ("captures: !!python/object/apply:os.mkdir [made]", "tag .* is not allowed"),
         ("captures: [{start: 1}]", "needs a tool"),
         ("captures: &a [*a]", "expected lines"),
-        ("[" * 60_000, "nested deeper"),
+        ("[" * 60_000, "nest"),
+        ("[" * 9 + "]" * 9, "nested deeper"),
         ("#" * 70_000, "larger than the limit"),
     ],
     ids=lambda value: value[-25:],
@@ -61,6 +60,23 @@ def test_a_bad_file_raises_at_construction_with_its_line(text, message):
     with pytest.raises(ValueError, match=f"bad.yaml.*{message}"):
         SimpleProfiler(config="bad.yaml")
     assert os.listdir() == ["bad.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (f"# réglé\n{CLEAN}".encode("cp1252"), "a byte that is not UTF-8, at position 3. Save it as UTF-8"),
+        (CLEAN.encode("utf-16-be"), "a control character, at position 0. Save it as UTF-8"),
+        (CLEAN.encode() + b"\x1a", "a control character"),
+        (CLEAN.replace("start: ", "start:\xa0").encode(), "Line 3 has a no-break space"),
+        (CLEAN.replace("    start", "\tstart").encode(), "Line 3 is indented with a tab"),
+        (("// what to trace\n" + JSON).encode(), "Line 1 is a // comment"),
+        (JSON.replace("\n", "\n\t// here\n", 1).encode(), "Line 2 is a // comment"),
+    ],
+)
+def test_a_file_that_is_not_yaml_gets_a_message_with_the_cause(data, message):
+    with pytest.raises(CaptureError, match=f"^a.yaml.*{message}"):
+        parsing.parse(data, "a.yaml")
 
 
 @given(

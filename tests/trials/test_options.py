@@ -28,7 +28,7 @@ def test_what_is_written_is_read_back():
     [
         codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-16"),
-        f"# r\xe9glages\n{CLEAN}".encode("cp1252"),
+        f"# r\xe9glages\n{CLEAN}".encode(),
         "Precision: 'BF16'\nnum-workers:\t4.0\nchannels last: yes\nthreads:\n",
         '{\n\t"precision": "bf16-mixed",\n\t"num_workers": "4",\n\t"channels_last": true\n}',
     ],

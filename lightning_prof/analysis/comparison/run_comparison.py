@@ -9,7 +9,6 @@ the machine goes into warnings, and noise is cured with more runs.
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -19,24 +18,22 @@ from lightning_prof.action_names import parse
 from lightning_prof.analysis.comparison import line_changes, machine
 from lightning_prof.analysis.comparison.line_changes import LineChange
 from lightning_prof.analysis.comparison.sides import RUNS_THAT_SHOW_NOISE, Side
+from lightning_prof.analysis.comparison.speed_up import MIN_CHANGE, SpeedUp, Verdict, log_error
 from lightning_prof.analysis.comparison.whole_time import WholeTime
 from lightning_prof.analysis.diagnosis import diagnose
-from lightning_prof.analysis.intervals import Estimate, t_95
+from lightning_prof.analysis.intervals import Estimate
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import listed
 from lightning_prof.store.format import RunError
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.run_data import RunData
 
-Verdict = Literal["slower", "faster", "no clear difference"]
 Measure = Literal["per_step", "per_sample", "per_token", "whole"]
-_LEAST_CHANGE = 0.02  # two runs of one job differ by this much, in ways that neither run can show
-_FAR_PAST = 1.5  # times as long as the limit allows
 _NOT_COMPARABLE = ("model", "device", "strategy", "stage", "world_size", "cores")
 
 
-class Change(Struct, frozen=True):
-    """From A to B. The last three numbers are shares: the change, and the ends of its 95% interval."""
+class TimeChange(Struct, frozen=True):
+    """How a time has changed from A to B. `change` and its 95% interval are shares of A's time."""
 
     a_s: float
     b_s: float
@@ -45,9 +42,13 @@ class Change(Struct, frozen=True):
     high: float
     verdict: Verdict
 
+    @property
+    def speed_up(self) -> SpeedUp:
+        return SpeedUp(1 / (1 + self.change), 1 / (1 + self.high), 1 / (1 + self.low))
+
 
 class PartChange(Struct, frozen=True, omit_defaults=True):
-    """Of a phase or an action: self time in a step."""
+    """How the self time of a phase or an action, per step, has changed from A to B."""
 
     name: str
     a_s: float
@@ -78,11 +79,10 @@ class Comparison(Struct, frozen=True, kw_only=True):
     regression: bool
     fail_above: float | None
     culprit: str | None
-    per_step: Change
-    per_sample: Change | None
-    per_token: Change | None
-    whole: Change  # all the time that each side takes for the work that A did
-    at_equal_speed: None = None  # for the programs that read it
+    per_step: TimeChange
+    per_sample: TimeChange | None
+    per_token: TimeChange | None
+    whole: TimeChange  # all the time that each side takes for the work that A did
     machine_factor: float
     phases: list[PartChange]
     actions: list[PartChange]
@@ -93,13 +93,13 @@ class Comparison(Struct, frozen=True, kw_only=True):
     warnings: list[str]
 
     @property
-    def deciding(self) -> Change:
-        change: Change = getattr(self, self.decided_by)
+    def deciding(self) -> TimeChange:
+        change: TimeChange = getattr(self, self.decided_by)
         return change
 
 
 def compare(
-    first: Sequence[RunData], second: Sequence[RunData], limits: Thresholds, fail_above: float | None = None
+    first: Sequence[RunData], second: Sequence[RunData], thresholds: Thresholds, fail_above: float | None = None
 ) -> Comparison:
     """Each side is one run, or several of the same job."""
     a = Side(first, "A")
@@ -111,7 +111,7 @@ def compare(
         per_sample = _change([run.per_sample for run in a.runs], [run.per_sample for run in b.runs])
         # A batch's first dimension may be time. Longer sequences must not pass for more samples.
         same_batches = a.declared_samples is not None and a.declared_samples == b.declared_samples
-        by_sample = not same_batches and abs(b.samples / a.samples - 1) > _LEAST_CHANGE
+        by_sample = not same_batches and abs(b.samples / a.samples - 1) > MIN_CHANGE
     deciding = per_step
     decided_by: Measure = "per_step"
     if (per_token := _per_token(a, b)) is not None:
@@ -122,23 +122,23 @@ def compare(
         decided_by = "per_sample"
     a_work = a.steps * per_step.a_s / deciding.a_s  # in steps, samples or tokens
     b_work = b.steps * per_step.b_s / deciding.b_s
-    in_all = WholeTime(a, b, a_work / b_work)
-    whole = _change(in_all.a, in_all.b)
+    whole_time = WholeTime(a, b, a_work / b_work)
+    whole = _change(whole_time.a, whole_time.b)
     steady_measure = decided_by
     is_gain_spent = deciding.verdict == "faster" and whole.change > 0
-    if is_gain_spent or abs(in_all.rest_change_s) > max(in_all.noise_s, _LEAST_CHANGE * whole.a_s):
+    if is_gain_spent or abs(whole_time.rest_change_s) > max(whole_time.noise_s, MIN_CHANGE * whole.a_s):
         deciding = whole
         decided_by = "whole"
-    regression = fail_above is not None and _is_past(deciding, fail_above)
-    if fail_above is not None and not regression and (gap := next(_gaps(a, b), None)):
+    regression = fail_above is not None and deciding.speed_up.is_slower_by_over(fail_above)
+    if fail_above is not None and not regression and (gap := next(_missing_evidence(a, b), None)):
         raise RunError(f"{gap}, so B cannot be shown to be within the limit. Without a limit they can be compared.")
     actions = _action_changes(a, b)
     culprit = None
     if regression or deciding.verdict != "no clear difference":
-        changes_s = in_all.change_by_action_s() if deciding is whole else _by_action_s(deciding, per_step, actions)
+        changes_s = whole_time.change_by_action_s() if deciding is whole else _by_action_s(deciding, per_step, actions)
         culprit = (max if deciding.change > 0 else min)(changes_s, key=changes_s.__getitem__, default=None)
-    before = _findings(first, limits)
-    after = _findings(second, limits)
+    before = _findings(first, thresholds)
+    after = _findings(second, thresholds)
     differences = _differences(first[0], second[0])
     return Comparison(
         a=a.paths[0],
@@ -165,12 +165,12 @@ def compare(
     )
 
 
-def _gaps(a: Side, b: Side) -> Iterator[str]:
-    """What the runs lack as evidence."""
+def _missing_evidence(a: Side, b: Side) -> Iterator[str]:
+    """Why the runs cannot show that B is within a limit, if they cannot."""
     for run in (*b.runs, *a.runs):
-        for part in (each for each in run.data.ranks if not each.complete):
-            error = f" ({part.state.error})" if part.state.error else ""
-            yield f"Run {run.label} has the status {part.status!r}{error}"
+        for rank_data in (each for each in run.data.ranks if not each.complete):
+            error = f" ({rank_data.state.error})" if rank_data.state.error else ""
+            yield f"Run {run.label} has the status {rank_data.status!r}{error}"
         if run.data.missing_ranks:
             yield f"Run {run.label} lacks rank {listed(run.data.missing_ranks)}"
         if run.data.lead.damage:
@@ -179,57 +179,39 @@ def _gaps(a: Side, b: Side) -> Iterator[str]:
             yield f"Run {run.label} has {run.data.main_loop} steps, and A has {a.runs[0].data.main_loop} steps"
 
 
-def _per_token(a: Side, b: Side) -> Change | None:
+def _per_token(a: Side, b: Side) -> TimeChange | None:
     """Tokens are counted in a few batches. Where the counts could be equal, their noise must not move the verdict."""
     if a.tokens is None or b.tokens is None:
         return None
     counts = (a.tokens, b.tokens)
-    doubt = math.hypot(*(each.error / each.value for each in counts))
+    count_error = math.hypot(*(each.error / each.value for each in counts))
     if not _differ(*counts):
         counts = (Estimate.mean_of(counts),) * 2
-        doubt = 0.0
+        count_error = 0.0
     first, second = (
         [Estimate(run.step.value / count.value, run.step.error / count.value) for run in side.runs]
         for side, count in zip((a, b), counts, strict=True)
     )
-    return _change(first, second, doubt)
+    return _change(first, second, count_error)
 
 
 def _differ(a: Estimate, b: Estimate) -> bool:
     return abs(a.value - b.value) > math.hypot(a.error, b.error)
 
 
-def _is_past(change: Change, limit: float) -> bool:
-    """A regression that hits only some steps widens its own interval, and must not hide behind that."""
-    return change.low > limit or 1 + change.change > _FAR_PAST * (1 + limit)
+def _change(a: Sequence[Estimate], b: Sequence[Estimate], count_error: float = 0.0) -> TimeChange:
+    """Each estimate is one run's time. `count_error` is the relative error of the count that the times are per.
 
-
-def _change(a: Sequence[Estimate], b: Sequence[Estimate], doubt: float = 0.0) -> Change:
-    """Each estimate is one run's. What runs vary by includes what their steps vary by, but a few cannot show it."""
+    The spread between runs includes that between steps, but a few runs cannot show it. Then the steps set a floor.
+    """
     mean_a = Estimate.mean_of(a)
     mean_b = Estimate.mean_of(b)
-    half_width = _between_runs(a, b)
+    a_s, b_s = ([run.value for run in side] for side in (a, b))
+    error = log_error(a_s, b_s)
     if len(a) + len(b) < RUNS_THAT_SHOW_NOISE:
-        half_width = max(half_width, math.hypot(mean_a.error / mean_a.value, mean_b.error / mean_b.value))
-    spread = math.exp(math.hypot(half_width, doubt))
-    ratio = mean_b.value / mean_a.value
-    low = ratio / spread - 1
-    high = ratio * spread - 1
-    verdict: Verdict = "no clear difference"
-    if low > _LEAST_CHANGE:
-        verdict = "slower"
-    elif high < -_LEAST_CHANGE:
-        verdict = "faster"
-    return Change(mean_a.value, mean_b.value, ratio - 1, low, high, verdict)
-
-
-def _between_runs(a: Sequence[Estimate], b: Sequence[Estimate]) -> float:
-    """The half-width of Student's interval for the logarithm of the ratio, with one variance for both sides."""
-    freedom = len(a) + len(b) - 2
-    if not freedom:
-        return 0.0
-    squares = sum(len(side) * statistics.pvariance([math.log(run.value) for run in side]) for side in (a, b))
-    return t_95(freedom) * math.sqrt(squares / freedom * (1 / len(a) + 1 / len(b)))
+        error = max(error, math.hypot(mean_a.error / mean_a.value, mean_b.error / mean_b.value))
+    speed_up = SpeedUp.between(a_s, b_s, math.hypot(error, count_error))
+    return TimeChange(mean_a.value, mean_b.value, *speed_up.time_change, speed_up.verdict)
 
 
 def _part_change(name: str, a: Estimate, b: Estimate, label: str | None = None) -> PartChange:
@@ -238,9 +220,9 @@ def _part_change(name: str, a: Estimate, b: Estimate, label: str | None = None) 
 
 def _action_changes(a: Side, b: Side) -> list[PartChange]:
     changes = []
-    for key, known_as in (a.names | b.names).items():  # where both have it, B's name stands
-        if not parse(known_as.name).is_profilers:
-            changes.append(_part_change(known_as.name, a.action(key), b.action(key), known_as.label))
+    for key, names in (a.names | b.names).items():  # where both have it, B's name stands
+        if not parse(names.name).is_profilers:
+            changes.append(_part_change(names.name, a.action(key), b.action(key), names.label))
     return _ranked(changes)
 
 
@@ -248,16 +230,16 @@ def _ranked(changes: list[PartChange]) -> list[PartChange]:
     return sorted(changes, key=lambda change: (-abs(change.change_s), change.name))
 
 
-def _by_action_s(deciding: Change, per_step: Change, actions: list[PartChange]) -> dict[str, float]:
-    """How far each has moved, by the measure that decides."""
+def _by_action_s(deciding: TimeChange, per_step: TimeChange, actions: list[PartChange]) -> dict[str, float]:
+    """How much each action's time has changed, in the measure that decides."""
     a_scale = deciding.a_s / per_step.a_s
     b_scale = deciding.b_s / per_step.b_s
     return {action.label or action.name: action.b_s * b_scale - action.a_s * a_scale for action in actions}
 
 
-def _findings(runs: Sequence[RunData], limits: Thresholds) -> set[FindingName]:
-    """Those that most of the runs have."""
-    found = [{FindingName(each.kind, each.culprit) for each in diagnose(run, limits).findings} for run in runs]
+def _findings(runs: Sequence[RunData], thresholds: Thresholds) -> set[FindingName]:
+    """The findings that over half of the runs have."""
+    found = [{FindingName(each.kind, each.culprit) for each in diagnose(run, thresholds).findings} for run in runs]
     return {name for name in set().union(*found) if 2 * sum(name in each for each in found) > len(found)}
 
 

@@ -21,11 +21,11 @@ from lightning_prof.store.format import CAPTURED, RunError
 from lightning_prof.store.run_data import RunData
 from lightning_prof.store.table import Array
 
-LEAST_STEPS = 10
+MIN_STEPS = 10
 RUNS_THAT_SHOW_NOISE = 4  # on both sides together
 
 
-class KnownAs(NamedTuple):
+class ActionNames(NamedTuple):
     name: str  # as it is stored
     label: str  # in the user's own names
 
@@ -39,8 +39,8 @@ class SteadyRun:
         job = Job(run, run.lead, Thresholds())
         steps = Steps(run.lead, run.main_loop)
         rows = _comparable_rows(run, steps)
-        if rows.sum() < LEAST_STEPS:
-            raise RunError(f"Run {label} has {rows.sum()} steady {steps.loop} steps; a comparison needs {LEAST_STEPS}.")
+        if rows.sum() < MIN_STEPS:
+            raise RunError(f"Run {label} has {rows.sum()} steady {steps.loop} steps; a comparison needs {MIN_STEPS}.")
         weights = steps.weights[rows]
         wall_s = steps.wall_s[rows]
         # The slowest step is scaled down to the next slowest. What that takes off counts as paid once.
@@ -60,12 +60,12 @@ class SteadyRun:
         self.declared_samples = [(loader.batch_size or 0) * run.world_size for loader in loaders]
         by_phase = phases_of_steps(run.lead, steps.rows).T
         self.phases = {phase: estimate(each) for phase, each in zip(PHASES, by_phase, strict=True) if each[rows].any()}
-        self.names: dict[str, KnownAs] = {}
+        self.names: dict[str, ActionNames] = {}
         by_action: dict[str, Array] = {}
         nodes, by_node = steps.by_node
         for node, seconds in zip(nodes, by_node.T, strict=True):
             action = run.lead.nodes[node].action
-            self.names.setdefault(action.short, KnownAs(action.name, job.tree.own_name(node)))
+            self.names.setdefault(action.short, ActionNames(action.name, job.tree.own_name(node)))
             by_action[action.short] = by_action.get(action.short, 0) + seconds
         self.actions = {short: estimate(seconds) for short, seconds in by_action.items()}
         self.steps = steps.count
@@ -99,14 +99,14 @@ def _comparable_rows(run: RunData, steps: Steps) -> Array:
 
 
 class Side:
-    """Each figure is the mean over its runs."""
+    """The runs of A, or those of B. Each figure is the mean over them."""
 
     def __init__(self, runs: Sequence[RunData], label: str) -> None:
         labels = [label] if len(runs) == 1 else [f"{label}{number}" for number in range(1, len(runs) + 1)]
         self.runs = [SteadyRun(run, each) for run, each in zip(runs, labels, strict=True)]
         self.paths = [None if run.folder is None else str(run.folder) for run in runs]
         self.phases = {phase for run in self.runs for phase in run.phases}
-        self.names = {short: known_as for run in self.runs for short, known_as in run.names.items()}
+        self.names = {short: names for run in self.runs for short, names in run.names.items()}
         self.steps = statistics.fmean(run.steps for run in self.runs)
         samples = [run.samples for run in self.runs if run.samples]
         self.samples = statistics.fmean(samples) if len(samples) == len(runs) else None

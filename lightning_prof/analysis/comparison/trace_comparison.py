@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from lightning_prof.analysis.intervals import t_95
+from lightning_prof.analysis.comparison.speed_up import SpeedUp, log_error
 from lightning_prof.analysis.traces import bottleneck
 from lightning_prof.analysis.traces.windows import main_windows
 from lightning_prof.analysis.units import plural
 from lightning_prof.store.format import RunError
 from lightning_prof.store.trace_figures import TraceFigures, Work
 
-_LEAST_CHANGE = 0.02  # without an interval
-_MOST_ROWS = 15
+_MAX_ROWS = 15
 _IDLE = "idle: "
-_FAR_PAST = 1.5  # times the limit, as for runs
 
 
 class TraceChange(Struct, frozen=True):
@@ -49,7 +46,7 @@ class TraceComparison(Struct, frozen=True):
 
 
 class _Side:
-    """The mean over its windows, and over the ranks of each."""
+    """The traces of A, or those of B. Each figure is the mean over their windows and ranks."""
 
     def __init__(self, windows: Sequence[Sequence[TraceFigures]], by_step: bool) -> None:
         self._traces = [trace for window in windows for trace in window]
@@ -62,25 +59,28 @@ class _Side:
     def each(self, amounts: Callable[[TraceFigures], Iterator[tuple[str, float]]]) -> dict[str, float]:
         found: dict[str, float] = {}
         for trace in self._traces:
-            of_work, of_idle = self._shares_of_a_step(trace)
+            work_share, idle_share = self._shares_of_a_step(trace)
             for name, seconds in amounts(trace):
-                share = of_idle if name.startswith(_IDLE) else of_work
+                share = idle_share if name.startswith(_IDLE) else work_share
                 found[name] = found.get(name, 0) + seconds * share / len(self._traces)
         return found
 
     def _shares_of_a_step(self, trace: TraceFigures) -> tuple[float, float]:
-        """Of a trace's work, and of its idle time. It may hold a part of a step, or lack the gap before its first."""
+        """The shares of a trace's work and of its idle time that make one step.
+
+        A trace may hold a part of a step, or lack the gap before its first.
+        """
         kernels_s = [step.kernel_s for step in trace.steps if step.kernel_s]
         if not self._by_step or trace.time is None or not kernels_s:
             share = self.mean_s / (trace.span_s or 1)
             return share, share
-        of_work = statistics.fmean(kernels_s) / trace.kernel_s
-        idle_s = self.mean_s - of_work * (trace.time.span_s - trace.time.idle_s)
-        return of_work, max(0.0, idle_s) / (trace.time.idle_s or 1)
+        work_share = statistics.fmean(kernels_s) / trace.kernel_s
+        idle_s = self.mean_s - work_share * (trace.time.span_s - trace.time.idle_s)
+        return work_share, max(0.0, idle_s) / (trace.time.idle_s or 1)
 
 
 def _step_times_s(trace: TraceFigures) -> list[float]:
-    """On the device, where the first lacks what came before its first kernel."""
+    """The time of each step, on the device if any ran there. The first lacks the gap before its first kernel."""
     on_device = [step.device.span_s for step in trace.steps if step.device is not None and step.kernels]
     return on_device[1:] or on_device or [step.host_s for step in trace.steps]
 
@@ -107,16 +107,7 @@ def _changes(a: _Side, b: _Side, amounts: Callable[[TraceFigures], Iterator[tupl
     in_a = a.each(amounts)
     in_b = b.each(amounts)
     rows = [TraceChange(name, in_a.get(name, 0), in_b.get(name, 0)) for name in in_a | in_b]
-    return sorted((row for row in rows if row.a_s or row.b_s), key=lambda row: -abs(row.b_s - row.a_s))[:_MOST_ROWS]
-
-
-def _error_s(a: _Side, b: _Side) -> float | None:
-    counts = [len(side.steps_s) for side in (a, b)]
-    if min(counts) < 2:
-        return None
-    return t_95(min(counts) - 1) * math.sqrt(
-        sum(statistics.variance(side.steps_s) / len(side.steps_s) for side in (a, b))
-    )
+    return sorted((row for row in rows if row.a_s or row.b_s), key=lambda row: -abs(row.b_s - row.a_s))[:_MAX_ROWS]
 
 
 def compare(
@@ -129,37 +120,40 @@ def compare(
     a, b = (_Side(side, by_step) for side in windows)
     if not a.mean_s:
         raise ValueError(f"{paths[0][0]} takes no time, so nothing can be compared with it.")
-    change = b.mean_s / a.mean_s - 1
-    error_s = _error_s(a, b)
-    error = None if error_s is None else error_s / a.mean_s
-    verdict = "slower" if change > 0 else "faster"
-    is_past_limit = fail_above is not None and (
-        change - (error or 0) > fail_above or 1 + change > _FAR_PAST * (1 + fail_above)
-    )
-    if fail_above is not None and not is_past_limit and (gap := next(_gaps(sides, windows), None) or left_out):
+    has_interval = min(len(a.steps_s), len(b.steps_s)) > 1
+    speed_up = SpeedUp.between([a.mean_s], [b.mean_s], log_error(a.steps_s, b.steps_s) if has_interval else 0.0)
+    change, low, high = speed_up.time_change
+    is_past_limit = fail_above is not None and speed_up.is_slower_by_over(fail_above)
+    if (
+        fail_above is not None
+        and not is_past_limit
+        and (gap := next(_missing_evidence(sides, windows), None) or left_out)
+    ):
         raise RunError(f"{gap}, so B cannot be shown to be within the limit. Without a limit they can be compared.")
     return TraceComparison(
         a_runs=paths[0],
         b_runs=paths[1],
         unit="step" if by_step else "trace",
-        verdict=verdict if abs(change) > (_LEAST_CHANGE if error is None else error) else "no clear difference",
+        verdict=speed_up.verdict,
         regression=is_past_limit,
         a_s=a.mean_s,
         b_s=b.mean_s,
         change=change,
-        low=None if error is None else change - error,
-        high=None if error is None else change + error,
+        low=low if has_interval else None,
+        high=high if has_interval else None,
         bounds=list(map(bottleneck.bound, latest)),
         parts=_changes(a, b, _parts),
         classes=_changes(a, b, lambda trace: _of(trace.by_class)),
         kernels=_changes(a, b, lambda trace: _of(trace.by_kernel)),
         operators=_changes(a, b, _operators),
-        warnings=list(_warnings(latest[0], latest[1], by_step, error is not None)),
+        warnings=list(_warnings(latest[0], latest[1], by_step, has_interval)),
     )
 
 
-def _gaps(sides: Sequence[Sequence[TraceFigures]], windows: list[list[list[TraceFigures]]]) -> Iterator[str]:
-    """What the traces lack as evidence."""
+def _missing_evidence(
+    sides: Sequence[Sequence[TraceFigures]], windows: list[list[list[TraceFigures]]]
+) -> Iterator[str]:
+    """Why the traces cannot show that B is within a limit, if they cannot."""
     for name, side in zip("AB", sides, strict=True):
         if any(each.is_damaged for each in side):
             yield f"Trace {name} is cut off or has lost events"

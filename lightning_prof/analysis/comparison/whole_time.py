@@ -5,15 +5,16 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Sequence
-from statistics import fmean, pvariance
+from statistics import fmean
 from typing import NamedTuple
 
 from lightning_prof.analysis.comparison.sides import RUNS_THAT_SHOW_NOISE, Side
-from lightning_prof.analysis.intervals import Estimate, t_95
+from lightning_prof.analysis.comparison.speed_up import difference_error
+from lightning_prof.analysis.intervals import Estimate
 
 # What two runs of one job may differ by beside their steady steps, as through a cold disk.
 _NOISE_SHARE = 0.25
-_LEAST_NOISE_S = 0.5
+_MIN_NOISE_S = 0.5
 
 
 class _Times(NamedTuple):
@@ -23,20 +24,20 @@ class _Times(NamedTuple):
 
 
 class WholeTime:
-    """The work is A's. What B pays in each step or epoch is scaled to that, and what it pays once is not."""
+    """Each side's time for the work that A did. What B pays per step or epoch is scaled to that, and not its start."""
 
-    def __init__(self, a: Side, b: Side, b_for_a: float) -> None:
-        self._scaled = ((a, 1.0), (b, b_for_a))
-        of_a, of_b = (_times(side, scale) for side, scale in self._scaled)
-        if _recurring_s(of_b) > _recurring_s(of_a):
+    def __init__(self, a: Side, b: Side, b_scale: float) -> None:
+        self._scaled = ((a, 1.0), (b, b_scale))
+        times_a, times_b = (_times(side, scale) for side, scale in self._scaled)
+        if _recurring_s(times_b) > _recurring_s(times_a):
             # A quicker start, as with warm caches, makes up for nothing that a longer run would pay again.
-            gained_s = max(0.0, fmean(each.once_s for each in of_a) - fmean(each.once_s for each in of_b))
-            of_b = [each._replace(once_s=each.once_s + gained_s) for each in of_b]
-        rests_a, rests_b = ([max(0.0, each.between_s + each.once_s) for each in its] for its in (of_a, of_b))
+            gained_s = max(0.0, fmean(each.once_s for each in times_a) - fmean(each.once_s for each in times_b))
+            times_b = [each._replace(once_s=each.once_s + gained_s) for each in times_b]
+        rests_a, rests_b = ([max(0.0, each.between_s + each.once_s) for each in times] for times in (times_a, times_b))
         self.noise_s = _noise_s(rests_a, rests_b)
         self.rest_change_s = fmean(rests_b) - fmean(rests_a)
-        self.a = self._totals(of_a, rests_a)
-        self.b = self._totals(of_b, rests_b)
+        self.a = self._totals(times_a, rests_a)
+        self.b = self._totals(times_b, rests_b)
 
     def change_by_action_s(self) -> dict[str, float]:
         changes_s: dict[str, float] = collections.defaultdict(float)
@@ -67,7 +68,5 @@ def _recurring_s(times: Sequence[_Times]) -> float:
 
 def _noise_s(a: list[float], b: list[float]) -> float:
     if len(a) + len(b) < RUNS_THAT_SHOW_NOISE:
-        return max(_LEAST_NOISE_S, _NOISE_SHARE * min(fmean(a), fmean(b)))
-    freedom = len(a) + len(b) - 2
-    squares = sum(len(side) * pvariance(side) for side in (a, b))
-    return max(_LEAST_NOISE_S, t_95(freedom) * math.sqrt(squares / freedom * (1 / len(a) + 1 / len(b))))
+        return max(_MIN_NOISE_S, _NOISE_SHARE * min(fmean(a), fmean(b)))
+    return max(_MIN_NOISE_S, difference_error(a, b))

@@ -94,7 +94,7 @@ def test_a_change_that_slows_everything_alike_is_a_regression(factor):
     result = versus(all_slower(1), all_slower(factor))
     assert (result["verdict"], result["regression"], result["decided_by"]) == ("slower", True, "per_step")
     assert result["per_step"]["change"] == pytest.approx(factor - 1)
-    assert (result["warnings"], result["at_equal_speed"], result["machine_factor"]) == ([], None, 1)
+    assert (result["warnings"], result["machine_factor"]) == ([], 1)
 
 
 @pytest.mark.parametrize(
