@@ -1,1 +1,1 @@
-"""A torch.profiler trace file to columns, and from those to figures. Nothing here imports torch."""
+"""Read a torch.profiler trace file into columns, and compute figures from them. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The FLOPs of an operator from its shapes, and the most that a device can do. A multiply-add counts as two."""
+"""An operator's FLOPs from its input shapes, and each device's peak FLOP/s. A multiply-add counts as two."""
 
 from __future__ import annotations
 
@@ -10,34 +10,38 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Shapes = list[list[int]]
-_MOST_FLOPS = 1e18  # of one operator; beyond that the shapes are broken
-_ATTENTION_BACKWARD = 2.5  # times forward: four products, and the scores once more
+_MAX_FLOPS = 1e18  # for one operator; a larger count means that the shapes are corrupt
+_ATTENTION_BACKWARD_FACTOR = 2.5  # relative to forward: four matmuls, plus recomputing the scores
 
 
-def _product(shapes: Shapes, values: list[Any]) -> float:
+def _matmul(shapes: Shapes, values: list[Any]) -> float:
     return 2 * math.prod(shapes[0]) * shapes[1][-1]
 
 
-def _product_and_sum(shapes: Shapes, values: list[Any]) -> float:
-    return _product(shapes[1:], values)
+def _matmul_with_bias(shapes: Shapes, values: list[Any]) -> float:
+    return _matmul(shapes[1:], values)
 
 
 def _convolution(shapes: Shapes, values: list[Any]) -> float:
-    """It needs the stride, which a trace has from torch 2.1 on."""
-    rows, weight = shapes[:2]
+    """The FLOPs of a convolution. They need the stride, which traces record from torch 2.1 on."""
+    inputs, weight = shapes[:2]
     if values[6] == "True":  # transposed
-        return 2 * rows[0] * math.prod(rows[2:]) * math.prod(weight)
-    stride, padding, dilation = ((json.loads(each) * len(rows))[: len(rows) - 2] for each in values[3:6])
-    sides = zip(rows[2:], weight[2:], stride, padding, dilation, strict=True)
-    positions = math.prod((side + 2 * pad - gap * (size - 1) - 1) // step + 1 for side, size, step, pad, gap in sides)
-    return float(2 * rows[0] * positions * math.prod(weight))
+        return 2 * inputs[0] * math.prod(inputs[2:]) * math.prod(weight)
+    stride, padding, dilation = ((json.loads(each) * len(inputs))[: len(inputs) - 2] for each in values[3:6])
+    sides = zip(inputs[2:], weight[2:], stride, padding, dilation, strict=True)
+    positions = math.prod(
+        (side + 2 * pad - spacing * (size - 1) - 1) // step + 1 for side, size, step, pad, spacing in sides
+    )
+    return float(2 * inputs[0] * positions * math.prod(weight))
 
 
 def _convolution_backward(shapes: Shapes, values: list[Any]) -> float:
-    gradient, rows, weight = shapes[:3]
-    positions = (rows if values[7] == "True" else gradient)[2:]
-    wanted = re.findall("True|False", values[10])[:2].count("True")  # of the input's and the weight's gradient
-    return wanted * 2 * rows[0] * math.prod(positions) * math.prod(weight)
+    gradient, inputs, weight = shapes[:3]
+    positions = (inputs if values[7] == "True" else gradient)[2:]
+    gradient_count = re.findall("True|False", values[10])[:2].count(
+        "True"
+    )  # the mask for the input and weight gradients
+    return gradient_count * 2 * inputs[0] * math.prod(positions) * math.prod(weight)
 
 
 def _attention(shapes: Shapes, values: list[Any], causal_at: int) -> float:
@@ -51,13 +55,13 @@ def _attention_forward(causal_at: int) -> Callable[[Shapes, list[Any]], float]:
 
 
 def _attention_backward(causal_at: int) -> Callable[[Shapes, list[Any]], float]:
-    return lambda shapes, values: _ATTENTION_BACKWARD * _attention(shapes[1:], values, causal_at)
+    return lambda shapes, values: _ATTENTION_BACKWARD_FACTOR * _attention(shapes[1:], values, causal_at)
 
 
-# None of these calls another of them.
-COUNTED: dict[str, Callable[[Shapes, list[Any]], float]] = {
-    **dict.fromkeys(("aten::mm", "aten::bmm", "aten::_scaled_mm"), _product),
-    **dict.fromkeys(("aten::addmm", "aten::baddbmm", "aten::_addmm_activation"), _product_and_sum),
+# None of these operators calls another of them, so no FLOP is counted twice.
+FLOP_FORMULAS: dict[str, Callable[[Shapes, list[Any]], float]] = {
+    **dict.fromkeys(("aten::mm", "aten::bmm", "aten::_scaled_mm"), _matmul),
+    **dict.fromkeys(("aten::addmm", "aten::baddbmm", "aten::_addmm_activation"), _matmul_with_bias),
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,
     "aten::_scaled_dot_product_flash_attention": _attention_forward(4),
@@ -72,21 +76,22 @@ COUNTED: dict[str, Callable[[Shapes, list[Any]], float]] = {
 
 
 def flops(name: str, shapes: list[Any], values: list[Any]) -> float:
-    """0 if it cannot be told."""
+    """The FLOPs of one call of the operator `name`, or 0 if they cannot be computed."""
     with contextlib.suppress(LookupError, TypeError, ValueError, ArithmeticError):
-        found = float(COUNTED[name](shapes, values))
-        return found if 0 < found < _MOST_FLOPS else 0.0
+        count = float(FLOP_FORMULAS[name](shapes, values))
+        return count if 0 < count < _MAX_FLOPS else 0.0
     return 0.0
 
 
 class Peak(NamedTuple):
-    """TFLOP/s without sparsity, from the makers' data sheets."""
+    """A device's peak TFLOP/s without sparsity, from the vendor's data sheet."""
 
     float32: float
     tf32: float | None
     half: float
 
     def of(self, dtype: str, on_tensor_cores: bool) -> float | None:
+        """The peak FLOP/s for a dtype as traces spell it, or None if that is not known."""
         if dtype in ("c10::Half", "c10::BFloat16"):
             return self.half * 1e12
         if dtype == "float":
@@ -127,7 +132,7 @@ def item_bytes(dtype: str) -> int:
 
 
 def elements(shapes: Any) -> int:
-    """Of all the tensors in an operator's shapes, or in a list among them."""
+    """The total number of elements of all tensors in a shape, or in nested lists of shapes."""
     if not isinstance(shapes, list) or not shapes:
         return 0
     if all(type(side) is int for side in shapes):

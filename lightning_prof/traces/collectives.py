@@ -15,11 +15,11 @@ from lightning_prof.traces.events import Detail
 from lightning_prof.traces.host import Host
 from lightning_prof.traces.names import Kind
 
-_MOST_BYTES = 1 << 44  # beyond that the size is broken
+_MAX_BYTES = 1 << 44  # a larger size is corrupt
 _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "barrier", "send_recv", "reduce")
 
 
-class Occurrence(NamedTuple):
+class CollectiveCall(NamedTuple):
     name: str
     size_bytes: int | None
     ranks: int | None
@@ -29,8 +29,11 @@ class Occurrence(NamedTuple):
     exposed_s: float | None
 
 
-def on_device(device: Device) -> list[Occurrence]:
-    """In the order of their launches, which is the same on all ranks. A kernel's name often says nothing."""
+def on_device(device: Device) -> list[CollectiveCall]:
+    """The collectives that ran on the device, in launch order, which is the same on all ranks.
+
+    A kernel's name often does not identify the collective, so the operators that launched it are used too.
+    """
     host = device.host
     events = host.events
     tree = host.tree
@@ -39,7 +42,7 @@ def on_device(device: Device) -> list[Occurrence]:
         return []
     launched_ns = np.where(device.has_launch[chosen], tree.start_ns[device.launch[chosen]], device.start_ns[chosen])
     chosen = chosen[np.argsort(launched_ns, kind="stable")]
-    hidden_ns = device.compute.within(device.start_ns[chosen], device.end_ns[chosen])
+    hidden_ns = device.compute.overlap_ns(device.start_ns[chosen], device.end_ns[chosen])
     starter = tree.nearest(host.named(names.STARTS_A_COLLECTIVE.match))
     inner = starter[device.origin[chosen]]
     detail = tree.column(events.detail)
@@ -47,25 +50,25 @@ def on_device(device: Device) -> list[Occurrence]:
     sources = np.column_stack(
         [device.label[chosen], events.detail[device.rows[chosen]], tree.label[inner], detail[inner], detail[outer]]
     )
-    described: dict[tuple[int, ...], Occurrence] = {}
-    found = []
+    described: dict[tuple[int, ...], CollectiveCall] = {}
+    calls = []
     columns = (sources, device.steps()[chosen], device.duration_ns[chosen], hidden_ns)
-    for source, step, duration_ns, its_hidden_ns in zip(*(each.tolist() for each in columns), strict=True):
+    for source, step, duration_ns, call_hidden_ns in zip(*(each.tolist() for each in columns), strict=True):
         if (key := tuple(source)) not in described:
-            kernel, own, starting, *others = source
+            kernel, kernel_detail, starting, *others = source
             spellings = [events.labels[starting].name, events.labels[kernel].name]
-            described[key] = _describe(spellings, [events.details[each] for each in (own, *others)])
+            described[key] = _describe(spellings, [events.details[each] for each in (kernel_detail, *others)])
         number = None if step < 0 else host.steps.numbers[step]
-        found.append(
+        calls.append(
             described[key]._replace(
-                step=number, duration_s=duration_ns / 1e9, exposed_s=(duration_ns - its_hidden_ns) / 1e9
+                step=number, duration_s=duration_ns / 1e9, exposed_s=(duration_ns - call_hidden_ns) / 1e9
             )
         )
-    return found
+    return calls
 
 
-def on_host(host: Host) -> list[Occurrence]:
-    """Those of gloo and MPI."""
+def on_host(host: Host) -> list[CollectiveCall]:
+    """The collectives that ran on the host, as with gloo and MPI."""
     events = host.events
     rows = events.rows_of(Kind.HOST_COLLECTIVE)
     rows = rows[np.argsort(events.start_ns[rows], kind="stable")]
@@ -79,16 +82,20 @@ def on_host(host: Host) -> list[Occurrence]:
     ]
 
 
-def _describe(spellings: list[str], details: list[Detail]) -> Occurrence:
-    told = next((each for each in details if each.collective), Detail())
-    letters = [re.sub("[^a-z]", "", each.lower()) for each in (told.collective, *spellings)]
-    name = next((kind for each in letters for kind in _KINDS if kind.replace("_", "") in each), told.collective)
-    sizes = [told.elements * arithmetic.item_bytes(told.dtype.decode(errors="replace")), *map(_bytes_by_shape, details)]
-    return Occurrence(
+def _describe(spellings: list[str], details: list[Detail]) -> CollectiveCall:
+    """A collective's kind, size and group, from the names and arguments of its events. Times are left empty."""
+    recorded = next((each for each in details if each.collective), Detail())
+    letters = [re.sub("[^a-z]", "", each.lower()) for each in (recorded.collective, *spellings)]
+    name = next((kind for each in letters for kind in _KINDS if kind.replace("_", "") in each), recorded.collective)
+    sizes = [
+        recorded.elements * arithmetic.item_bytes(recorded.dtype.decode(errors="replace")),
+        *map(_bytes_by_shape, details),
+    ]
+    return CollectiveCall(
         name or "collective",
-        next((each for each in sizes if 0 < each < _MOST_BYTES), None),
-        told.group_size or None,
-        told.group,
+        next((each for each in sizes if 0 < each < _MAX_BYTES), None),
+        recorded.group_size or None,
+        recorded.group,
         None,
         0,
         None,
@@ -96,7 +103,7 @@ def _describe(spellings: list[str], details: list[Detail]) -> Occurrence:
 
 
 def _bytes_by_shape(detail: Detail) -> int:
-    inputs = zip(detail.listed(detail.shapes)[:1], detail.listed(detail.types), strict=False)
+    inputs = zip(detail.parse_list(detail.shapes)[:1], detail.parse_list(detail.types), strict=False)
     return sum(
         arithmetic.elements(shape) * arithmetic.item_bytes(str(dtype))
         for shape, dtype in inputs
@@ -104,19 +111,20 @@ def _bytes_by_shape(detail: Detail) -> int:
     )
 
 
-def summed(occurrences: list[Occurrence]) -> list[Transfer]:
-    alike = collections.defaultdict(list)
-    for each in occurrences:
-        alike[each.name, each.size_bytes, each.ranks].append(each)
-    found = [
+def summed(calls: list[CollectiveCall]) -> list[Transfer]:
+    """Totals for each kind, message size and group size, the longest first."""
+    groups = collections.defaultdict(list)
+    for each in calls:
+        groups[each.name, each.size_bytes, each.ranks].append(each)
+    transfers = [
         Transfer(
             name=name,
-            count=len(its),
-            total_s=sum(each.duration_s for each in its),
-            exposed_s=None if its[0].exposed_s is None else sum(each.exposed_s or 0 for each in its),
+            count=len(group),
+            total_s=sum(each.duration_s for each in group),
+            exposed_s=None if group[0].exposed_s is None else sum(each.exposed_s or 0 for each in group),
             bytes=size,
             ranks=ranks,
         )
-        for (name, size, ranks), its in alike.items()
+        for (name, size, ranks), group in groups.items()
     ]
-    return sorted(found, key=lambda each: -each.total_s)
+    return sorted(transfers, key=lambda each: -each.total_s)

@@ -1,7 +1,7 @@
 """A trace file's events, a batch at a time, so that the file is never in memory as a whole.
 
-The text is cut between two events, and each piece is decoded straight into the few fields that we use. torch writes
-JSON by hand, and not always validly. So a piece that is refused is halved until a lenient reader can take it.
+The text is cut between two events, and each chunk is decoded straight into the few fields that we use. torch writes
+JSON by hand, and not always validly. So a chunk that fails is halved until it is small enough for a lenient parser.
 """
 
 from __future__ import annotations
@@ -20,44 +20,44 @@ from msgspec import Raw, Struct, field
 from lightning_prof.store.format import RunError
 
 PIECE_BYTES = 1 << 20
-MOST_BYTES = 16 << 30  # unpacked
-LONGEST_EVENT_BYTES = 64 << 20  # and the longest header
+MOST_BYTES = 16 << 30  # after decompression
+LONGEST_EVENT_BYTES = 64 << 20  # also the limit for the header
 _LENIENT_BYTES = 4096
-_GZIP = b"\x1f\x8b"
-_OPENS = re.compile(rb'"traceEvents"\s*:\s*\[|\A(?:\xef\xbb\xbf)?\s*\[')
+_GZIP_MAGIC = b"\x1f\x8b"
+_EVENT_LIST_START = re.compile(rb'"traceEvents"\s*:\s*\[|\A(?:\xef\xbb\xbf)?\s*\[')
 # Inside a string the quote would be escaped, so this is found only between objects.
-_BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|bp)"\s*:)')
-_BETWEEN_IN_TEXT = re.compile(_BETWEEN.pattern.decode())
+_EVENT_BOUNDARY = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|bp)"\s*:)')
+_EVENT_BOUNDARY_IN_TEXT = re.compile(_EVENT_BOUNDARY.pattern.decode())
 _SEPARATORS = re.compile(r"[\s,]*")
 _BARE_WORD = re.compile(r'(?<=":)\s*(?:-?inf|-?nan|N/A)(?=\s*[,}])')
 _STRAY_BACKSLASH = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
-_NOTHING = Raw(b"null")
+_NULL = Raw(b"null")
 
 
 class NoTrace(RunError):
-    """A file holds something else."""
+    """The file is not a torch.profiler trace."""
 
 
 class Arguments(Struct, frozen=True, gc=False):
-    """Lists stay undecoded, since few events' are needed."""
+    """An event's `args`. Lists stay undecoded, since they are needed for only a few events."""
 
     external: int = field(name="External id", default=0)
     correlation: int = 0
     sequence: int = field(name="Sequence number", default=-1)
     forward_thread: int = field(name="Fwd thread id", default=0)
-    shapes: Raw = field(name="Input Dims", default=_NOTHING)
-    types: Raw = field(name="Input type", default=_NOTHING)
-    values: Raw = field(name="Concrete Inputs", default=_NOTHING)
-    stack: Raw = field(name="Call stack", default=_NOTHING)
-    external_of_2021: int = field(name="external id", default=0)
+    shapes: Raw = field(name="Input Dims", default=_NULL)
+    types: Raw = field(name="Input type", default=_NULL)
+    values: Raw = field(name="Concrete Inputs", default=_NULL)
+    stack: Raw = field(name="Call stack", default=_NULL)
+    legacy_external: int = field(name="external id", default=0)
     allocated_bytes: int = field(name="Bytes", default=0)
     device_type: int = field(name="Device Type", default=0)
     collective: str = field(name="Collective name", default="")
     elements_in: int = field(name="In msg nelems", default=0)
     elements_out: int = field(name="Out msg nelems", default=0)
-    dtype: Raw = _NOTHING
+    dtype: Raw = _NULL
     group_size: int = field(name="Group size", default=0)
-    group: Raw = field(name="Process Group Name", default=_NOTHING)
+    group: Raw = field(name="Process Group Name", default=_NULL)
 
 
 class Event(Struct, gc=False):
@@ -84,40 +84,40 @@ class _Distributed(Struct, frozen=True):
 
 
 class Header(Struct, frozen=True):
-    """All that we take from it. The rest can hold the recording machine's environment, and is never shown."""
+    """The header fields that we use. The rest can hold the recording machine's environment, and is never shown."""
 
     devices: list[DeviceProperties] = field(name="deviceProperties", default_factory=list)
     distributed: _Distributed = field(name="distributedInfo", default_factory=_Distributed)
 
 
-_of_piece = msgspec.json.Decoder(list[Event], strict=False).decode
-_of_event = msgspec.json.Decoder(Event, strict=False).decode
-_leniently = json.JSONDecoder(strict=False).raw_decode
+_decode_chunk = msgspec.json.Decoder(list[Event], strict=False).decode
+_decode_event = msgspec.json.Decoder(Event, strict=False).decode
+_lenient_decode = json.JSONDecoder(strict=False).raw_decode
 
 
 class Decoder:
-    """`header` and `notes` are whole once all batches have been taken."""
+    """Streams a trace's events in batches. `header` and `notes` are complete once `batches()` is exhausted."""
 
-    def __init__(self, file: IO[bytes], path: str, on_piece: Callable[[], object]) -> None:
+    def __init__(self, file: IO[bytes], path: str, on_chunk: Callable[[], object]) -> None:
         self.header = Header()
         self.notes: list[str] = []
         self._path = path
-        self._on_piece = on_piece
-        is_packed = file.read(len(_GZIP)) == _GZIP
+        self._on_chunk = on_chunk
+        is_gzipped = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
         file.seek(0)
-        self._read: Callable[[int], bytes] = gzip.GzipFile(fileobj=file).read1 if is_packed else file.read
+        self._read: Callable[[int], bytes] = gzip.GzipFile(fileobj=file).read1 if is_gzipped else file.read
         self._read_bytes = 0
         self._is_damaged = False
         self._skipped = 0
-        self._after_events: bytearray | None = None  # once their list has ended
+        self._after_events: bytearray | None = None  # the text after the event list, once that has ended
 
     def batches(self) -> Iterator[list[Event]]:
         before_events, text = self._find_events()
-        while self._after_events is None and (more := self._more()):
-            text += more
-            if (cut := _last_cut(text)) is not None:
-                yield from self._decode(text[: cut.start() + 1])
-                text = text[cut.end() :]
+        while self._after_events is None and (chunk := self._read_chunk()):
+            text += chunk
+            if (boundary := _last_boundary(text)) is not None:
+                yield from self._decode(text[: boundary.start() + 1])
+                text = text[boundary.end() :]
                 if self._after_events is not None:
                     self._after_events += b"," + text
             elif len(text) > LONGEST_EVENT_BYTES:
@@ -126,27 +126,28 @@ class Decoder:
             yield from self._decode(text)
         self._finish(before_events)
 
-    def _more(self) -> bytes:
-        pieces: list[bytes] = []
-        wanted = PIECE_BYTES
+    def _read_chunk(self) -> bytes:
+        chunks: list[bytes] = []
+        remaining_bytes = PIECE_BYTES
         try:
-            while wanted > 0 and not self._is_damaged and (piece := self._read(wanted)):
-                pieces.append(piece)
-                wanted -= len(piece)
+            while remaining_bytes > 0 and not self._is_damaged and (chunk := self._read(remaining_bytes)):
+                chunks.append(chunk)
+                remaining_bytes -= len(chunk)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             self._is_damaged = True
-        self._read_bytes += PIECE_BYTES - wanted
+        self._read_bytes += PIECE_BYTES - remaining_bytes
         if self._read_bytes > MOST_BYTES:
             raise RunError(f"{self._path} unpacks to over {MOST_BYTES >> 30} GB, which is the limit.")
-        self._on_piece()
-        return b"".join(pieces)
+        self._on_chunk()
+        return b"".join(chunks)
 
     def _find_events(self) -> tuple[bytes, bytes]:
+        """Read up to the start of the event list. Returns the text before it, and what was read after it."""
         text = b""
-        while len(text) < LONGEST_EVENT_BYTES and (more := self._more()):
+        while len(text) < LONGEST_EVENT_BYTES and (chunk := self._read_chunk()):
             searched = max(0, len(text) - 100)
-            text += more
-            if match := _OPENS.search(text, searched):
+            text += chunk
+            if match := _EVENT_LIST_START.search(text, searched):
                 return text[: match.start()], text[match.end() :]
         if b"\x00" in text[:4]:
             raise NoTrace(f"{self._path} is no trace: it is binary, or UTF-16 where a trace is UTF-8.")
@@ -161,74 +162,76 @@ class Decoder:
             self._after_events += b"," + text
             return
         with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
-            yield _of_piece(b"[%s]" % text)
+            yield _decode_chunk(b"[%s]" % text)
             return
-        cut = _BETWEEN.search(text, len(text) // 2) or _BETWEEN.search(text)
-        if cut is None or len(text) <= _LENIENT_BYTES:
+        boundary = _EVENT_BOUNDARY.search(text, len(text) // 2) or _EVENT_BOUNDARY.search(text)
+        if boundary is None or len(text) <= _LENIENT_BYTES:
             yield list(self._decode_leniently(text))
         else:
-            yield from self._decode(text[: cut.start() + 1])
-            yield from self._decode(text[cut.end() :])
+            yield from self._decode(text[: boundary.start() + 1])
+            yield from self._decode(text[boundary.end() :])
 
     def _decode_leniently(self, data: bytes) -> Iterator[Event]:
-        text = _mended(data)
+        text = _repaired(data)
         at = 0
         while (at := _SEPARATORS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             if text[at] == "]":
                 self._after_events = bytearray(text[at + 1 :].encode())
                 return
             try:
-                plain, at = _leniently(text, at)
+                plain, at = _lenient_decode(text, at)
             except (ValueError, RecursionError):
                 self._skipped += 1
-                following = _BETWEEN_IN_TEXT.search(text, at)
+                following = _EVENT_BOUNDARY_IN_TEXT.search(text, at)
                 at = len(text) if following is None else following.end()
                 continue
             yield from self._as_event(plain)
 
     def _as_event(self, plain: Any) -> Iterator[Event]:
-        """With its arguments if they are what we expect, and else without."""
+        """Yield `plain` as an event, without its arguments if they have unexpected types."""
         for attempt in (plain, {**plain, "args": {}}) if isinstance(plain, dict) else ():
             with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
-                yield _of_event(msgspec.json.encode(attempt))
+                yield _decode_event(msgspec.json.encode(attempt))
                 return
         self._skipped += 1
 
     def _finish(self, before_events: bytes) -> None:
         after_events = self._after_events
         if after_events is None:
-            self._skipped = max(0, self._skipped - 1)  # the one that was cut
+            self._skipped = max(0, self._skipped - 1)  # the truncated event is covered by the note below
             self.notes.append("The file is cut off. The figures are of the events that it still holds.")
         else:
-            while len(after_events) < LONGEST_EVENT_BYTES and (more := self._more()):
-                after_events += more
+            while len(after_events) < LONGEST_EVENT_BYTES and (chunk := self._read_chunk()):
+                after_events += chunk
             if self._is_damaged:
                 self.notes.append("The file's checksum is wrong or missing, so some figures may be too.")
         if self._skipped:
             self.notes.append(f"Events that could not be read are left out: {self._skipped:,}.")
-        self.header = _header(_mended(before_events + bytes(after_events or b"")))
+        self.header = _header(_repaired(before_events + bytes(after_events or b"")))
 
 
-def _last_cut(text: bytes) -> re.Match[bytes] | None:
-    """One near the end."""
+def _last_boundary(text: bytes) -> re.Match[bytes] | None:
+    """A boundary between two events, near the end of `text`."""
     back = 1024
-    while (cut := _BETWEEN.search(text, max(0, len(text) - back))) is None and back < min(len(text), 4 * PIECE_BYTES):
+    while (boundary := _EVENT_BOUNDARY.search(text, max(0, len(text) - back))) is None and back < min(
+        len(text), 4 * PIECE_BYTES
+    ):
         back *= 8
-    return cut
+    return boundary
 
 
-def _mended(data: bytes) -> str:
-    """torch writes `inf` for a bandwidth, and a name's backslashes and bytes as they are."""
+def _repaired(data: bytes) -> str:
+    """Repair torch's invalid JSON: `inf` for a bandwidth, and unescaped backslashes and bytes in names."""
     text = _BARE_WORD.sub("null", data.decode(errors="replace"))
     return _STRAY_BACKSLASH.sub(lambda match: match[0] if match[1] else "/", text)
 
 
 def _header(text: str) -> Header:
-    """Each part by itself, since what users add to a header is often no valid JSON."""
+    """Parse each header field separately, since what users add to a header is often not valid JSON."""
     header = Header()
-    for part in msgspec.structs.fields(Header):
-        if match := re.search(rf'"{part.encode_name}"\s*:\s*', text):
+    for header_field in msgspec.structs.fields(Header):
+        if match := re.search(rf'"{header_field.encode_name}"\s*:\s*', text):
             with contextlib.suppress(ValueError, RecursionError, msgspec.ValidationError):
-                value = msgspec.convert(_leniently(text, match.end())[0], part.type, strict=False)
-                header = msgspec.structs.replace(header, **{part.name: value})
+                value = msgspec.convert(_lenient_decode(text, match.end())[0], header_field.type, strict=False)
+                header = msgspec.structs.replace(header, **{header_field.name: value})
     return header

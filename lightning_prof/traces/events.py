@@ -1,4 +1,4 @@
-"""A trace as columns: a row for each event that we use, with its text replaced by numbers."""
+"""A trace as columns: a row for each event that we use, with its strings replaced by integer ids."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from lightning_prof.traces.decoding import Arguments, Decoder, Event, Header, No
 from lightning_prof.traces.names import Kind
 
 MOST_EVENTS = 30_000_000
-MOST_DISTINCT = 200_000  # names, shapes, and threads
-_LONGEST_NAME = 1000
-_LONGEST_DETAIL = 4000
-_LONGEST_SPAN_US = 1e12  # eleven days. torch gives some broken events the time 0
+MAX_DISTINCT = 200_000  # names, shapes, and threads
+_MAX_NAME_LENGTH = 1000
+_MAX_DETAIL_BYTES = 4000
+_MAX_SPAN_US = 1e12  # eleven days. torch gives some broken events the time 0
 _OTHER_NAMES = "(other names)"
 _COLUMNS = {
     "label": "i",
@@ -42,7 +42,7 @@ class Label(NamedTuple):
 
 
 class Detail(NamedTuple):
-    """The arguments of the few events whose arguments matter. The first three are JSON."""
+    """The arguments of the few events whose arguments matter. `shapes`, `types` and `values` are raw JSON."""
 
     shapes: bytes = b"null"
     types: bytes = b"null"
@@ -53,28 +53,28 @@ class Detail(NamedTuple):
     dtype: bytes = b"null"
     group_size: int = 0
     group: bytes = b"null"
-    is_on_device: bool = False  # of an allocation
+    is_on_device: bool = False  # for an allocation: whether it is device memory
 
-    def listed(self, text: bytes) -> list[Any]:
-        found = json.loads(text.decode(errors="replace"), strict=False)
-        return found if isinstance(found, list) else []
+    def parse_list(self, text: bytes) -> list[Any]:
+        value = json.loads(text.decode(errors="replace"), strict=False)
+        return value if isinstance(value, list) else []
 
 
 @dataclass
 class Events:
     labels: list[Label]
     details: list[Detail]
-    threads: list[tuple[int | str, int | str]]  # each a process and a thread, or a device and a stream
+    threads: list[tuple[int | str, int | str]]  # (process, thread) or (device, stream)
     header: Header
     notes: list[str]
     label: Array
     thread: Array
     start_ns: Array
     end_ns: Array
-    # A launch and what it launches share this number. For an operator it is the number of its node in autograd's graph,
+    # For a launch and its kernel, their shared correlation id. For an operator, its autograd sequence number
     # times two, plus one in backward. For an allocation it is the size.
     link: Array
-    external: Array  # an operator's own number, or that of the operator that made this call
+    external: Array  # an operator's external id, or that of the operator that made this call
     detail: Array
 
     def __post_init__(self) -> None:
@@ -84,15 +84,15 @@ class Events:
         return np.flatnonzero(np.isin(self.kind, kinds)).astype(np.int32)
 
     def by_label(self, value_of: Callable[[str], Any], dtype: Any = bool, kinds: Sequence[Kind] = ()) -> Array:
-        """A value for each label, to be indexed with a column of labels. 0 for those of other kinds."""
+        """`value_of(name)` for each label, to be indexed with a column of labels. Labels not of `kinds` get 0."""
         return np.array([value_of(name) if not kinds or kind in kinds else 0 for kind, name in self.labels], dtype)
 
     def name(self, row: int) -> str:
         return self.labels[int(self.label[row])].name
 
 
-class _Numbers(dict[Hashable, int]):
-    """Numbers each new key. Past the limit all get 0."""
+class _IdMap(dict[Hashable, int]):
+    """Assigns consecutive ids to new keys. Once it is full, all further keys get the id 0."""
 
     def __init__(self, first: Hashable, on_new: Callable[[Any], object] | None = None) -> None:
         super().__init__()
@@ -101,7 +101,7 @@ class _Numbers(dict[Hashable, int]):
         self.__missing__(first)
 
     def __missing__(self, key: Hashable) -> int:
-        if len(self) >= MOST_DISTINCT:
+        if len(self) >= MAX_DISTINCT:
             self.is_full = True
             return 0
         if self._on_new is not None:
@@ -109,26 +109,26 @@ class _Numbers(dict[Hashable, int]):
         self[key] = len(self)
         return len(self) - 1
 
-    def of_all(self, keys: Iterable[Hashable], count: int) -> Array:
+    def ids_of(self, keys: Iterable[Hashable], count: int) -> Array:
         return np.fromiter(map(self.__getitem__, keys), np.int32, count)
 
 
 class _Builder:
-    def __init__(self, path: str, in_full: bool) -> None:
+    def __init__(self, path: str, with_all_details: bool) -> None:
         self._path = path
-        self._in_full = in_full
+        self._with_all_details = with_all_details
         self._labels: list[Label] = []
         self._kinds = bytearray()
         self._has_detail = bytearray()
-        self._numbers = _Numbers(("", _OTHER_NAMES), self._add_label)
-        self._threads = _Numbers((0, 0))
-        self._details = _Numbers(Detail())
+        self._label_ids = _IdMap(("", _OTHER_NAMES), self._add_label)
+        self._threads = _IdMap((0, 0))
+        self._details = _IdMap(Detail())
         self._columns = {name: array.array(code) for name, code in _COLUMNS.items()}
 
     def _add_label(self, key: tuple[str, str]) -> None:
         category, name = key
         kind = Kind.ALLOCATION if name == names.MEMORY else names.kind_of(category, name)
-        name = name[:_LONGEST_NAME]
+        name = name[:_MAX_NAME_LENGTH]
         self._labels.append(Label(kind, name))
         self._kinds.append(kind)
         self._has_detail.append(self._wants_detail(kind, name))
@@ -136,11 +136,11 @@ class _Builder:
     def _wants_detail(self, kind: Kind, name: str) -> bool:
         if kind is not Kind.OPERATOR:
             return kind in (Kind.COLLECTIVE, Kind.HOST_COLLECTIVE, Kind.ALLOCATION)
-        return self._in_full or name in arithmetic.COUNTED or bool(_OF_NOTE.match(name))
+        return self._with_all_details or name in arithmetic.FLOP_FORMULAS or bool(_NEEDS_DETAIL.match(name))
 
     def add(self, batch: list[Event]) -> None:
         events = [each for each in batch if each.ph == "X"]
-        if self._in_full:
+        if self._with_all_details:
             events += [each for each in batch if each.name == names.MEMORY]
         labels = self._labels_of(events)
         kinds = np.frombuffer(bytes(self._kinds), np.int8)[labels]
@@ -152,35 +152,35 @@ class _Builder:
         count = len(events)
         self._extend(
             label=labels,
-            thread=self._threads.of_all(map(attrgetter("pid", "tid"), events), count),
+            thread=self._threads.ids_of(map(attrgetter("pid", "tid"), events), count),
             start_us=np.fromiter([each.ts for each in events], np.float64, count),
             duration_us=np.fromiter([each.dur for each in events], np.float64, count),
             link=_integers([each.correlation or _link_of_operator(each) for each in arguments]),
-            external=_integers([each.external or each.external_of_2021 for each in arguments]),
+            external=_integers([each.external or each.legacy_external for each in arguments]),
             detail=self._details_of(arguments, labels),
         )
         if len(self._columns["label"]) > MOST_EVENTS:
             raise RunError(f"{self._path} has over {MOST_EVENTS:,} events, which is the limit. Record fewer steps.")
 
     def _labels_of(self, events: list[Event]) -> Array:
-        labels = self._numbers.of_all(map(attrgetter("cat", "name"), events), len(events))
-        if self._numbers.is_full:  # the times of the rest still count, each with its own kind
+        labels = self._label_ids.ids_of(map(attrgetter("cat", "name"), events), len(events))
+        if self._label_ids.is_full:  # further events lose their names, but keep their kinds so that their times count
             for row in np.flatnonzero(labels == 0).tolist():
                 labels[row] = self._label_without_name(names.kind_of(events[row].cat, events[row].name))
         return labels
 
     def _label_without_name(self, kind: Kind) -> int:
-        if kind not in self._numbers:
-            self._numbers[kind] = len(self._labels)
+        if kind not in self._label_ids:
+            self._label_ids[kind] = len(self._labels)
             self._labels.append(Label(kind, _OTHER_NAMES))
             self._kinds.append(kind)
             self._has_detail.append(False)
-        return self._numbers[kind]
+        return self._label_ids[kind]
 
     def _details_of(self, arguments: list[Arguments], labels: Array) -> Array:
         details = np.zeros(len(labels), np.int32)
         rows = np.flatnonzero(np.frombuffer(bytes(self._has_detail), np.int8)[labels])
-        details[rows] = self._details.of_all([_detail(arguments[row]) for row in rows.tolist()], len(rows))
+        details[rows] = self._details.ids_of([_detail(arguments[row]) for row in rows.tolist()], len(rows))
         return details
 
     def _extend(self, **columns: Array) -> None:
@@ -196,14 +196,14 @@ class _Builder:
             raise NoTrace(f"{self._path} is no trace that can be read: {cause}.")
         origin_us = np.median(start_us[:: len(start_us) // 1000 + 1])
         start_us -= origin_us
-        is_sound = (np.abs(start_us) < _LONGEST_SPAN_US) & (duration_us >= 0) & (duration_us < _LONGEST_SPAN_US)
-        if not is_sound.all():
-            notes.append(f"Events whose times cannot be right are left out: {(~is_sound).sum():,}.")
-            columns = {name: values[is_sound] for name, values in columns.items()}
-            start_us = start_us[is_sound]
-            duration_us = duration_us[is_sound]
-        if self._numbers.is_full or self._details.is_full:
-            notes.append(f"Only the first {MOST_DISTINCT:,} distinct names and shapes are told apart.")
+        is_valid = (np.abs(start_us) < _MAX_SPAN_US) & (duration_us >= 0) & (duration_us < _MAX_SPAN_US)
+        if not is_valid.all():
+            notes.append(f"Events whose times cannot be right are left out: {(~is_valid).sum():,}.")
+            columns = {name: values[is_valid] for name, values in columns.items()}
+            start_us = start_us[is_valid]
+            duration_us = duration_us[is_valid]
+        if self._label_ids.is_full or self._details.is_full:
+            notes.append(f"Only the first {MAX_DISTINCT:,} distinct names and shapes are told apart.")
         start_ns = _as_ns(start_us)
         end_ns = _as_ns(duration_us)
         end_ns += start_ns
@@ -213,7 +213,7 @@ class _Builder:
         return Events(self._labels, details, threads, header, notes, start_ns=start_ns, end_ns=end_ns, **columns)
 
 
-_OF_NOTE = re.compile(f"{names.MAY_WAIT.pattern}|{names.STARTS_A_COLLECTIVE.pattern}")
+_NEEDS_DETAIL = re.compile(f"{names.MAY_WAIT.pattern}|{names.STARTS_A_COLLECTIVE.pattern}")
 
 
 def _link_of_operator(arguments: Arguments) -> int:
@@ -227,41 +227,42 @@ def _integers(values: list[int]) -> Array:
         return np.array([value % 2**63 for value in values], np.int64)
 
 
-def _detail(each: Arguments) -> tuple[Any, ...]:
-    """As a `Detail`, with the whole stack in place of its line."""
-    if len(each.shapes) > _LONGEST_DETAIL:  # the lists of an optimiser's tensors
+def _detail(arguments: Arguments) -> tuple[Any, ...]:
+    """The fields of a `Detail`, with the whole call stack in place of its line."""
+    if len(arguments.shapes) > _MAX_DETAIL_BYTES:  # the lists of an optimiser's tensors
         return Detail()
     return (
-        bytes(each.shapes),
-        bytes(each.types),
-        bytes(each.values),
-        bytes(each.stack),
-        each.collective,
-        max(each.elements_in, each.elements_out),
-        bytes(each.dtype),
-        each.group_size,
-        bytes(each.group),
-        each.device_type > 0,
+        bytes(arguments.shapes),
+        bytes(arguments.types),
+        bytes(arguments.values),
+        bytes(arguments.stack),
+        arguments.collective,
+        max(arguments.elements_in, arguments.elements_out),
+        bytes(arguments.dtype),
+        arguments.group_size,
+        bytes(arguments.group),
+        arguments.device_type > 0,
     )
 
 
 def _line_of(stack: Any) -> Call | None:
+    """The first frame of the user's code in an operator's call stack."""
     if stack is None or not stack.startswith(b'"'):
         return None
-    return next(filter(None, map(names.own_call, stack[1:-1].decode(errors="replace").split(";"))), None)
+    return next(filter(None, map(names.user_call, stack[1:-1].decode(errors="replace").split(";"))), None)
 
 
 def _as_ns(values_us: Array) -> Array:
-    """In place, since a column can take 100 MB."""
+    """Convert microseconds to integer nanoseconds in place, since a column can take 100 MB."""
     values_us *= 1000
     values_ns: Array = values_us.view(np.int64)
     np.rint(values_us, out=values_ns, casting="unsafe")
     return values_ns
 
 
-def read(decoder: Decoder, path: str, in_full: bool = False) -> Events:
-    """`in_full` adds each operator's shapes, and the allocations."""
-    builder = _Builder(path, in_full)
+def read(decoder: Decoder, path: str, with_all_details: bool = False) -> Events:
+    """Read all events into columns. `with_all_details` adds every operator's shapes, and the allocations."""
+    builder = _Builder(path, with_all_details)
     for batch in decoder.batches():
         builder.add(batch)
     return builder.finish(decoder.header, decoder.notes)

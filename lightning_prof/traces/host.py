@@ -23,11 +23,11 @@ class Steps(NamedTuple):
     numbers: list[int]
     start_ns: Array
     end_ns: Array
-    are_guessed: bool = False  # from the optimiser's, in a trace that marks none
+    are_guessed: bool = False  # inferred from optimiser steps, in a trace without step markers
 
 
 class Host:
-    """Arrays have an entry for each node of `tree`."""
+    """The host's operators, runtime calls and allocations. Each array has an entry for each node of `tree`."""
 
     def __init__(self, events: Events) -> None:
         self.events = events
@@ -38,21 +38,24 @@ class Host:
         self.frames = Tree(events, events.rows_of(Kind.FRAME))
         self.kind = self.tree.column(events.kind)
         self.is_backward_node = self._backward_nodes()
-        self.main_thread: int | None = None  # that calls backward, if autograd has threads of its own
+        self.main_thread: int | None = None  # the caller of backward, if autograd has its own threads
         self.outer = self._with_backward_inside()
 
     def named(self, test: Callable[[str], object]) -> Array:
         """Which nodes are operators or ranges whose name passes the test."""
-        return self.tree.marks(self.events.by_label(lambda name: bool(test(name)), kinds=_OPERATORS))
+        return self.tree.per_node(self.events.by_label(lambda name: bool(test(name)), kinds=_OPERATORS))
 
     def _backward_nodes(self) -> Array:
-        """Before 2022 the engine had no range of its own, and a node's event differed only by an argument."""
-        found = self.named(lambda name: name.startswith(names.BACKWARD_NODE))
-        if not found.any():
+        """Which events run a node of the autograd graph.
+
+        Before 2022 the engine had no range of its own, and such an event differed only by an argument.
+        """
+        is_backward = self.named(lambda name: name.startswith(names.BACKWARD_NODE))
+        if not is_backward.any():
             link = self.tree.column(self.events.link)
-            found = (self.kind == Kind.OPERATOR) & (link > 0) & (link % 2 == 1)
-            found |= self.named(lambda name: name.startswith("torch::autograd::"))
-        return found
+            is_backward = (self.kind == Kind.OPERATOR) & (link > 0) & (link % 2 == 1)
+            is_backward |= self.named(lambda name: name.startswith("torch::autograd::"))
+        return is_backward
 
     def _steps(self) -> Steps:
         tree = self.tree
@@ -63,47 +66,50 @@ class Host:
         if len(nodes):
             numbers = [int(tree.name(node).removeprefix(names.STEP)[:18]) for node in nodes.tolist()]
             return Steps(numbers, tree.start_ns[nodes], tree.end_ns[nodes])
-        updates = np.flatnonzero(self.named(lambda name: name.startswith(names.UPDATE)))
+        updates = np.flatnonzero(self.named(lambda name: name.startswith(names.OPTIMIZER_STEP)))
         updates = updates[tree.label[updates] == tree.label[updates[-1:]]]  # of one optimiser
         end_ns = np.sort(tree.end_ns[updates])
         return Steps(list(range(len(end_ns))), np.concatenate([[tree.start_ns.min()], end_ns])[:-1], end_ns, True)
 
     def _do_steps_cut_ranges(self) -> bool:
-        """Lightning's own profiler ends a step inside the optimiser's range. Such steps fit in no tree."""
+        """Whether a step ends inside another range, and so fits in no tree.
+
+        Lightning's own profiler ends a step inside the optimiser's range.
+        """
         tree = self.tree
         is_step = self.named(lambda name: name.startswith(names.STEP))
         steps = np.flatnonzero(is_step)
-        open_then = tree.at(tree.thread[steps], tree.end_ns[steps] - 1)
-        is_cut = (tree.start_ns[open_then] > tree.start_ns[steps]) & (
-            tree.end_ns[open_then] > tree.end_ns[steps] + 2000
+        open_at_step_end = tree.at(tree.thread[steps], tree.end_ns[steps] - 1)
+        is_cut = (tree.start_ns[open_at_step_end] > tree.start_ns[steps]) & (
+            tree.end_ns[open_at_step_end] > tree.end_ns[steps] + 2000
         )
-        return bool((is_cut & ~is_step[open_then]).any())
+        return bool((is_cut & ~is_step[open_at_step_end]).any())
 
     def _with_backward_inside(self) -> Array:
-        """The parents, with what autograd's own threads run put inside the call that waits for them."""
+        """Each node's parent, with the work of autograd's threads nested in the call that waits for it."""
         tree = self.tree
         outer = tree.parent.copy()
         is_root = tree.parent == tree.none
-        of_autograd = np.flatnonzero(self.is_backward_node & is_root)
+        autograd_roots = np.flatnonzero(self.is_backward_node & is_root)
         forward = np.flatnonzero(
-            is_root & (self.kind == Kind.OPERATOR) & ~np.isin(tree.thread, tree.thread[of_autograd])
+            is_root & (self.kind == Kind.OPERATOR) & ~np.isin(tree.thread, tree.thread[autograd_roots])
         )
-        if len(of_autograd) and len(forward):
+        if len(autograd_roots) and len(forward):
             main = np.bincount(tree.thread[forward], tree.end_ns[forward] - tree.start_ns[forward]).argmax()
             self.main_thread = int(main)
-            outer[of_autograd] = tree.at(np.full(len(of_autograd), main), tree.start_ns[of_autograd])
+            outer[autograd_roots] = tree.at(np.full(len(autograd_roots), main), tree.start_ns[autograd_roots])
         return outer
 
     @functools.cached_property
     def backward_node(self) -> Array:
-        """The one that each runs in."""
+        """For each node, the autograd node in which it runs."""
         return self.tree.nearest(self.is_backward_node)
 
     @functools.cached_property
     def phase(self) -> Array:
-        """Indices into PHASES. What nothing marks is forward."""
+        """Each node's index into PHASES. Nodes that no range marks count as forward."""
         numbers = {phase: index + 1 for index, phase in enumerate(PHASES)}
-        own = self.tree.marks(
+        own = self.tree.per_node(
             self.events.by_label(lambda name: numbers.get(names.phase_of(name) or "", 0), np.int8, _OPERATORS)
         )
         own[self.is_backward_node] = numbers["backward"]
@@ -113,32 +119,32 @@ class Host:
 
     @functools.cached_property
     def outermost_operator(self) -> Array:
-        """The one that the user's code or autograd has called, such as `aten::item`."""
+        """For each node, the enclosing operator that the user's code or autograd called, such as `aten::item`."""
         is_operator = self.named(names.is_operator) & ~self.is_backward_node
         around = self.tree.nearest(is_operator | self.is_backward_node)[self.tree.parent]
         is_outermost = is_operator & ~is_operator[around]
-        found = self.tree.nearest(is_outermost | self.is_backward_node)
-        return np.where(is_outermost[found], found, self.tree.none)
+        nearest = self.tree.nearest(is_outermost | self.is_backward_node)
+        return np.where(is_outermost[nearest], nearest, self.tree.none)
 
     def step_at(self, times_ns: Array) -> Array:
-        """Indices into `steps`, or -1."""
+        """For each time, the index into `steps` of the step that was running; or -1."""
         begun = np.searchsorted(self.steps.start_ns, times_ns, "right") - 1
         return np.where(times_ns < np.append(self.steps.end_ns, 0)[begun], begun, -1)
 
     def line_of(self, node: int, thread: int, time_ns: int) -> Call | None:
-        """The user's innermost frame there, if the trace has stacks."""
+        """The innermost frame of the user's code at this node and time, if the trace has stacks."""
         while node != self.tree.none:
             if (line := self.events.details[int(self.events.detail[self.tree.rows[node]])].line) is not None:
                 return line
             node = self.tree.parent[node]
-        frame = self.own_frames_at(np.array([thread]), np.array([time_ns]))[0]
-        return names.own_call(self.frames.name(frame))
+        frame = self.user_frames_at(np.array([thread]), np.array([time_ns]))[0]
+        return names.user_call(self.frames.name(frame))
 
-    def own_frames_at(self, threads: Array, times_ns: Array) -> Array:
-        found: Array = self._own_frame[self.frames.at(threads, times_ns)]
-        return found
+    def user_frames_at(self, threads: Array, times_ns: Array) -> Array:
+        frames: Array = self._user_frame[self.frames.at(threads, times_ns)]
+        return frames
 
     @functools.cached_property
-    def _own_frame(self) -> Array:
-        is_own = self.events.by_label(lambda name: not name.startswith(names.MODULE_FRAME), kinds=(Kind.FRAME,))
-        return self.frames.nearest(self.frames.marks(is_own))
+    def _user_frame(self) -> Array:
+        is_user_frame = self.events.by_label(lambda name: not name.startswith(names.MODULE_FRAME), kinds=(Kind.FRAME,))
+        return self.frames.nearest(self.frames.per_node(is_user_frame))

@@ -1,4 +1,4 @@
-"""How traces spell things, in each year's torch and for both CUDA and ROCm."""
+"""How events are named in traces, across torch versions and for both CUDA and ROCm."""
 
 from __future__ import annotations
 
@@ -9,30 +9,30 @@ import sys
 from lightning_prof.action_names import parse
 from lightning_prof.store.state import Call
 
-# Ours, and those of Lightning's own profiler.
+# Prefixes of range names: ours, Lightning's profiler's and torch's.
 ACTION = "[pl][profile]"
 MODULE = "[pl][module]"
 STEP = "ProfilerStep#"
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 MODULE_FRAME = "nn.Module: "
-UPDATE = "Optimizer.step#"
+OPTIMIZER_STEP = "Optimizer.step#"
 MEMORY = "[memory]"
 NO_LINK = -2  # see `Events.link`
 
 
 class Kind(enum.IntEnum):
     IGNORED = 0
-    OPERATOR = 1  # or a range
-    RUNTIME = 2  # a call of CUDA's or HIP's
+    OPERATOR = 1  # also a `record_function` range
+    RUNTIME = 2  # a CUDA or HIP API call
     ALLOCATION = 3
-    FRAME = 4  # of Python: the user's own, or a module's call
-    HOST_COLLECTIVE = 5  # it runs beside the thread that started it
+    FRAME = 4  # a Python frame: the user's code, or a module's call
+    HOST_COLLECTIVE = 5  # runs concurrently with the thread that started it
     KERNEL = 6
     COLLECTIVE = 7
     COPY = 8
 
 
-_OF_CATEGORY = {
+_KIND_BY_CATEGORY = {
     **dict.fromkeys(("cpu_op", "operator", "user_annotation", ""), Kind.OPERATOR),
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime"), Kind.RUNTIME),
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.COPY),
@@ -52,8 +52,8 @@ SYNCHRONISES = re.compile(r"Synchronize|^(cuda|hip)Memcpy(2D|DtoH|HtoD|WithStrea
 ALLOCATES = re.compile(
     r"(cuda|hip)(Host)?(Malloc|Free|Alloc)(Host|Managed)?$|cuMem(Alloc|Free|Create|Map|Unmap|Release)"
 )
-REPLAYS = re.compile(r"GraphLaunch")
-_LOADS = re.compile(
+GRAPH_LAUNCH = re.compile(r"GraphLaunch")
+_DATA_LOADING = re.compile(
     r"enumerate\(Data(Loader|Pipe)\)|^\W*(data.?load|load.?(data|batch)|(next|get|wait.for).batch)", re.I
 )
 # The operators whose call stack is kept, where a trace has one for each operator: those that may wait for the device.
@@ -63,18 +63,21 @@ MAY_WAIT = re.compile(
 
 
 def kind_of(category: str, name: str) -> Kind:
-    kind = _OF_CATEGORY.get(category.lower(), Kind.IGNORED)
+    kind = _KIND_BY_CATEGORY.get(category.lower(), Kind.IGNORED)
     if kind is Kind.KERNEL and ("nccl" in name.lower() or "rccl" in name.lower()):
         return Kind.COLLECTIVE
-    if kind is Kind.FRAME and not name.startswith(MODULE_FRAME) and own_call(name) is None:
+    if kind is Kind.FRAME and not name.startswith(MODULE_FRAME) and user_call(name) is None:
         return Kind.IGNORED
     if kind is Kind.OPERATOR and COLLECTIVE_RANGE.match(name) and not STARTS_A_COLLECTIVE.match(name):
         return Kind.HOST_COLLECTIVE
     return kind
 
 
-def own_call(frame: str) -> Call | None:
-    """A frame as torch spells it, unless it is a framework's. torch cuts the start off an installed file's path."""
+def user_call(frame: str) -> Call | None:
+    """Parse a frame as torch spells it, or return None if it belongs to a library.
+
+    torch cuts the start off an installed file's path.
+    """
     match = _FRAME.fullmatch(frame)
     if match is None:
         return None
@@ -86,12 +89,12 @@ def own_call(frame: str) -> Call | None:
 
 
 def is_operator(name: str) -> bool:
-    """And not a range around operators."""
+    """Whether an event is a real operator, and not a range around operators."""
     return ("::" in name and not name.startswith((BACKWARD_NODE, "torch::autograd"))) or "Compiled" in name
 
 
 def phase_of(name: str) -> str | None:
-    """Of all that runs inside it, if its name tells."""
+    """The phase of everything inside a range, if the range's name tells it."""
     if name.startswith(ACTION):
         return parse(name.removeprefix(ACTION)).phase
     if name.startswith((BACKWARD_NODE, "torch::autograd::")):
@@ -100,4 +103,4 @@ def phase_of(name: str) -> str | None:
         return "compile"
     if name.startswith("Optimizer."):
         return "optimizer"
-    return "data" if _LOADS.search(name) else None
+    return "data" if _DATA_LOADING.search(name) else None

@@ -17,25 +17,25 @@ ALL_STEPS = "ProfilerStep*"
 
 
 class Operators:
-    """A kernel counts once, for the innermost operator or range around its launch."""
+    """Totals by operator. A kernel counts once, for the innermost operator or range around its launch."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.host = device.host
         self.tree = device.host.tree
         self.self_ns = self.tree.self_ns()
-        # A range around a whole step is no operator of the graph that is replayed in it.
+        # A replayed graph's kernels belong to its launch, and not to a range around the whole step.
         is_in_operator = self.host.named(names.is_operator)[device.operator]
         self.owner = np.where(device.is_replayed & ~is_in_operator, device.launch, device.origin)
 
     def by_name(self) -> tuple[list[str], Array]:
-        """The rows of a table of operators, and each node's. Row 0 is for what has none."""
+        """The distinct operator names, and each node's index among them. Index 0 is for nodes that have no row."""
         numbers = {"": 0}
 
         def row(name: str) -> int:
             return numbers.setdefault(ALL_STEPS if name.startswith(names.STEP) else name, len(numbers))
 
-        rows = self.tree.marks(self.host.events.by_label(row, np.int32, (Kind.OPERATOR, Kind.RUNTIME)))
+        rows = self.tree.per_node(self.host.events.by_label(row, np.int32, (Kind.OPERATOR, Kind.RUNTIME)))
         return list(numbers), rows
 
     def summed(self, titles: list[str], rows: Array) -> list[TracedOperator]:
@@ -45,12 +45,12 @@ class Operators:
             np.bincount(rows, self.self_ns, count) / 1e9,
             np.bincount(rows, self.tree.end_ns - self.tree.start_ns, count) / 1e9,
             np.bincount(rows[self.owner], self.device.duration_ns, count) / 1e9,
-            self.with_inner(rows, count, self.owner, self.device.duration_ns) / 1e9,
+            self.inclusive_sums(rows, count, self.owner, self.device.duration_ns) / 1e9,
         )
         return [TracedOperator(*row) for row in zip(titles, *(each.tolist() for each in columns), strict=True)]
 
-    def with_inner(self, rows: Array, count: int, nodes: Array, amounts: Array) -> Array:
-        """Sum amounts for the rows of their nodes and of all around those, up to the call that waits for backward."""
+    def inclusive_sums(self, rows: Array, count: int, nodes: Array, amounts: Array) -> Array:
+        """Sum `amounts` into the rows of their nodes and of all ancestors, up to the call that waits for backward."""
         sums = np.zeros(count)
         while len(nodes):
             is_inside = nodes != self.tree.none
@@ -61,31 +61,36 @@ class Operators:
         return sums
 
     @functools.cached_property
-    def counted(self) -> tuple[Array, Array]:
-        """The nodes whose FLOPs can be told, and those FLOPs."""
+    def flops_by_node(self) -> tuple[Array, Array]:
+        """The nodes whose FLOPs can be computed, and those FLOPs."""
         events = self.host.events
-        nodes = np.flatnonzero(self.host.named(arithmetic.COUNTED.__contains__))
+        nodes = np.flatnonzero(self.host.named(arithmetic.FLOP_FORMULAS.__contains__))
         pairs, groups = np.unique(self._label_and_detail(nodes), return_inverse=True)
         flops = []
         for label, number in zip(*np.divmod(pairs, len(events.details)), strict=True):
             detail = events.details[number]
             flops.append(
-                arithmetic.flops(events.labels[label].name, detail.listed(detail.shapes), detail.listed(detail.values))
+                arithmetic.flops(
+                    events.labels[label].name, detail.parse_list(detail.shapes), detail.parse_list(detail.values)
+                )
             )
-        of_nodes = np.array(flops)[groups]
-        return nodes[of_nodes > 0], of_nodes[of_nodes > 0]
+        node_flops = np.array(flops)[groups]
+        return nodes[node_flops > 0], node_flops[node_flops > 0]
 
     def _label_and_detail(self, nodes: Array) -> Array:
         events = self.host.events
-        found: Array = (
+        keys: Array = (
             self.tree.label[nodes].astype(np.int64) * len(events.details) + events.detail[self.tree.rows[nodes]]
         )
-        return found
+        return keys
 
     def arithmetic(self, on_tensor_cores: Array, peak: arithmetic.Peak | None) -> list[Arithmetic]:
-        """`on_tensor_cores` is for each kernel. Operators whose kernels are not in the file are left out."""
+        """FLOPs and device time by operator and dtype.
+
+        `on_tensor_cores` has an entry for each kernel. Operators whose kernels are not in the file are left out.
+        """
         events = self.host.events
-        nodes, flops = self.counted
+        nodes, flops = self.flops_by_node
         is_counted = np.zeros(self.tree.none + 1, bool)
         is_counted[nodes] = True
         owners = self.tree.nearest(is_counted)[self.device.operator]
@@ -99,10 +104,10 @@ class Operators:
             keys.tolist(), np.bincount(groups, flops[ran]), np.bincount(groups, device_ns[ran]), strict=True
         ):
             label, number = divmod(key // 2, len(events.details))
-            dtype = str(next(iter(events.details[number].listed(events.details[number].types)), ""))
+            dtype = str(next(iter(events.details[number].parse_list(events.details[number].types)), ""))
             sums[events.labels[label].name, dtype, peak and peak.of(dtype, bool(key % 2))] += amounts
-        found = [
-            Arithmetic(name, dtype.removeprefix("c10::").lower(), float(its_flops), float(ns) / 1e9, its_peak)
-            for (name, dtype, its_peak), (its_flops, ns) in sums.items()
+        rows = [
+            Arithmetic(name, dtype.removeprefix("c10::").lower(), float(total_flops), float(ns) / 1e9, peak_flops_per_s)
+            for (name, dtype, peak_flops_per_s), (total_flops, ns) in sums.items()
         ]
-        return sorted(found, key=lambda each: -each.device_s)
+        return sorted(rows, key=lambda each: -each.device_s)

@@ -1,6 +1,6 @@
-"""Hold the collectives of several ranks against each other.
+"""Match the collectives of several ranks, to split their time into transfer and waiting.
 
-A collective ends on all ranks at nearly the same moment. So the rank on which it was shortest came last, its time there
+A collective ends on all ranks at nearly the same time. So the rank on which it was shortest came last, its time there
 is the transfer, and the rest on the others is waiting. That needs no clock which the machines share.
 """
 
@@ -12,14 +12,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_prof.store.trace_figures import AcrossRanks, RankWait
-from lightning_prof.traces.collectives import Occurrence
+from lightning_prof.traces.collectives import CollectiveCall
 from lightning_prof.traces.figures import Measured
 
 _Key = tuple[int | None, bytes]  # a step and a group
 
 
 def across_ranks(traces: Sequence[Measured]) -> AcrossRanks | None:
-    """Of the files of one window."""
+    """Each rank's waiting and transfer time, from the traces of one window. None with fewer than two ranks."""
     by_rank = {each.figures.rank: each for each in traces if each.figures.rank is not None and each.collectives}
     if len(by_rank) < 2:
         return None
@@ -47,11 +47,14 @@ def across_ranks(traces: Sequence[Measured]) -> AcrossRanks | None:
     return AcrossRanks(int(last.sum()), unmatched, [RankWait(*row) for row in rows])
 
 
-def _sequences(occurrences: list[Occurrence]) -> dict[_Key, list[Occurrence]]:
-    """Where steps are marked, one that was launched before the trace began belongs to none, and is left out."""
-    has_steps = any(each.step is not None for each in occurrences)
-    found = collections.defaultdict(list)
-    for each in occurrences:
+def _sequences(calls: list[CollectiveCall]) -> dict[_Key, list[CollectiveCall]]:
+    """A rank's collectives by step and process group.
+
+    If steps are marked, a collective that was launched before the trace began has no step, and is left out.
+    """
+    has_steps = any(each.step is not None for each in calls)
+    sequences = collections.defaultdict(list)
+    for each in calls:
         if each.step is not None or not has_steps:
-            found[each.step, each.group].append(each)
-    return found
+            sequences[each.step, each.group].append(each)
+    return sequences

@@ -1,4 +1,4 @@
-"""Sets of stretches of time."""
+"""Unions of time intervals."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import numpy as np
 from lightning_prof.store.table import Array
 
 
-class Stretches:
-    """The union of those that it is given, as stretches that do not touch, in order."""
+class Intervals:
+    """The union of the given intervals, as sorted intervals that do not touch."""
 
     def __init__(self, start_ns: Array, end_ns: Array) -> None:
         order = np.argsort(start_ns, kind="stable")
@@ -16,20 +16,20 @@ class Stretches:
         reach_ns = np.maximum.accumulate(end_ns[order])
         begins = np.ones(len(order), bool)
         begins[1:] = start_ns[1:] > reach_ns[:-1]
-        self.openers = order[begins]  # which of the given ones opens each
+        self.first_members = order[begins]  # the index of the input interval that starts each merged one
         self.start_ns = start_ns[begins]
         self.end_ns = reach_ns[np.roll(begins, -1)]
         self._before_ns = np.concatenate([[0], np.cumsum(self.end_ns - self.start_ns)])
 
-    def __or__(self, other: Stretches) -> Stretches:
-        return Stretches(np.concatenate([self.start_ns, other.start_ns]), np.concatenate([self.end_ns, other.end_ns]))
+    def __or__(self, other: Intervals) -> Intervals:
+        return Intervals(np.concatenate([self.start_ns, other.start_ns]), np.concatenate([self.end_ns, other.end_ns]))
 
-    def within(self, start_ns: Array, end_ns: Array) -> Array:
-        """How much of each of these other stretches it covers."""
-        covered_ns: Array = self._until(end_ns) - self._until(start_ns)
+    def overlap_ns(self, start_ns: Array, end_ns: Array) -> Array:
+        """How much of each of the given intervals this union covers."""
+        covered_ns: Array = self._covered_until_ns(end_ns) - self._covered_until_ns(start_ns)
         return covered_ns
 
-    def _until(self, times_ns: Array) -> Array:
+    def _covered_until_ns(self, times_ns: Array) -> Array:
         if not len(self.start_ns):
             return np.zeros(len(times_ns), np.int64)
         begun = np.searchsorted(self.start_ns, times_ns, "right")
