@@ -1,1 +1,1 @@
-"""The commands."""
+"""The `lightning-prof` commands."""

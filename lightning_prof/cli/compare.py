@@ -14,15 +14,15 @@ from lightning_prof.trace import Trace
 
 
 def main(arguments: argparse.Namespace) -> bool:
-    """Whether B is past the limit."""
+    """Compare the runs. Returns whether B is slower than `--fail-above` allows."""
     if arguments.vs:
         sides = [arguments.paths, arguments.vs]
     elif len(arguments.paths) == 2:
         sides = [[path] for path in arguments.paths]
     else:
         raise ValueError("Name two runs, A and B; or several a side, as in: compare A1 A2 A3 --vs B1 B2 B3")
-    with terminal.working("Reading") as tell:
-        first, second = (_open_side(paths, arguments, tell) for paths in sides)
+    with terminal.working("Reading") as set_status:
+        first, second = (_open_side(paths, arguments, set_status) for paths in sides)
         comparison = compare(first, second, fail_above=arguments.fail_above)
     if arguments.html:
         with opening.writing(arguments.html) as file:
@@ -35,7 +35,9 @@ def main(arguments: argparse.Namespace) -> bool:
     return comparison.regression
 
 
-def _open_side(paths: list[str], arguments: argparse.Namespace, tell: Callable[[str], object]) -> list[Run | Trace]:
+def _open_side(
+    paths: list[str], arguments: argparse.Namespace, set_status: Callable[[str], object]
+) -> list[Run | Trace]:
     if arguments.last is None:
-        return [opening.choose_run_or_trace(path, arguments.threshold, tell) for path in paths]
-    return [run for path in paths for run in opening.newest(path, arguments.last, arguments.threshold)]
+        return [opening.choose_run_or_trace(path, arguments.threshold, set_status) for path in paths]
+    return [run for path in paths for run in opening.newest_runs(path, arguments.last, arguments.threshold)]

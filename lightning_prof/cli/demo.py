@@ -50,7 +50,10 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _write_script(folder: Path, source: str) -> str:
-    """Its data are the UCI handwritten digits of E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
+    """Write the script and its data to `folder`, and return the script's path.
+
+    The data are the UCI handwritten digits of E. Alpaydin and C. Kaynak, as scikit-learn ships them.
+    """
     try:
         from sklearn.datasets import load_digits
     except ImportError:
@@ -71,7 +74,7 @@ def _run(folder: Path, *arguments: str) -> Run:
 
 
 def _command(*arguments: str) -> str:
-    """Its standard output. Lightning's own messages are shown only if it fails."""
+    """Run `lightning-prof` and return its standard output. Lightning's own messages are shown only if it fails."""
     terminal.show(f"$ {shlex.join(['lightning-prof', *arguments])}\n")
     environment = {name: value for name, value in os.environ.items() if name != config.VARIABLE}
     with terminal.working("Working"):

@@ -18,7 +18,7 @@ from lightning_prof.environment import APPLY, LAUNCHED_PID, SETTINGS, with_start
 
 
 def command_of(arguments: argparse.Namespace) -> list[str]:
-    """What follows `python`."""
+    """The arguments to give to `python`: the script or module, and its own arguments."""
     command: list[str] = arguments.script
     if arguments.module:
         command = ["-m", *arguments.module, *command]
@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> None:
         settings["lines"] = False
     environment = {**with_startup_hook(), SETTINGS: json.dumps(settings), LAUNCHED_PID: str(os.getpid())}
     if path := arguments.config or os.environ.get(config.VARIABLE):
-        # A bad file is refused here. Once the job has begun, it costs only a warning.
+        # A bad file is refused here. Once the job has begun, a bad file only causes a warning.
         environment[config.VARIABLE] = environment[config.CHECKED_VARIABLE] = config.ConfigFile(path).path
     if arguments.apply is not None:
         environment[APPLY] = _to_apply(arguments.apply)

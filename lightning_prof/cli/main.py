@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import lightning_prof
 from lightning_prof.cli import terminal
 
-FINE = 0
-REGRESSION = 1
-BAD_INPUT = 2
-INTERRUPTED = 130
+EXIT_OK = 0
+EXIT_REGRESSION = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
 _MODULE_OF_COMMAND = {"run": "launch"}
-_SECONDS_IN = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-_PATH = "a run folder, or a folder with runs below it; any fsspec URL"
-_RUN_OR_TRACE = f"a file of torch.profiler or a folder of them; or {_PATH}"
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_PATH_HELP = "a run folder, or a folder with runs below it; any fsspec URL"
+_RUN_OR_TRACE_HELP = f"a file of torch.profiler or a folder of them; or {_PATH_HELP}"
 
 
 def _span(text: str) -> range:
@@ -54,9 +54,9 @@ def _count(text: str) -> int:
 
 def _seconds(text: str) -> float:
     match = re.fullmatch(r"(\d{1,6}\.?\d*|\.\d+) ?([a-z]*)", text.strip().lower())
-    if not match or match[2] not in _SECONDS_IN or not float(match[1]):
+    if not match or match[2] not in _SECONDS_PER_UNIT or not float(match[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is no length of time; write it as in 90s, 5m or 1h")
-    return float(match[1]) * _SECONDS_IN[match[2]]
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
 
     report = commands.add_parser("report", help="the report of a run that is running, done or dead; or of a trace")
-    report.add_argument("path", help=_RUN_OR_TRACE)
+    report.add_argument("path", help=_RUN_OR_TRACE_HELP)
     report.add_argument("--json", action="store_true", help="JSON on standard output")
     report.add_argument("--all-actions", action="store_true", help="add every action, with Lightning's own")
     report.add_argument("--html", metavar="FILE", help="one page that works offline")
@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = commands.add_parser("compare", help="is run B faster or slower than run A?")
     compare.add_argument(
-        "paths", nargs="+", metavar="RUN", help=f"A and B, or with --vs all of A's; each {_RUN_OR_TRACE}"
+        "paths", nargs="+", metavar="RUN", help=f"A and B, or with --vs all of A's; each {_RUN_OR_TRACE_HELP}"
     )
     compare.add_argument("--vs", nargs="+", metavar="RUN", help="B's runs, when a side has several")
     compare.add_argument("--last", type=_count, metavar="N", help="take the newest N runs below each path")
@@ -139,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     capture = commands.add_parser("capture", help="have a running job take a capture")
-    capture.add_argument("path", help=_PATH)
+    capture.add_argument("path", help=_PATH_HELP)
     capture.add_argument(
         "--tool", default="torch", help="torch (default), python, sample, memory, tensors, nvtx or xla"
     )
@@ -170,23 +170,23 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with terminal.streams_that_may_be_closed():
-        return _carry_out(_parse(argv))
+    with terminal.tolerate_closed_streams():
+        return _run_command(_parse(argv))
 
 
-def _carry_out(arguments: argparse.Namespace) -> int:
+def _run_command(arguments: argparse.Namespace) -> int:
     module = _MODULE_OF_COMMAND.get(arguments.command, arguments.command)
     try:
         is_regression = importlib.import_module(f"lightning_prof.cli.{module}").main(arguments)
         terminal.flush()
     except BrokenPipeError:  # as with `| head`
-        return FINE
+        return EXIT_OK
     except (ValueError, OSError) as error:  # RunError and CaptureError are ValueErrors
         terminal.say(f"lightning-prof: {error}")
-        return BAD_INPUT
+        return EXIT_BAD_INPUT
     except KeyboardInterrupt:
-        return INTERRUPTED
-    except Exception:  # Python's own status for it would be 1, which a gate takes for a regression
+        return EXIT_INTERRUPTED
+    except Exception:  # Python's own status for it would be 1, which CI would take for a regression
         terminal.say(traceback.format_exc())
-        return BAD_INPUT
-    return REGRESSION if is_regression else FINE
+        return EXIT_BAD_INPUT
+    return EXIT_REGRESSION if is_regression else EXIT_OK

@@ -24,8 +24,8 @@ def main(arguments: argparse.Namespace) -> None:
         raise ValueError("--ranks and --steps narrow the timeline: add --timeline FILE.")
     if arguments.watch and (files or arguments.json or arguments.all_actions):
         raise ValueError("--watch shows the text report; leave out the other formats.")
-    with terminal.working("Reading") as tell:
-        run = opening.choose_run_or_trace(arguments.path, arguments.threshold, tell)
+    with terminal.working("Reading") as set_status:
+        run = opening.choose_run_or_trace(arguments.path, arguments.threshold, set_status)
         if isinstance(run, Trace) and any(getattr(arguments, flag) for flag in _ONLY_FOR_RUNS):
             raise ValueError("A trace has the text report, --json and --html. The other formats are for runs.")
         report = ""
@@ -53,32 +53,32 @@ def _write_files(run: Run, arguments: argparse.Namespace) -> None:
     notes = list(run.notes)
     if arguments.timeline:
         done = itertools.count(1)
-        with opening.writing(arguments.timeline) as file, terminal.working("Writing the timeline") as tell:
+        with opening.writing(arguments.timeline) as file, terminal.working("Writing the timeline") as set_status:
             notes += timeline.write(
-                run, file, arguments.ranks, arguments.steps, lambda: tell(f"Ranks written: {next(done)}")
+                run, file, arguments.ranks, arguments.steps, lambda: set_status(f"Ranks written: {next(done)}")
             )
     if arguments.tensorboard:
         with terminal.working("Writing scalars"):
             tensorboard.write(run, text.verdict(run, run.thresholds), arguments.tensorboard)
         terminal.say(f"Wrote {arguments.tensorboard}")
     if arguments.memory_snapshot:
-        pickled = memory_snapshot.for_viewer(run)
+        pickled = memory_snapshot.pickle_for_viewer(run)
         with opening.writing(arguments.memory_snapshot, binary=True) as binary_file:
             binary_file.write(pickled)
-    for note in [*notes, *sorted({note for part in run.ranks for note in part.damage})]:
+    for note in [*notes, *sorted({note for rank_data in run.ranks for note in rank_data.damage})]:
         terminal.say(f"Note: {note}")
 
 
 def _updates(run: Run) -> Iterator[str]:
-    """The report whenever it has changed, until no rank is running."""
+    """Yield the report whenever the run has changed, until no rank is running."""
     shown = None
     while True:
-        if (updated := [(part.status, part.state.updated_unix_ns) for part in run.ranks]) != shown:
+        if (updated := [(rank_data.status, rank_data.state.updated_unix_ns) for rank_data in run.ranks]) != shown:
             shown = updated
             yield run.summary()
-        if not any(part.status == "running" for part in run.ranks):
+        if not any(rank_data.status == "running" for rank_data in run.ranks):
             return
-        time.sleep(max(_WATCH_EVERY_S, (run.lead.state.save_every_s or 0) / 2))  # each look reads every rank
+        time.sleep(max(_WATCH_EVERY_S, (run.lead.state.save_every_s or 0) / 2))  # each poll reads every rank
         assert run.folder is not None
         run = open_run(run.folder, run.thresholds)
 

@@ -1,4 +1,7 @@
-"""Results go to standard output and all else to standard error. Colour and motion are for terminals only."""
+"""Terminal output.
+
+Results go to standard output, all else to standard error. Only a terminal gets colour and spinners.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ _STYLES = {
 
 
 def say(message: str) -> None:
-    with contextlib.suppress(OSError):  # nobody is listening
+    """Print a message to standard error, with secrets masked and control characters escaped."""
+    with contextlib.suppress(OSError):  # standard error may be closed
         print("\n".join(map(clean, masking.masked(message).split("\n"))), file=sys.stderr, flush=True)
 
 
@@ -34,8 +38,11 @@ def flush() -> None:
 
 
 @contextlib.contextmanager
-def streams_that_may_be_closed() -> Iterator[None]:
-    """Python has None for a stream that was closed at its start, and exits with 120 if it cannot flush one."""
+def tolerate_closed_streams() -> Iterator[None]:
+    """Let a command run with a closed standard output or error.
+
+    Python has None for a stream that was closed at start-up, and exits with 120 if it cannot flush one.
+    """
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -64,6 +71,7 @@ def styled(report: str) -> Any:
 
 
 def show(report: str) -> None:
+    """Print a report to standard output, in colour on a terminal."""
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         from rich.console import Console
 
@@ -73,27 +81,27 @@ def show(report: str) -> None:
     sys.stdout.flush()
 
 
-def shows_motion() -> bool:
+def is_interactive() -> bool:
     return sys.stderr.isatty() and not os.environ.get("NO_COLOR")
 
 
 @contextlib.contextmanager
 def working(message: str, also_in_logs: bool = False) -> Iterator[Callable[[str], object]]:
     """A spinner on a terminal. Yields a function that changes its message."""
-    if shows_motion():
+    if is_interactive():
         from rich.console import Console
         from rich.text import Text
 
         with Console(stderr=True).status(Text(message)) as status:
-            yield lambda news: status.update(Text(news))
+            yield lambda update: status.update(Text(update))
         return
-    said = set()
+    printed = set()
 
-    def tell(news: str) -> None:
-        if (also_in_logs or sys.stderr.isatty()) and news not in said:
-            said.add(news)
-            say(news)
+    def set_status(update: str) -> None:
+        if (also_in_logs or sys.stderr.isatty()) and update not in printed:
+            printed.add(update)
+            say(update)
 
     if also_in_logs:
-        tell(message)
-    yield tell
+        set_status(message)
+    yield set_status

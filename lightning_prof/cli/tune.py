@@ -27,9 +27,9 @@ from lightning_prof.trials.result import Result, result_of
 from lightning_prof.trials.search import BASELINE, ScriptFailed, Search
 
 _HEADING = "From lightning-prof tune, for lightning-prof run --apply. A setting that is left out stays as it is."
-_MEASURING_SHARE = 1 / 50  # of the budget for each run: starting the script takes about as long again
-_LEAST_MEASURING_S = 0.3
-_MOST_MEASURING_S = 30
+_MEASURING_SHARE = 1 / 50  # of the budget, for each trial. Starting the script takes about as long again
+_MIN_MEASURING_S = 0.3
+_MAX_MEASURING_S = 30
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -40,8 +40,8 @@ def main(arguments: argparse.Namespace) -> None:
     result = result_of(search, interrupted)
     try:
         is_cut_short = interrupted or result.is_untried
-        if result.settings or not (is_cut_short and os.path.exists(arguments.out)):  # else the earlier file says more
-            settings_file.write(arguments.out, Options(**result.settings), _remarks(result))
+        if result.settings or not (is_cut_short and os.path.exists(arguments.out)):  # else keep the earlier file
+            settings_file.write(arguments.out, Options(**result.settings), _header_comments(result))
     finally:
         if arguments.json:
             print(json.dumps(msgspec.to_builtins(result), indent=2))
@@ -55,7 +55,7 @@ def _runner(sandbox: Sandbox, command: list[str], arguments: argparse.Namespace)
     environment = with_startup_hook()
     for variable in (config.VARIABLE, SETTINGS, APPLY):
         environment.pop(variable, None)
-    measure_s = min(max(arguments.budget * _MEASURING_SHARE, _LEAST_MEASURING_S), _MOST_MEASURING_S)
+    measure_s = min(max(arguments.budget * _MEASURING_SHARE, _MIN_MEASURING_S), _MAX_MEASURING_S)
     try:
         return TrialRunner(sandbox, sandbox.methods(), command, environment, measure_s)
     except Unprotected as reason:
@@ -69,7 +69,7 @@ def _runner(sandbox: Sandbox, command: list[str], arguments: argparse.Namespace)
 
 
 def _search(runner: TrialRunner, arguments: argparse.Namespace) -> tuple[Search, bool]:
-    """With whether it was interrupted."""
+    """Run the search. Returns it, and whether it was interrupted."""
     protection = f"It cannot change your files{'' if arguments.allow_network else ' or reach the network'}."
     if runner.method == "unprotected":
         protection = "YOUR FILES ARE NOT PROTECTED from it."
@@ -77,8 +77,10 @@ def _search(runner: TrialRunner, arguments: argparse.Namespace) -> tuple[Search,
         f"lightning-prof: Tuning for up to {duration(arguments.budget)}. Each trial starts the script anew. "
         f"{protection}\nCtrl-C gives the results so far."
     )
-    with terminal.working("Starting the script") as tell:
-        search = Search(_Progress(runner, tell, arguments.budget), arguments.budget, arguments.effect, time.monotonic)
+    with terminal.working("Starting the script") as set_status:
+        search = Search(
+            _Progress(runner, set_status, arguments.budget), arguments.budget, arguments.effect, time.monotonic
+        )
         try:
             search.carry_out()
         except ScriptFailed as error:
@@ -91,7 +93,7 @@ def _search(runner: TrialRunner, arguments: argparse.Namespace) -> tuple[Search,
 
 
 def _check_destination(path: str) -> None:
-    """Now, and not after minutes of trials."""
+    """Refuse an `--out` that cannot be written, before minutes are spent on trials."""
     folder = os.path.dirname(path) or "."
     if not os.path.isdir(folder) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise ValueError(f"Cannot write {path}: its folder does not exist, or is read-only. Give another --out.")
@@ -103,7 +105,7 @@ def _check_destination(path: str) -> None:
         raise ValueError(f"{path} was not written by tune, so it is not overwritten. Give another --out.")
 
 
-def _remarks(result: Result) -> list[str]:
+def _header_comments(result: Result) -> list[str]:
     if not result.settings:
         return [_HEADING, "None of the changes that it had time for was clearly faster."]
     return [_HEADING, f"Speed-up: {result.speed_up:.2f}x. Effect on training: {result.effect}."]
@@ -111,7 +113,7 @@ def _remarks(result: Result) -> list[str]:
 
 @contextlib.contextmanager
 def _signals_as_interrupts() -> Iterator[None]:
-    """A scheduler's SIGTERM, or a closed terminal, ends the trial's processes as Ctrl-C does."""
+    """Treat a scheduler's SIGTERM and a closed terminal like Ctrl-C, so that the trial's processes are ended."""
     numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is not signal.SIG_IGN]
     before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
@@ -122,13 +124,13 @@ def _signals_as_interrupts() -> Iterator[None]:
 
 
 class _Progress:
-    """Runs a trial, and says so."""
+    """Runs a trial, and reports its start and its outcome to the user."""
 
     def __init__(
-        self, run: Callable[[Options, float], Outcome], tell: Callable[[str], object], budget_s: float
+        self, run: Callable[[Options, float], Outcome], set_status: Callable[[str], object], budget_s: float
     ) -> None:
         self._run = run
-        self._tell = tell
+        self._set_status = set_status
         self._deadline_s = time.monotonic() + budget_s
         self._count = 0
 
@@ -136,8 +138,8 @@ class _Progress:
         self._count += 1
         name = f"Run {self._count}, {options or 'the script as it is'}"
         if sys.stderr.isatty():
-            self._tell(f"{name} ({duration(self._deadline_s - time.monotonic())} left)")
+            self._set_status(f"{name} ({duration(self._deadline_s - time.monotonic())} left)")
         outcome = self._run(options, limit_s)
-        news = outcome.reason if isinstance(outcome, Failure) else f"a fit of {duration(outcome.fit_s)}"
-        terminal.say(f"{name}: {news}")
+        summary = outcome.reason if isinstance(outcome, Failure) else f"a fit of {duration(outcome.fit_s)}"
+        terminal.say(f"{name}: {summary}")
         return outcome

@@ -13,9 +13,9 @@ from lightning_prof.report.layout import table
 from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Spread
 
-FOLD_BELOW = 0.005  # of the wall time
-_MOST_INDENT = 12
-_MOST_SMALL_RANGES = 20
+FOLD_BELOW = 0.005  # actions below this share of the wall time are merged into one row
+_MAX_INDENT = 12
+_MAX_SMALL_RANGES = 20
 
 
 class _Line(NamedTuple):
@@ -28,11 +28,11 @@ class _Line(NamedTuple):
     is_one_action: bool = True
 
 
-def render(part: RankData, extended: bool) -> list[str]:
-    tree = Tree(part)
+def render(rank_data: RankData, extended: bool) -> list[str]:
+    tree = Tree(rank_data)
     wall_ns = max(tree.total_ns[0], 1)
     lines = list(_lines_below(tree, [0], 0, _shown(tree, wall_ns), wall_ns))
-    if (outside_ns := _without_plumbing(tree, 0)[1]) >= FOLD_BELOW * wall_ns:
+    if (outside_ns := _without_wrappers(tree, 0)[1]) >= FOLD_BELOW * wall_ns:
         lines.append(_Line("(outside any action)", 0, 1, outside_ns, outside_ns, is_one_action=False))
     if not extended:
         return table(
@@ -43,10 +43,10 @@ def render(part: RankData, extended: bool) -> list[str]:
 
 
 def _shown(tree: Tree, wall_ns: int) -> list[bool]:
-    """The large nodes, those that every step is made of, the user's ranges, and all that hold any of these."""
+    """Which nodes get a row: large ones, the standard actions of a step, the user's ranges, and their ancestors."""
     shown = [total_ns >= FOLD_BELOW * wall_ns for total_ns in tree.total_ns]
     ranges = [index for index in range(1, len(shown)) if tree.nodes[index].action.is_users and not shown[index]]
-    for index in sorted(ranges, key=tree.total_ns.__getitem__)[-_MOST_SMALL_RANGES:]:
+    for index in sorted(ranges, key=tree.total_ns.__getitem__)[-_MAX_SMALL_RANGES:]:
         shown[index] = True
     for index in reversed(range(1, len(shown))):
         node = tree.nodes[index]
@@ -57,14 +57,14 @@ def _shown(tree: Tree, wall_ns: int) -> list[bool]:
     return shown
 
 
-def _without_plumbing(tree: Tree, parent: int) -> tuple[list[int], int]:
-    """Its children and its self time, if the framework's wrappers, such as run_training_batch, are part of it."""
+def _without_wrappers(tree: Tree, parent: int) -> tuple[list[int], int]:
+    """A node's children and self time, with framework wrappers such as run_training_batch merged into it."""
     children = []
     self_ns = tree.nodes[parent].self_ns
     for child in tree.children[parent]:
         action = tree.nodes[child].action
         if action.is_batch or (action.role is Role.CONTAINER and action.phase == "other"):
-            inner, inner_ns = _without_plumbing(tree, child)
+            inner, inner_ns = _without_wrappers(tree, child)
             children += inner
             self_ns += inner_ns
         else:
@@ -73,33 +73,36 @@ def _without_plumbing(tree: Tree, parent: int) -> tuple[list[int], int]:
 
 
 def _children_by_name(tree: Tree, parents: list[int]) -> list[list[int]]:
-    """The largest first. Without the plumbing, a save inside a step and one after it are the same child."""
+    """The children of `parents` grouped by name, the largest first.
+
+    With the wrappers merged away, a save inside a step and one after it are the same child.
+    """
     by_name = collections.defaultdict(list)
     for parent in parents:
-        for child in _without_plumbing(tree, parent)[0]:
+        for child in _without_wrappers(tree, parent)[0]:
             by_name[tree.nodes[child].name].append(child)
-    return sorted(by_name.values(), key=lambda same: -sum(tree.total_ns[child] for child in same))
+    return sorted(by_name.values(), key=lambda same_name: -sum(tree.total_ns[child] for child in same_name))
 
 
-def _line(tree: Tree, same: list[int], depth: int) -> _Line:
+def _line(tree: Tree, same_name: list[int], depth: int) -> _Line:
     return _Line(
-        tree.own_name(same[0]),
+        tree.own_name(same_name[0]),
         depth,
-        calls=sum(tree.nodes[each].calls for each in same),
-        total_ns=sum(tree.total_ns[each] for each in same),
-        self_ns=sum(_without_plumbing(tree, each)[1] for each in same),
-        spread=tree.nodes[same[0]].spread if len(same) == 1 else None,
+        calls=sum(tree.nodes[each].calls for each in same_name),
+        total_ns=sum(tree.total_ns[each] for each in same_name),
+        self_ns=sum(_without_wrappers(tree, each)[1] for each in same_name),
+        spread=tree.nodes[same_name[0]].spread if len(same_name) == 1 else None,
     )
 
 
 def _lines_below(tree: Tree, parents: list[int], depth: int, shown: list[bool], wall_ns: int) -> Iterator[_Line]:
     folded = []
-    for same in _children_by_name(tree, parents):
-        if any(shown[child] for child in same):
-            yield _line(tree, same, depth)
-            yield from _lines_below(tree, same, depth + 1, shown, wall_ns)
+    for same_name in _children_by_name(tree, parents):
+        if any(shown[child] for child in same_name):
+            yield _line(tree, same_name, depth)
+            yield from _lines_below(tree, same_name, depth + 1, shown, wall_ns)
         else:
-            folded += same
+            folded += same_name
     folded_ns = sum(tree.total_ns[child] for child in folded)
     if folded_ns >= FOLD_BELOW * wall_ns:
         calls = sum(tree.nodes[child].calls for child in folded)
@@ -113,7 +116,7 @@ def _cells(line: _Line, wall_ns: int) -> list[str]:
 
 
 def _label(line: _Line) -> str:
-    return " " * (2 + min(line.depth, _MOST_INDENT)) + line.label
+    return " " * (2 + min(line.depth, _MAX_INDENT)) + line.label
 
 
 def _mean(line: _Line) -> str:

@@ -24,8 +24,8 @@ def call_tree(result: StacksResult) -> CallNode:
     return root
 
 
-def of_samples(stacks: Iterable[Stack]) -> CallNode:
-    """Below each phase, or in workers each loop."""
+def from_samples(stacks: Iterable[Stack]) -> CallNode:
+    """A call tree of the line sampler's stacks, grouped by phase or, for workers, by loop."""
     root = CallNode("all")
     for stack in stacks:
         _add(root, [stack.loop or stack.phase, *map(_name, stack.calls)], stack.seconds)

@@ -28,15 +28,15 @@ from lightning_prof.store.state import CaptureEntry
 
 T = TypeVar("T")
 _LATEST_SHOWN = 3
-_SMALLEST_BRANCH = 0.02
-_MOST_INDENT = 30
+_MIN_BRANCH_SHARE = 0.02
+_MAX_INDENT = 30
 
 
-def render(run: RunData, limits: Thresholds) -> list[str]:
-    """The lead's first and latest captures, or another rank's if only that one has any."""
-    part = captures.first_with_captures(run)
-    shown = list(captures.with_results(part, part.captures[:1] + part.captures[1:][-_LATEST_SHOWN:]))
-    lines = [line for entry, result in shown for line in ("", *one(entry, result, run, limits))][1:]
+def render(run: RunData, thresholds: Thresholds) -> list[str]:
+    """The lead rank's first and latest captures, or another rank's if only that one has any."""
+    rank_data = captures.first_with_captures(run)
+    shown = list(captures.with_results(rank_data, rank_data.captures[:1] + rank_data.captures[1:][-_LATEST_SHOWN:]))
+    lines = [line for entry, result in shown for line in ("", *one(entry, result, run, thresholds))][1:]
     if more := sum(len(each.captures) for each in run.ranks) - len(shown):
         lines.append(f"{plural(more, 'more capture')}: report --json lists all.")
     return lines
@@ -53,11 +53,12 @@ def heading(entry: CaptureEntry, world_size: int) -> str:
     return f"Capture: {', '.join(facts)}"
 
 
-def one(entry: CaptureEntry, result: Result, run: RunData, limits: Thresholds) -> Iterator[str]:
+def one(entry: CaptureEntry, result: Result, run: RunData, thresholds: Thresholds) -> Iterator[str]:
+    """The lines for a single capture."""
     yield heading(entry, run.world_size)
     if isinstance(result, TraceResult):
         if result.figures is not None:
-            yield from trace_text.in_a_capture(result.figures, run, limits)
+            yield from trace_text.render_in_capture(result.figures, run, thresholds)
         yield from _operators(result)
         yield from _modules(result)
         yield from _collectives(result)
@@ -84,7 +85,7 @@ def _limited(rows: Sequence[T], result: TraceResult) -> Sequence[T]:
     return rows if result.row_limit < 0 else rows[: result.row_limit]
 
 
-def _measured(result: TraceResult, always: list[str], device: list[str], memory: str, flops: str) -> list[str]:
+def _measured_cells(result: TraceResult, always: list[str], device: list[str], memory: str, flops: str) -> list[str]:
     """The cells of a row, without the columns that this capture did not measure."""
     cells = list(always)
     if result.has_device:
@@ -104,11 +105,11 @@ def _operators(result: TraceResult) -> list[str]:
         always = [f"    {each.name}", number(each.count), brief_duration(each.self_cpu_s), brief_duration(each.cpu_s)]
         device = [brief_duration(each.self_device_s), brief_duration(each.device_s)]
         memory = size(each.self_device_bytes if result.has_device else each.self_cpu_bytes)
-        rows.append(_measured(result, always, device, memory, number(each.flops or None)))
+        rows.append(_measured_cells(result, always, device, memory, number(each.flops or None)))
         if each.shapes not in ("", "[]"):
             rows.append([f"      {each.shapes}"])
     always = ["  Operators", "Calls", "Self CPU", "CPU total"]
-    return table(_measured(result, always, ["Self GPU", "GPU total"], "Self Mem", "FLOPs"), rows)
+    return table(_measured_cells(result, always, ["Self GPU", "GPU total"], "Self Mem", "FLOPs"), rows)
 
 
 def _modules(result: TraceResult) -> Iterator[str]:
@@ -122,11 +123,11 @@ def _modules(result: TraceResult) -> Iterator[str]:
         name = f"    {each.name} ({each.type})"
         always = [name, number(each.calls), brief_duration(each.forward_s), brief_duration(each.backward_s)]
         device = [brief_duration(each.forward_device_s), brief_duration(each.backward_device_s)]
-        rows.append(_measured(result, always, device, size(each.bytes), number(each.flops or None)))
+        rows.append(_measured_cells(result, always, device, size(each.bytes), number(each.flops or None)))
     if not rows:
         return
     always = ["  Modules (self time)", "Calls", "Forward", "Backward"]
-    yield from table(_measured(result, always, ["GPU forward", "GPU backward"], "Allocated", "FLOPs"), rows)
+    yield from table(_measured_cells(result, always, ["GPU forward", "GPU backward"], "Allocated", "FLOPs"), rows)
     if result.backward_s:
         yield f"    {result.named_backward_s / result.backward_s:.0%} of backward time is in a named module."
 
@@ -170,8 +171,8 @@ def _call_tree(result: StacksResult) -> list[str]:
     def descend(node: CallNode, depth: int) -> None:
         for child in sorted(node.children.values(), key=lambda child: -child.total_s):
             share = child.total_s / root.total_s
-            if share >= _SMALLEST_BRANCH or child.name.startswith("<record "):
-                label = " " * min(depth, _MOST_INDENT) + child.name
+            if share >= _MIN_BRANCH_SHARE or child.name.startswith("<record "):
+                label = " " * min(depth, _MAX_INDENT) + child.name
                 rows.append([label, brief_duration(child.total_s), f"{share:.0%}"])
                 descend(child, depth + 1)
 

@@ -56,7 +56,10 @@ class RankRow(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """docs/reference.md explains each field. Programs read them, so none is renamed or dropped."""
+    """The JSON report of a run.
+
+    docs/reference.md explains each field. Programs read them, so none is renamed or dropped.
+    """
 
     format: int
     stage: str | None
@@ -100,11 +103,11 @@ class Report(Struct, frozen=True, kw_only=True):
         return plain
 
 
-def report_of(run: RunData, limits: Thresholds) -> Report:
+def report_of(run: RunData, thresholds: Thresholds) -> Report:
     lead = run.lead
     step_figures = {loop: each.figures() for loop, each in steps.of_each_loop(lead).items()}
     step_figures.setdefault(run.main_loop, StepFigures())
-    diagnosis = diagnose(run, limits)
+    diagnosis = diagnose(run, thresholds)
     return Report(
         format=run.manifest.format,
         stage=run.stage,
@@ -118,31 +121,31 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
         phases=account.phases(lead),
         actions=account.actions(lead),
         lines=sampled.rows(lead),
-        loading=[row for each in batch_making.of_each_loop(Job(run, lead, limits)) for row in each.rows()],
+        loading=[row for each in batch_making.of_each_loop(Job(run, lead, thresholds)) for row in each.rows()],
         batches=batches.figures(lead, step_figures),
         modules=captures.modules(run),
         captures=[
             CaptureRow(each.tool, each.rank, each.loop, each.start, each.steps, each.path, each.when)
-            for part in run.ranks
-            for each in part.captures
+            for rank_data in run.ranks
+            for each in rank_data.captures
         ],
         traces=[
             trace_data.row_of(trace_data.TraceFile(entry.path, replace(result.figures, rank=entry.rank)))
-            | {"findings": list(map(to_plain, trace_data.findings_of(result.figures, run, limits)))}
+            | {"findings": list(map(to_plain, trace_data.findings_of(result.figures, run, thresholds)))}
             for entry, result in captures.traces(captures.first_with_captures(run, "torch"))
             if result.figures is not None
         ],
         ranks=[
             RankRow(
-                part.rank,
-                part.state.host,
-                part.wall_s,
-                part.complete,
-                part.status,
-                account.phases(part),
-                account.own_work_s(part),
+                rank_data.rank,
+                rank_data.state.host,
+                rank_data.wall_s,
+                rank_data.complete,
+                rank_data.status,
+                account.phases(rank_data),
+                account.own_work_s(rank_data),
             )
-            for part in run.ranks
+            for rank_data in run.ranks
         ],
         missing_ranks=run.missing_ranks,
         findings=[FindingRow.of(each, dialect_of(lead.settings)) for each in diagnosis.findings],
@@ -159,34 +162,40 @@ def report_of(run: RunData, limits: Thresholds) -> Report:
 
 
 def _first_error(run: RunData) -> str | None:
-    """One rank's own error makes the collectives of all others fail."""
-    states = sorted((part.state for part in run.ranks if part.state.error), key=location.failed_in_a_collective)
+    """The error that caused the failure. One rank's error makes the collectives of all others fail too."""
+    states = sorted(
+        (rank_data.state for rank_data in run.ranks if rank_data.state.error), key=location.failed_in_a_collective
+    )
     return states[0].error if states else None
 
 
 def status(run: RunData) -> Status:
-    found = {part.status for part in run.ranks}
-    return next((each for each in _WORST_FIRST if each in found), "finished")
+    statuses = {rank_data.status for rank_data in run.ranks}
+    return next((each for each in _WORST_FIRST if each in statuses), "finished")
 
 
 def notes(run: RunData) -> list[str]:
-    """What the run itself has to disclose, and the damage that has been found in it so far."""
-    found = list(run.notes)
+    """The run's own notes, its missing or unfinished ranks, and the damaged files found so far."""
+    messages = list(run.notes)
     if run.missing_ranks:
-        found.append(f"Missing: rank {listed(run.missing_ranks)} of {run.world_size} left no data that can be read.")
+        messages.append(f"Missing: rank {listed(run.missing_ranks)} of {run.world_size} left no data that can be read.")
     for state, ending in {"died": "died", "running": "had not finished"}.items():
-        ranks = [part.rank for part in run.ranks if part.status == state]
+        ranks = [rank_data.rank for rank_data in run.ranks if rank_data.status == state]
         if 0 < len(ranks) < len(run.ranks):
-            found.append(f"Incomplete: rank {listed(ranks)} {ending}.")
-    found += [*run.lead.state.notes, *sorted(run.lead.damage)]
-    for part in run.ranks[1:]:
-        found += [f"Rank {part.rank}: {note}" for note in part.state.notes if note not in run.lead.state.notes]
-        found += sorted(part.damage)
+            messages.append(f"Incomplete: rank {listed(ranks)} {ending}.")
+    messages += [*run.lead.state.notes, *sorted(run.lead.damage)]
+    for rank_data in run.ranks[1:]:
+        messages += [
+            f"Rank {rank_data.rank}: {note}" for note in rank_data.state.notes if note not in run.lead.state.notes
+        ]
+        messages += sorted(rank_data.damage)
     if (device := run.lead.settings.device) not in _DEVICES_WE_TIME:
-        found.append(f"On {device} these are host times: work that the device does later shows where the host waits.")
-    return found
+        messages.append(
+            f"On {device} these are host times: work that the device does later shows where the host waits."
+        )
+    return messages
 
 
 def all_notes(run: RunData, report: Report) -> list[str]:
-    """For one that has read more of the run since the report was made, and may have found more damage."""
+    """The report's notes, plus any damage that was found by reading more of the run after the report was made."""
     return list(dict.fromkeys([*report.notes, *notes(run)]))

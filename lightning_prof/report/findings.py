@@ -1,4 +1,4 @@
-"""A finding as all reports have it, with its remedies in the words of the job's host."""
+"""A finding as all reports show it, with its remedies worded for the job's framework."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class RemedyRow(Struct, frozen=True):
 
     @classmethod
     def of(cls, remedy: Remedy, dialect: Dialect) -> RemedyRow:
-        """A change that has neither a setting nor a known line is left for the user to place, and so is `inspect`."""
+        """The row for a remedy. One with neither a setting nor a known line is `inspect`: the user has to place it."""
         common = (dialect.text(remedy), remedy.effect, remedy.saving_s)
         if isinstance(remedy, Setting) and not isinstance(main := dialect.spellings(remedy)[0], Instruction):
             value = str(main.value) if isinstance(main.value, Expression) else main.value
@@ -50,22 +50,22 @@ class FindingRow(Struct, frozen=True):
     points: list[str]  # the sentences of `evidence` and `advice` that reports show as a list
 
     @classmethod
-    def of(cls, found: Finding, dialect: Dialect) -> FindingRow:
-        remedies = [RemedyRow.of(each, dialect) for each in found.remedies]
+    def of(cls, finding: Finding, dialect: Dialect) -> FindingRow:
+        remedies = [RemedyRow.of(each, dialect) for each in finding.remedies]
         texts = [each.text for each in remedies]
         return cls(
-            kind=found.kind,
-            culprit=found.culprit,
-            evidence=" ".join([found.evidence, *found.evidence_points]),
+            kind=finding.kind,
+            culprit=finding.culprit,
+            evidence=" ".join([finding.evidence, *finding.evidence_points]),
             advice=" ".join(texts),
             remedies=remedies,
-            saving_s=found.saving_s,
-            rank=found.rank,
-            capture=found.capture,
-            stack=[Place.of(call) for call in found.stack],
-            effect=found.effect,
-            step=found.step,
-            points=[*found.evidence_points, *texts[1:]],
+            saving_s=finding.saving_s,
+            rank=finding.rank,
+            capture=finding.capture,
+            stack=[Place.of(call) for call in finding.stack],
+            effect=finding.effect,
+            step=finding.step,
+            points=[*finding.evidence_points, *texts[1:]],
         )
 
     @property

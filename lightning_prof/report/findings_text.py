@@ -9,8 +9,8 @@ from lightning_prof.report import lines_text
 from lightning_prof.report.findings import FindingRow, RemedyRow
 from lightning_prof.report.layout import paragraph
 
-# There is no training to keep the same, or each change says what it does.
-_MENDS_TRAINING = ("hang", "not_finite", "out_of_memory")
+# These findings get no sentence on the effect: training is already broken, or each remedy states its own.
+_FAILURE_KINDS = ("hang", "not_finite", "out_of_memory")
 _EFFECTS = {
     "none": "Training stays the same.",
     "rounding": "Results may differ by rounding.",
@@ -21,8 +21,8 @@ _EFFECTS = {
 
 
 def render(findings: Sequence[FindingRow], wall_s: float, indent: str = "") -> Iterator[str]:
-    for place, finding in enumerate(findings, 1):
-        yield from _finding(finding, f"{indent}{place}. ", wall_s)
+    for position, finding in enumerate(findings, 1):
+        yield from _finding(finding, f"{indent}{position}. ", wall_s)
 
 
 def _finding(finding: FindingRow, label: str, wall_s: float) -> Iterator[str]:
@@ -42,12 +42,12 @@ def _finding(finding: FindingRow, label: str, wall_s: float) -> Iterator[str]:
 
 
 def effect(finding: FindingRow) -> str:
-    """Of the finding's first remedy."""
-    return "" if finding.kind in _MENDS_TRAINING else _EFFECTS[finding.effect]
+    """The sentence on how the finding's first remedy affects training."""
+    return "" if finding.kind in _FAILURE_KINDS else _EFFECTS[finding.effect]
 
 
 def alternative(finding: FindingRow, remedy: RemedyRow) -> str:
     """A remedy after the first, with its own saving and effect."""
     saving = f"Saves about {duration(remedy.saving_s)}." if remedy.saving_s else ""
-    has_effect = finding.kind not in _MENDS_TRAINING and (remedy.saving_s or remedy.effect != "none")
+    has_effect = finding.kind not in _FAILURE_KINDS and (remedy.saving_s or remedy.effect != "none")
     return " ".join(filter(None, [remedy.text, saving, _EFFECTS[remedy.effect] if has_effect else ""]))

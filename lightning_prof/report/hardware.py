@@ -42,16 +42,16 @@ class CudaFigures(Struct, frozen=True):
 class XlaFigures(Struct, frozen=True):
     per_step: dict[str, float | None]
     totals: dict[str, int]
-    compiled_at: list[list[str | int]]  # each a loop and a step
+    compiled_at: list[list[str | int]]  # [loop, step] pairs
     fallback_operators: dict[str, int]
     host_waits_s: dict[str, float]
 
 
-def system(part: RankData) -> SystemFigures | None:
-    rows, _ = part.sample("system")
+def system(rank_data: RankData) -> SystemFigures | None:
+    rows, _ = rank_data.sample("system")
     if len(rows) < 2 or not (elapsed_ns := int(rows["time_ns"][-1] - rows["time_ns"][0])):
         return None
-    workers = part.state.worker_memory
+    workers = rank_data.state.worker_memory
     on_gpu = rows["gpu_percent"] >= 0
 
     def gpu_mean(column: str, unit: float) -> float | None:
@@ -70,8 +70,8 @@ def system(part: RankData) -> SystemFigures | None:
     )
 
 
-def cuda(part: RankData) -> CudaFigures | None:
-    device = part.state.cuda
+def cuda(rank_data: RankData) -> CudaFigures | None:
+    device = rank_data.state.cuda
     if device is None:
         return None
     phases: dict[str, DevicePhase] = {}
@@ -81,7 +81,7 @@ def cuda(part: RankData) -> CudaFigures | None:
         totals.device_s += figures.device_ns / 1e9
         totals.idle_s += figures.idle_ns / 1e9
         totals.waited_s += figures.waited_ns / 1e9
-    rows, _ = part.sample("cuda")
+    rows, _ = rank_data.sample("cuda")
     return CudaFigures(
         name=device.name,
         timed_steps=device.timed_steps,
@@ -98,15 +98,15 @@ def _highest(values: Array) -> int | None:
     return int(values.max()) if len(values) else None
 
 
-def xla(part: RankData) -> XlaFigures | None:
-    figures = part.state.xla
+def xla(rank_data: RankData) -> XlaFigures | None:
+    figures = rank_data.state.xla
     if figures is None:
         return None
-    rows, weights = part.sample("xla")
+    rows, weights = rank_data.sample("xla")
     return XlaFigures(
         per_step={key: float(rows[key] @ weights / weights.sum()) if len(rows) else None for key in _XLA_COUNTS},
         totals=figures.totals,
-        compiled_at=[[event.loop, event.step] for event in part.state.compiles.events],
+        compiled_at=[[event.loop, event.step] for event in rank_data.state.compiles.events],
         fallback_operators=figures.fallbacks,
         host_waits_s={name: ns / 1e9 for name, ns in figures.waits_ns.items()},
     )

@@ -9,7 +9,7 @@ from lightning_prof.analysis.units import brief_duration, duration, listed, numb
 from lightning_prof.report.data import Report
 from lightning_prof.report.layout import clean, paragraph, table
 
-_MOST_RANKS = 8
+_MAX_RANKS = 8
 RANK_PHASES = ("data", "forward", "backward", "optimizer", "communication")
 
 
@@ -22,7 +22,7 @@ def _ranks(report: Report) -> Iterator[str]:
     if len(report.ranks) < 2:
         return
     ranks = sorted(report.ranks, key=lambda rank: -rank.own_work_s)
-    shown = report.ranks if len(ranks) <= _MOST_RANKS else [*ranks[:4], ranks[len(ranks) // 2], ranks[-1]]
+    shown = report.ranks if len(ranks) <= _MAX_RANKS else [*ranks[:4], ranks[len(ranks) // 2], ranks[-1]]
     rows = [
         [
             f"  {rank.rank} on {rank.host}" + ("" if rank.complete else f" ({rank.status})"),

@@ -40,10 +40,10 @@ from lightning_prof.store.json_files import to_plain
 from lightning_prof.store.results import StacksResult
 from lightning_prof.store.run_data import RankData, RunData
 
-_MOST_FLAMES = 2
-_MOST_ROWS = 2000
-_MOST_STEPS = 300
-_MOST_OTHER_RANKS = 3
+_MAX_FLAMES = 2
+_MAX_ROWS = 2000
+_MAX_STEPS = 300
+_MAX_OTHER_RANKS = 3
 
 
 @functools.cache
@@ -56,7 +56,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=units.duration, number=units.number, size=units.size)
-    environment.globals.update(short_place=sampled.short_place, most_rows=_MOST_ROWS)
+    environment.globals.update(short_place=sampled.short_place, most_rows=_MAX_ROWS)
     environment.globals.update(effect=findings_text.effect, alternative=findings_text.alternative)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = resources.files("lightning_prof.report") / "assets"
@@ -69,27 +69,27 @@ def _rendered(template: str, **context: Any) -> str:
 
 
 def _page(template: str, title: str, about: Sequence[str | None], **context: Any) -> str:
-    """`about` tells its tab from those of other pages."""
+    """Render a whole page. The names in `about` go into the tab's title, to tell it from other reports."""
     names = [str(each).rstrip("/").rpartition("/")[2] for each in about if each]
     page = _rendered(template, title=title, tab_title=" · ".join([*names, title]), **context)
     return page.encode(errors="replace").decode()
 
 
-class _Rank(NamedTuple):
+class _RankView(NamedTuple):
     label: str
     sections: Markup
-    drawn: dict[str, Any]
+    chart_data: dict[str, Any]
 
 
-def render(run: RunData, limits: Thresholds) -> str:
-    report = report_of(run, limits)
+def render(run: RunData, thresholds: Thresholds) -> str:
+    report = report_of(run, thresholds)
     slowest = max(report.ranks, key=attrgetter("own_work_s"))
-    ranks = [_of_rank(run, report, slowest.rank)]
-    for part in _also_shown(run, report):
-        alone = RunData(run.manifest, [part], run.folder, only_rank=True)
-        ranks.append(_of_rank(alone, report_of(alone, limits), slowest.rank))
-    drawn = {
-        "ranks": [each.drawn for each in ranks],
+    ranks = [_render_rank(run, report, slowest.rank)]
+    for rank_data in _other_shown_ranks(run, report):
+        alone = RunData(run.manifest, [rank_data], run.folder, only_rank=True)
+        ranks.append(_render_rank(alone, report_of(alone, thresholds), slowest.rank))
+    chart_data = {
+        "ranks": [each.chart_data for each in ranks],
         "heat": charts.rank_heat(run),
         "layers": charts.layers(run),
         "flames": _captured_flames(run),
@@ -103,17 +103,17 @@ def render(run: RunData, limits: Thresholds) -> str:
         [run.lead.settings.model, report.path],
         facts=text.facts(run, report),
         data=report,
-        nothing_found=text.nothing_found(run, report, limits),
+        nothing_found=text.nothing_found(run, report, thresholds),
         ranks=ranks,
         rank_rows=sorted(rank_rows, key=itemgetter("own_work_s"), reverse=True) if len(rank_rows) > 1 else [],
         rank_columns=[("own work", "own_work_s", "time"), ("wall", "wall_s", "time")]
         + [(phase, phase, "time") for phase in hardware_text.RANK_PHASES],
         slowest_rank=f"The slowest is rank {slowest.rank}, by its own work.",
         modules=[to_plain(row) for row in report.modules],
-        **_operators(run, limits),
+        **_operators(run, thresholds),
         settings=flat_settings(run),
         notes=all_notes(run, report),
-        drawn=drawn,
+        drawn=chart_data,
     )
 
 
@@ -121,26 +121,26 @@ def _rank_facts(row: RankRow) -> str:
     return row.host if row.complete else f"{row.host}, {row.status}"
 
 
-def _also_shown(run: RunData, report: Report) -> list[RankData]:
-    """The ranks that findings name, and then the slowest."""
+def _other_shown_ranks(run: RunData, report: Report) -> list[RankData]:
+    """The ranks that get sections besides the lead: those that findings name, and then the slowest."""
     by_work = sorted(report.ranks, key=attrgetter("own_work_s"), reverse=True)
-    parts = {part.rank: part for part in run.ranks[1:] if not part.totals_only}
+    data_by_rank = {rank_data.rank: rank_data for rank_data in run.ranks[1:] if not rank_data.totals_only}
     ranks = [*(each.rank for each in report.findings), *(each.rank for each in by_work)]
-    wanted = dict.fromkeys(rank for rank in ranks if rank in parts)
-    return [part for rank, part in parts.items() if rank in list(wanted)[:_MOST_OTHER_RANKS]]
+    wanted = dict.fromkeys(rank for rank in ranks if rank in data_by_rank)
+    return [rank_data for rank, rank_data in data_by_rank.items() if rank in list(wanted)[:_MAX_OTHER_RANKS]]
 
 
-def _of_rank(run: RunData, report: Report, slowest_rank: int) -> _Rank:
-    """Of the run's lead."""
-    part = run.lead
+def _render_rank(run: RunData, report: Report, slowest_rank: int) -> _RankView:
+    """What the page shows for the lead rank of `run`."""
+    rank_data = run.lead
     median_s = report.steps[run.main_loop].median_s or 0.0
-    drawn = {
+    chart_data = {
         "steps": charts.step_times(run, median_s),
         "opened": charts.opened_steps(run, median_s),
-        "gauges": charts.gauges(part),
-        "flames": _sampled_flames(part),
+        "gauges": charts.gauges(rank_data),
+        "flames": _sampled_flames(rank_data),
     }
-    tree = Tree(part)
+    tree = Tree(rank_data)
     sections = _rendered(
         "rank.html",
         data=report,
@@ -149,15 +149,19 @@ def _of_rank(run: RunData, report: Report, slowest_rank: int) -> _Rank:
         batch=text.batch_text(report, run.main_loop),
         memory=text.memory_text(report),
         lines=[_line(row) for row in report.lines],
-        loading=[_part_of_loading(row) for row in report.loading],
+        loading=[_loading_row(row) for row in report.loading],
         hardware="\n".join(hardware_text.render(report, with_ranks=False)),
-        drawn=drawn,
+        drawn=chart_data,
     )
-    return _Rank(f"rank {part.rank}" + (", the slowest" if part.rank == slowest_rank else ""), Markup(sections), drawn)
+    return _RankView(
+        f"rank {rank_data.rank}" + (", the slowest" if rank_data.rank == slowest_rank else ""),
+        Markup(sections),
+        chart_data,
+    )
 
 
 def _action(tree: Tree, row: ActionRow) -> dict[str, Any]:
-    """By the name that findings use, with the framework's beside it."""
+    """An action's row, under the name that findings use, with the framework's name beside it."""
     action = parse(row.name)
     own_name = tree.own_name_of(row.name) if action.is_core else action.short
     return {**to_plain(row), "short": own_name, "type": "" if own_name.endswith(action.short) else action.short}
@@ -169,7 +173,7 @@ def _line(row: LineRow) -> dict[str, Any]:
     return {**to_plain(row), "name": f"{row.file}:{row.line} in {row.function}", "label": label, "type": row.source}
 
 
-def _part_of_loading(row: LoadingRow) -> dict[str, Any]:
+def _loading_row(row: LoadingRow) -> dict[str, Any]:
     return {"name": str(ItemPart(row.part, row.name)), "type": f"{row.loop}, {row.where}", "total_s": row.total_s}
 
 
@@ -177,28 +181,31 @@ def _weight_s(row: ActionRow) -> float:
     return row.self_s if row.where == IN_STAGE else row.total_s
 
 
-def _sampled_flames(part: RankData) -> list[charts.Chart]:
-    by_title = {"The training thread": sampled.of_training(part), "The loader's workers": sampled.of_workers(part)}
+def _sampled_flames(rank_data: RankData) -> list[charts.Chart]:
+    by_title = {
+        "The training thread": sampled.of_training(rank_data),
+        "The loader's workers": sampled.of_workers(rank_data),
+    }
     return [
         {"title": f"{title}, sampled over the whole run", "root": root, "estimated": False}
         for title, stacks in by_title.items()
-        if (root := charts.flame(call_tree.of_samples(stacks)))
+        if (root := charts.flame(call_tree.from_samples(stacks)))
     ]
 
 
 def _captured_flames(run: RunData) -> list[charts.Chart]:
-    part = captures.first_with_captures(run)
-    entries = [entry for entry in part.captures if entry.tool in ("python", "sample")][-_MOST_FLAMES:]
+    rank_data = captures.first_with_captures(run)
+    entries = [entry for entry in rank_data.captures if entry.tool in ("python", "sample")][-_MAX_FLAMES:]
     flames = []
-    for entry, result in captures.with_results(part, entries):
+    for entry, result in captures.with_results(rank_data, entries):
         if isinstance(result, StacksResult) and (root := charts.flame(call_tree.call_tree(result))):
             title = capture_text.heading(entry, run.world_size)
             flames.append({"title": title, "root": root, "estimated": entry.tool == "python"})
     return flames
 
 
-def _operators(run: RunData, limits: Thresholds) -> dict[str, Any]:
-    """Of the latest trace of the stage's own loop, or else of any."""
+def _operators(run: RunData, thresholds: Thresholds) -> dict[str, Any]:
+    """The template's variables for the latest torch capture of the main loop, or else of any loop."""
     traces = list(captures.traces(captures.first_with_captures(run, "torch")))
     if not traces:
         return {"operators": [], "on_device": False, "device_sections": []}
@@ -208,9 +215,9 @@ def _operators(run: RunData, limits: Thresholds) -> dict[str, Any]:
         "operators": [to_plain(row) for row in ranked],
         "on_device": result.has_device,
         "device_verdict": "" if result.figures is None else bottleneck.verdict(result.figures),
-        "device_findings": [] if result.figures is None else trace_data.findings_of(result.figures, run, limits),
+        "device_findings": [] if result.figures is None else trace_data.findings_of(result.figures, run, thresholds),
         "traced_s": result.figures and result.figures.span_s,
-        "device_sections": [] if result.figures is None else list(trace_sections.of_device(result.figures)),
+        "device_sections": [] if result.figures is None else list(trace_sections.device_sections(result.figures)),
         "trace_title": capture_text.heading(entry, run.world_size),
     }
 
@@ -228,7 +235,7 @@ def render_comparison(comparison: Comparison) -> str:
 
 def render_traces(report: TraceReport) -> str:
     figures = report.shown.figures
-    times = {"all": figures.time, **{f"step {each.step}": each.device for each in figures.steps[:_MOST_STEPS]}}
+    times = {"all": figures.time, **{f"step {each.step}": each.device for each in figures.steps[:_MAX_STEPS]}}
     return _page(
         "trace.html",
         "Trace report",
@@ -239,10 +246,12 @@ def render_traces(report: TraceReport) -> str:
         verdict=bottleneck.verdict(figures),
         is_fine=bottleneck.bound(figures) == "compute",
         times={
-            name: (time.span_s, trace_sections.parts_of(time)) for name, time in times.items() if time and time.span_s
+            name: (time.span_s, trace_sections.time_breakdown(time))
+            for name, time in times.items()
+            if time and time.span_s
         },
-        of_files=list(trace_sections.of_files(report.files, report.across)) if len(report.files) > 1 else [],
-        sections=list(trace_sections.of_trace(figures)),
+        of_files=list(trace_sections.file_sections(report.files, report.across)) if len(report.files) > 1 else [],
+        sections=list(trace_sections.all_sections(figures)),
     )
 
 
@@ -253,5 +262,5 @@ def render_trace_comparison(comparison: TraceComparison) -> str:
         [comparison.a_runs[0], comparison.b_runs[0]],
         comparison=comparison,
         headline=trace_sections.headline(comparison),
-        tables=list(trace_sections.of_comparison(comparison)),
+        tables=list(trace_sections.comparison_sections(comparison)),
     )

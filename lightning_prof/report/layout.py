@@ -13,21 +13,26 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 def clean(text: str) -> str:
+    """Escape control characters, so that a name cannot act as a terminal code."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _cells(text: str) -> int:
+def _display_width(text: str) -> int:
+    """The width of `text` in terminal columns."""
     return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
 
 
 def fit(text: str, width: int) -> str:
-    """Exactly this wide. A long name loses its middle, since names differ at their ends."""
+    """Pad or shorten `text` to exactly `width` columns.
+
+    A long name loses its middle, since names differ at their ends.
+    """
     whole = text = clean(text)
     keep = width - 1
-    while _cells(text) > width:
+    while _display_width(text) > width:
         text = f"{whole[: keep * 2 // 5]}…{whole[len(whole) - (keep - keep * 2 // 5) :]}"
         keep -= 1
-    return text + " " * (width - _cells(text))
+    return text + " " * (width - _display_width(text))
 
 
 def bar(share: float, width: int) -> str:
@@ -41,10 +46,10 @@ def paragraph(text: str, first: str = "  ", rest: str | None = None) -> list[str
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], gap: int = 2) -> list[str]:
-    """The first column is names, and gives way. A row with a single cell is a line of its own."""
+    """Lay out a table. The first column holds names, and shrinks to fit. A row with one cell spans the whole line."""
     whole = [row for row in (headings, *rows) if len(row) > 1]
     widths = [max(len(row[column]) for row in whole) + gap for column in range(1, len(headings))]
-    first = min(max(_cells(clean(row[0])) for row in whole), WIDTH - sum(widths))
+    first = min(max(_display_width(clean(row[0])) for row in whole), WIDTH - sum(widths))
     return [
         (fit(row[0], first if len(row) > 1 else WIDTH) + "".join(map(str.rjust, row[1:], widths))).rstrip()
         for row in (headings, *rows)

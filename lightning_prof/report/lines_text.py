@@ -1,4 +1,4 @@
-"""The user's lines, and the parts of loading, as text."""
+"""The text report's sections on the user's slowest lines and on data loading."""
 
 from __future__ import annotations
 
@@ -10,41 +10,41 @@ from lightning_prof.analysis.lines.sampled import LineRow, Place, short_place
 from lightning_prof.analysis.units import duration
 from lightning_prof.report.layout import WIDTH, clean, fit, table
 
-_MOST_LINES = 8
-_MOST_PARTS = 10
-_MOST_FRAMES = 3
-_LEAST_SHARE = 0.01
-_LOADING_SHOWN_FROM = 0.05
+_MAX_LINES = 8
+_MAX_PARTS = 10
+_MAX_FRAMES = 3
+_MIN_SHARE = 0.01
+_MIN_LOADING_SHARE = 0.05
 
 
 def stack(places: Sequence[Place], indent: str) -> Iterator[str]:
-    for index, place in enumerate(places[:_MOST_FRAMES]):
-        yield _cut(f"{indent}{'from' if index else 'at'} {short_place(place.file, place.line)}  {place.source}")
+    for index, place in enumerate(places[:_MAX_FRAMES]):
+        yield _truncated(f"{indent}{'from' if index else 'at'} {short_place(place.file, place.line)}  {place.source}")
 
 
-def _cut(text: str) -> str:
-    """Code is read from its start."""
+def _truncated(text: str) -> str:
+    """Shorten a line to the report's width at its end, since code is read from its start."""
     text = clean(text)
     return fit(text if len(text) <= WIDTH else f"{text[: WIDTH - 1]}…", WIDTH).rstrip()
 
 
 def top_lines(rows: Sequence[LineRow], wall_s: float) -> Iterator[str]:
-    shown = [row for row in rows if row.total_s >= _LEAST_SHARE * wall_s][:_MOST_LINES]
+    shown = [row for row in rows if row.total_s >= _MIN_SHARE * wall_s][:_MAX_LINES]
     if shown:
         yield "Your lines that took longest"
     for row in shown:
         where = "in workers" if row.where == "workers" else row.phase
         calls = f", calls {row.calls}" if row.calls else ""
         figures = f"  {duration(row.total_s):>10}{row.total_s / wall_s:>6.0%}  "
-        yield _cut(f"{figures}{short_place(row.file, row.line)} in {row.function} ({where}{calls})")
+        yield _truncated(f"{figures}{short_place(row.file, row.line)} in {row.function} ({where}{calls})")
         if row.source:
-            yield _cut(f"{'':<{len(figures) + 2}}{row.source}")
+            yield _truncated(f"{'':<{len(figures) + 2}}{row.source}")
 
 
 def loading(rows: Sequence[LoadingRow], loop: str, batches: int, wall_s: float) -> list[str]:
     rows = [row for row in rows if row.loop == loop]
     total_s = sum(row.total_s for row in rows)
-    if not batches or total_s < _LOADING_SHOWN_FROM * wall_s:
+    if not batches or total_s < _MIN_LOADING_SHARE * wall_s:
         return []
     cells = [
         [
@@ -53,7 +53,7 @@ def loading(rows: Sequence[LoadingRow], loop: str, batches: int, wall_s: float) 
             duration(row.total_s / batches),
             f"{row.total_s / total_s:.0%}",
         ]
-        for row in rows[:_MOST_PARTS]
-        if row.total_s >= _LEAST_SHARE * total_s
+        for row in rows[:_MAX_PARTS]
+        if row.total_s >= _MIN_SHARE * total_s
     ]
     return table([f"Making a {loop} batch", "where", "a batch", "share"], cells)

@@ -11,10 +11,10 @@ from lightning_prof.store.run_data import RunData
 _PROTOCOL = 4  # the viewer reads it in JavaScript, and knows no later one
 
 
-def for_viewer(run: RunData) -> bytes:
-    """The latest of the lowest rank that has one."""
-    for part in run.ranks:
-        paths = [entry.path for entry in part.captures if entry.path and entry.path.endswith(MEMORY_SNAPSHOT)]
+def pickle_for_viewer(run: RunData) -> bytes:
+    """The latest memory snapshot of the lowest rank that has one, as a pickle."""
+    for rank_data in run.ranks:
+        paths = [entry.path for entry in rank_data.captures if entry.path and entry.path.endswith(MEMORY_SNAPSHOT)]
         if paths and run.folder is not None:
             return pickle.dumps(json.loads(run.folder.read(paths[-1])), _PROTOCOL)
     raise RunError('This run has no memory snapshot. Capture("memory") takes one, on CUDA.')

@@ -4,7 +4,7 @@ from html import escape
 
 
 def in_a_frame(page: str) -> str:
-    """There, the page's styles and scripts keep away from the notebook's."""
+    """Wrap a page in an iframe, which isolates its styles and scripts from the notebook's."""
     style = "width:100%;height:720px;border:0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(page)}"></iframe>'
 

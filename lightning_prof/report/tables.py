@@ -25,7 +25,7 @@ from lightning_prof.store.table import Table
 from lightning_prof.store.trace_figures import TraceFigures
 
 NAMES = (*TABLES, "actions", "lines", "operators", "modules", "tensors")
-_NO_WINDOW = TensorWindow(CaptureEntry(tool="tensors", loop="train"), TensorsResult(tensors=[], rows=b""))
+_EMPTY_WINDOW = TensorWindow(CaptureEntry(tool="tensors", loop="train"), TensorsResult(tensors=[], rows=b""))
 
 
 def table(run: RunData, name: str) -> Any:
@@ -34,21 +34,31 @@ def table(run: RunData, name: str) -> Any:
     if name == "modules":
         return _from_rows([to_plain(row) for row in captures.modules(run)])
     if name == "lines":
-        return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.ranks for row in sampled.rows(part)])
+        return _from_rows(
+            [{"rank": rank_data.rank, **to_plain(row)} for rank_data in run.ranks for row in sampled.rows(rank_data)]
+        )
     if name == "operators":
-        return _from_rows([row for part in run.ranks for row in _operators(part)])
+        return _from_rows([row for rank_data in run.ranks for row in _operators(rank_data)])
     if name == "tensors":
-        windows = [_of_window(each) for part in run.ranks for each in tensors.windows(part, every_one=True)]
-        return pa.concat_tables(windows or [_of_window(_NO_WINDOW)])
+        windows = [
+            _tensor_table(each) for rank_data in run.ranks for each in tensors.windows(rank_data, every_one=True)
+        ]
+        return pa.concat_tables(windows or [_tensor_table(_EMPTY_WINDOW)])
     if name == "actions":
-        return _from_rows([{"rank": part.rank, **to_plain(row)} for part in run.ranks for row in account.actions(part)])
-    return pa.concat_tables(_of(part, rows) for part in run.ranks for rows in (Table.of(name), *part.rows(name)))
+        return _from_rows(
+            [{"rank": rank_data.rank, **to_plain(row)} for rank_data in run.ranks for row in account.actions(rank_data)]
+        )
+    return pa.concat_tables(
+        _rank_table(rank_data, rows) for rank_data in run.ranks for rows in (Table.of(name), *rank_data.rows(name))
+    )
 
 
-def _operators(part: RankData) -> Iterator[dict[str, Any]]:
-    """Each row is a sum over the steps of one window."""
-    for entry, result in captures.with_results(part, (each for each in part.captures if each.tool == "torch")):
-        window = {"rank": part.rank, "loop": entry.loop, "start": entry.start, "steps": entry.steps}
+def _operators(rank_data: RankData) -> Iterator[dict[str, Any]]:
+    """The operator rows of a rank's torch captures. Each row is a sum over the steps of one window."""
+    for entry, result in captures.with_results(
+        rank_data, (each for each in rank_data.captures if each.tool == "torch")
+    ):
+        window = {"rank": rank_data.rank, "loop": entry.loop, "start": entry.start, "steps": entry.steps}
         if isinstance(result, TraceResult):
             yield from ({**window, **to_plain(row)} for row in result.operators)
 
@@ -69,8 +79,8 @@ def _from_rows(rows: list[dict[str, Any]]) -> Any:
     return pa.Table.from_pylist(rows)
 
 
-def _of_window(window: TensorWindow) -> Any:
-    facts = window.result.tensors
+def _tensor_table(window: TensorWindow) -> Any:
+    tensor_info = window.result.tensors
     columns = dict(window.columns)
     indices = columns.pop("tensor")
     return pa.table(
@@ -78,16 +88,16 @@ def _of_window(window: TensorWindow) -> Any:
             "rank": np.full(len(indices), window.entry.rank, np.int32),
             "loop": pa.repeat(window.entry.loop, len(indices)),
             "step": columns.pop("step"),
-            "name": pa.array([logs.encodable(each.name, "utf-8") for each in facts], pa.string()).take(indices),
-            "kind": pa.array([each.kind for each in facts], pa.string()).take(indices),
+            "name": pa.array([logs.encodable(each.name, "utf-8") for each in tensor_info], pa.string()).take(indices),
+            "kind": pa.array([each.kind for each in tensor_info], pa.string()).take(indices),
             **columns,
-            "shard": pa.array([each.is_shard for each in facts], pa.bool_()).take(indices),
+            "shard": pa.array([each.is_shard for each in tensor_info], pa.bool_()).take(indices),
         }
     )
 
 
-def _of(part: RankData, rows: Table) -> Any:
-    columns: dict[str, Any] = {"rank": np.full(len(rows), part.rank, np.int32)}
+def _rank_table(rank_data: RankData, rows: Table) -> Any:
+    columns: dict[str, Any] = {"rank": np.full(len(rows), rank_data.rank, np.int32)}
     for key, kind in TABLES[rows.name].items():
         if key == "loop":
             columns[key] = pa.array(LOOPS).take(rows[key])
@@ -100,6 +110,6 @@ def _of(part: RankData, rows: Table) -> Any:
         elif not kind.startswith("["):
             columns[key] = pa.array(rows[key], mask=rows[key] == UNMEASURED)
     if rows.name == "steps":
-        seconds = account.phases_of_steps(part, rows)
+        seconds = account.phases_of_steps(rank_data, rows)
         columns.update({f"{phase}_s": seconds[:, index] for index, phase in enumerate(PHASES)})
     return pa.table(columns)

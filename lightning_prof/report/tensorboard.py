@@ -34,7 +34,7 @@ def write(run: RunData, verdict: str, folder: str) -> None:
             tensor=tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[block]),
         )
         writer.add_event(event_pb2.Event(wall_time=started_s, summary=summary_pb2.Summary(value=[text])))
-        for step, time_s, values in itertools.chain(scalars.of_run(run.lead, run.main_loop), _of_tensors(run)):
+        for step, time_s, values in itertools.chain(scalars.of_run(run.lead, run.main_loop), _tensor_scalars(run)):
             summary = summary_pb2.Summary(
                 value=[summary_pb2.Summary.Value(tag=k, simple_value=v) for k, v in values.items()]
             )
@@ -43,8 +43,11 @@ def write(run: RunData, verdict: str, folder: str) -> None:
         writer.close()
 
 
-def _of_tensors(run: RunData) -> Iterator[tuple[int, float, dict[str, float]]]:
-    """As `scalars.of_run`. A window does not know the times of its steps, so all stand at the run's end."""
+def _tensor_scalars(run: RunData) -> Iterator[tuple[int, float, dict[str, float]]]:
+    """The tensor statistics as (step, time, values by tag).
+
+    A window does not record the times of its steps, so all get the run's end time.
+    """
     for window in tensors.windows(captures.first_with_captures(run, "tensors"), every_one=True):
         loop = "" if window.entry.loop == "train" else f"{window.entry.loop}_"
         tags = [logs.encodable(f"{loop}{each.kind}/{each.name}", "utf-8") for each in window.result.tensors]

@@ -15,38 +15,38 @@ from lightning_prof.report.data import Report, all_notes, report_of
 from lightning_prof.report.layout import WIDTH, bar, clean, fit, paragraph, table
 from lightning_prof.store.run_data import RunData
 
-_SHORT_RUN = 4  # times the least saving
-_LEAST_BAR = 0.02
-_MOST_NOTES = 12
-_MOST_BESIDE = 20
-_MOST_TENSORS = 4
+_SHORT_RUN_FACTOR = 4  # a run shorter than this many times `min_saving_s` is too short to judge
+_MIN_BAR_SHARE = 0.02
+_MAX_NOTES = 12
+_MAX_OUTSIDE_ACTIONS = 20
+_MAX_TENSORS = 4
 _ENDINGS = {"finished": "", "running": "still running", "died": "died without finishing"}
 
 
-def render(run: RunData, limits: Thresholds, extended: bool = True) -> str:
-    report = report_of(run, limits)
+def render(run: RunData, thresholds: Thresholds, extended: bool = True) -> str:
+    report = report_of(run, thresholds)
     if not report.wall_s and not report.actions:
         return f"{title(run)}\nNothing was recorded yet: no stage has run and no action was timed.\n"
     sections = [
-        *_first_sections(run, report, limits),
+        *_first_sections(run, report, thresholds),
         lines_text.loading(report.loading, run.main_loop, run.lead.count(run.main_loop), report.wall_s),
         _steps(report, run.main_loop),
         hardware_text.render(report),
         action_tree_text.render(run.lead, extended),
-        _beside(report),
-        capture_text.render(run, limits),
+        _outside_actions(report),
+        capture_text.render(run, thresholds),
         _notes(run, report),
     ]
     return _joined(sections)
 
 
-def first_screen(run: RunData, limits: Thresholds) -> str:
-    return _joined(_first_sections(run, report_of(run, limits), limits))
+def first_screen(run: RunData, thresholds: Thresholds) -> str:
+    return _joined(_first_sections(run, report_of(run, thresholds), thresholds))
 
 
-def _first_sections(run: RunData, report: Report, limits: Thresholds) -> list[Iterable[str]]:
+def _first_sections(run: RunData, report: Report, thresholds: Thresholds) -> list[Iterable[str]]:
     top_lines = lines_text.top_lines(report.lines, report.wall_s)
-    return [_heading(run, report), _verdict(run, report, limits), _account(report), top_lines]
+    return [_heading(run, report), _verdict(run, report, thresholds), _time_breakdown(report), top_lines]
 
 
 def _joined(sections: Iterable[Iterable[str]]) -> str:
@@ -58,26 +58,27 @@ def title(run: RunData) -> str:
 
 
 def facts(run: RunData, report: Report) -> list[str]:
-    found = [duration(report.wall_s)]
+    """The facts for the report's heading: duration, rank, and how the run ended."""
+    items = [duration(report.wall_s)]
     if run.world_size > 1:
-        found.append(f"rank {run.lead.rank} of {run.world_size}")
+        items.append(f"rank {run.lead.rank} of {run.world_size}")
     if ending := _ENDINGS.get(report.status, f"{report.status} ({report.error})"):
-        found.append(ending)
+        items.append(ending)
     if report.status == "died":
-        found.append(
+        items.append(
             time.strftime("last seen %Y-%m-%d %H:%M:%S UTC", time.gmtime(run.lead.state.updated_unix_ns / 1e9))
         )
-    return found
+    return items
 
 
 def _heading(run: RunData, report: Report) -> list[str]:
     return paragraph(f"{title(run)}: {', '.join(facts(run, report))}", "", "  ")
 
 
-def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
+def nothing_found(run: RunData, report: Report, thresholds: Thresholds) -> str:
     """What a report without findings can honestly say, and what to try next."""
-    if (standing := _standing_still(run, limits)) is not None:
-        return standing
+    if (stall_message := _stall_message(run, thresholds)) is not None:
+        return stall_message
     if not report.has_steps:
         return f"No step was measured, so there is no verdict. {_why_no_steps(run, report)}"
     if report.status in ("failed", "died"):
@@ -85,36 +86,36 @@ def nothing_found(run: RunData, report: Report, limits: Thresholds) -> str:
     text = f"Nothing stands out. Checked: {', '.join(report.checked)}."
     if report.not_checked:
         text += f" Not checked: {', '.join(report.not_checked)}."
-    if report.wall_s < _SHORT_RUN * limits.min_saving_s:
+    if report.wall_s < _SHORT_RUN_FACTOR * thresholds.min_saving_s:
         return (
             f"{text} The run is too short to tell much, since a finding has to save "
-            f"{duration(limits.min_saving_s)}: run more steps."
+            f"{duration(thresholds.min_saving_s)}: run more steps."
         )
     return f"{text} {_next_to_try(run, report)}"
 
 
-def _standing_still(run: RunData, limits: Thresholds) -> str | None:
-    """A job that may hang, before `hang_after_s` has made that a finding."""
-    for part in run.ranks:
-        seen = part.state.ongoing_stall
-        if part.status == "running" and seen is not None and seen.duration_ns / 1e9 >= limits.last_wait_s:
-            who = f"Rank {part.rank}" if run.world_size > 1 else "The job"
+def _stall_message(run: RunData, thresholds: Thresholds) -> str | None:
+    """The message for a job that has stalled, but not yet for `hang_after_s`; or None."""
+    for rank_data in run.ranks:
+        stall = rank_data.state.ongoing_stall
+        if rank_data.status == "running" and stall is not None and stall.duration_ns / 1e9 >= thresholds.last_wait_s:
+            who = f"Rank {rank_data.rank}" if run.world_size > 1 else "The job"
             return (
-                f"{who} has not moved for {duration(seen.duration_ns / 1e9)}, {location.position(seen)}"
-                f"{location.at_line(seen)}. It counts as a hang once that has lasted for hang_after_s."
+                f"{who} has not moved for {duration(stall.duration_ns / 1e9)}, {location.position(stall)}"
+                f"{location.at_line(stall)}. It counts as a hang once that has lasted for hang_after_s."
             )
     return None
 
 
 def _unexplained_end(run: RunData) -> str:
-    part = next(part for part in run.ranks if part.status in ("failed", "died"))
-    who = f"Rank {part.rank}" if run.world_size > 1 else "The job"
-    if (failure := part.state.failure) is not None:
+    rank_data = next(rank_data for rank_data in run.ranks if rank_data.status in ("failed", "died"))
+    who = f"Rank {rank_data.rank}" if run.world_size > 1 else "The job"
+    if (failure := rank_data.state.failure) is not None:
         return f"{who} failed {location.position(failure)}{location.at_line(failure)}, with the error above."
-    if part.status == "failed":
+    if rank_data.status == "failed":
         return f"{who} failed, with the error above."
     memory = ""
-    if (latest := part.state.memory_limit) is not None:
+    if (latest := rank_data.state.memory_limit) is not None:
         memory = f", when it used {size(latest.used_bytes)} of {size(latest.limit_bytes)} of memory"
     return f"{who} crashed or was killed, and its log may say why. It was last seen{memory or ' running'}."
 
@@ -124,12 +125,12 @@ def _next_to_try(run: RunData, report: Report) -> str:
     loop = "" if run.main_loop == "train" else f', loop="{run.main_loop}"'
     if run.lead.state.lines is None:
         return "Lines were not sampled. Next, run it with lines=True, which is the default."
-    look = f'Capture("torch", start={start}, steps=3{loop}) shows which modules and operators are slow.'
+    capture_hint = f'Capture("torch", start={start}, steps=3{loop}) shows which modules and operators are slow.'
     if run.main_loop == "train" and (run.lead.settings.strategy or run.lead.settings.host):
         tune = "Next, run `lightning-prof tune` on the script, which tries faster settings."
-        return tune if "modules" in report.checked else f"{tune} {look}"
+        return tune if "modules" in report.checked else f"{tune} {capture_hint}"
     if "modules" not in report.checked:
-        return f"Next, {look}"
+        return f"Next, {capture_hint}"
     ways = "mixed precision, torch.compile or a larger batch"
     return f"Next, make the model's own arithmetic cheaper: try {ways}, and time each with `compare`."
 
@@ -144,33 +145,33 @@ def _why_no_steps(run: RunData, report: Report) -> str:
     return "Either the Trainer ran no batch, or a note below says why."
 
 
-def _verdict(run: RunData, report: Report, limits: Thresholds) -> Iterator[str]:
+def _verdict(run: RunData, report: Report, thresholds: Thresholds) -> Iterator[str]:
     if not report.findings:
-        yield from paragraph(nothing_found(run, report, limits), "")
+        yield from paragraph(nothing_found(run, report, thresholds), "")
     yield from findings_text.render(report.findings, report.wall_s)
 
 
-def verdict(run: RunData, limits: Thresholds) -> str:
-    return "\n".join(_verdict(run, report_of(run, limits), limits))
+def verdict(run: RunData, thresholds: Thresholds) -> str:
+    return "\n".join(_verdict(run, report_of(run, thresholds), thresholds))
 
 
-def _account(report: Report) -> Iterator[str]:
+def _time_breakdown(report: Report) -> Iterator[str]:
     yield "Where the time went"
-    slight = []
+    small_phases = []
     for phase, seconds in sorted(report.phases.items(), key=lambda item: -item[1]):
-        if seconds and (share := seconds / report.wall_s) >= _LEAST_BAR:
+        if seconds and (share := seconds / report.wall_s) >= _MIN_BAR_SHARE:
             yield f"  {phase:<14}{duration(seconds):>12}{share:>8.1%}  {bar(share, 60)}".rstrip()
         elif seconds:
-            slight.append(f"{phase} {duration(seconds)}")
-    if slight:
-        yield from paragraph(", ".join(slight), "  and ")
+            small_phases.append(f"{phase} {duration(seconds)}")
+    if small_phases:
+        yield from paragraph(", ".join(small_phases), "  and ")
 
 
 def batch_text(report: Report, loop: str) -> str:
     batch = report.batches.get(loop)
     if batch is None or not batch.tensors:
         return ""
-    text = f"A batch: {listed([f'{each.name} {each.dtype}{each.shape}' for each in batch.tensors], _MOST_TENSORS)}"
+    text = f"A batch: {listed([f'{each.name} {each.dtype}{each.shape}' for each in batch.tensors], _MAX_TENSORS)}"
     if batch.tokens_per_s is not None:
         text += f"; {number(batch.tokens_per_s)} real tokens/s"
     if batch.padding_share:
@@ -207,10 +208,10 @@ def _steps(report: Report, main_loop: str) -> Iterator[str]:
         if report.memory.limit in (None, "device"):
             used += f", memory up to {size(system.peak_rss_bytes)}"
         if system.workers_peak_rss_bytes:
-            held = f"{size(system.workers_peak_rss_bytes)}"
+            worker_memory = f"{size(system.workers_peak_rss_bytes)}"
             if system.workers_peak_private_bytes is not None:
-                held = f"{size(system.workers_peak_private_bytes)} of their own"
-            used += f"; workers {system.workers_cpu_cores:.1f} cores, up to {held}"
+                worker_memory = f"{size(system.workers_peak_private_bytes)} of their own"
+            used += f"; workers {system.workers_cpu_cores:.1f} cores, up to {worker_memory}"
         yield used
     yield from paragraph(memory_text(report), "  ", "    ")
 
@@ -233,23 +234,24 @@ def memory_text(report: Report) -> str:
     return f"{text}: {', '.join(known)}." if known else f"{text}."
 
 
-def _beside(report: Report) -> list[str]:
+def _outside_actions(report: Report) -> list[str]:
+    """The table of actions that ran outside the stage's time breakdown, such as on other threads."""
     rows = [
         [f"  {row.name}", row.where, number(row.count), duration(row.total_s)]
         for row in sorted(report.actions, key=lambda row: -row.total_s)
         if row.where != account.IN_STAGE
     ]
-    if len(rows) > _MOST_BESIDE:
-        rows[_MOST_BESIDE:] = [[f"  ({len(rows) - _MOST_BESIDE:,} more)"]]
+    if len(rows) > _MAX_OUTSIDE_ACTIONS:
+        rows[_MAX_OUTSIDE_ACTIONS:] = [[f"  ({len(rows) - _MAX_OUTSIDE_ACTIONS:,} more)"]]
     return table(["Beside the account", "where", "count", "total"], rows) if rows else []
 
 
 def _notes(run: RunData, report: Report) -> Iterator[str]:
     notes = all_notes(run, report)
-    for note in notes[:_MOST_NOTES]:
+    for note in notes[:_MAX_NOTES]:
         yield from paragraph(note, "Note: ")
-    if len(notes) > _MOST_NOTES:
-        yield f"Note: {plural(len(notes) - _MOST_NOTES, 'more note')} in report --json."
+    if len(notes) > _MAX_NOTES:
+        yield f"Note: {plural(len(notes) - _MAX_NOTES, 'more note')} in report --json."
     if report.path:
         yield f"Run: {fit(report.path, WIDTH - 5)}".rstrip()
 

@@ -15,9 +15,9 @@ from lightning_prof.store.format import RunError
 from lightning_prof.store.run_data import RankData, RunData
 from lightning_prof.store.state import CaptureEntry
 
-Event = dict[str, Any]  # of Chrome's format
-_TRAINING = 1
-_DEVICE = 2
+Event = dict[str, Any]  # an event in Chrome's trace format
+_TRAINING_THREAD = 1
+_DEVICE_THREAD = 2
 _FIRST_THREAD = 10
 _FIRST_DEVICE_PROCESS = 10_000_000
 
@@ -29,20 +29,20 @@ def write(
     steps: range | None = None,
     progress: Callable[[], object] | None = None,
 ) -> list[str]:
-    """Streams the events, so the size of a run does not matter. Returns notes on what was left out.
+    """Write the timeline to `out`, and return notes on what was left out.
 
-    `steps` are of the stage's own loop.
+    The events are streamed, so the size of a run does not matter. `steps` count the stage's main loop.
     """
-    parts = [part for part in run.ranks if ranks is None or part.rank in ranks]
-    if not parts:
+    selected = [rank_data for rank_data in run.ranks if ranks is None or rank_data.rank in ranks]
+    if not selected:
         raise RunError(f"The run has no data for those ranks; it has ranks 0 to {run.world_size - 1}.")
-    origin_ns = min(part.state.started_unix_ns for part in run.ranks)
+    origin_ns = min(rank_data.state.started_unix_ns for rank_data in run.ranks)
     ids = itertools.count(1)
     out.write('{"displayTimeUnit":"ms","traceEvents":[\n')
     separator = ""
     notes = []
-    for part in parts:
-        track = _Rank(run, part, origin_ns, steps, ids)
+    for rank_data in selected:
+        track = _RankTrack(run, rank_data, origin_ns, steps, ids)
         for event in track.events():
             out.write(separator + json.dumps(event, separators=(",", ":")))
             separator = ",\n"
@@ -53,33 +53,37 @@ def write(
     return notes
 
 
-class _Rank:
-    def __init__(self, run: RunData, part: RankData, origin_ns: int, steps: range | None, ids: Iterator[int]) -> None:
+class _RankTrack:
+    """Generates the timeline's events for one rank."""
+
+    def __init__(
+        self, run: RunData, rank_data: RankData, origin_ns: int, steps: range | None, ids: Iterator[int]
+    ) -> None:
         self._run = run
-        self._part = part
+        self._rank_data = rank_data
         self._ids = ids
         self.notes: list[str] = []
-        self._pid = part.rank + 1  # Perfetto takes process 0 for the kernel
-        self._offset_ns = part.state.started_unix_ns - origin_ns
-        self._from_ns, self._to_ns = (-np.inf, np.inf) if steps is None else self._time_of(steps)
+        self._pid = rank_data.rank + 1  # Perfetto takes process 0 for the kernel
+        self._offset_ns = rank_data.state.started_unix_ns - origin_ns
+        self._from_ns, self._to_ns = (-np.inf, np.inf) if steps is None else self._time_range_ns(steps)
         self._step_starts_ns: dict[tuple[str, int], int] = {}
 
-    def _time_of(self, steps: range) -> tuple[float, float]:
+    def _time_range_ns(self, steps: range) -> tuple[float, float]:
         first_ns = np.inf
         last_ns = -np.inf
-        for rows in self._part.rows("steps"):
-            mine = (
+        for rows in self._rank_data.rows("steps"):
+            in_range = (
                 (rows["loop"] == LOOPS.index(self._run.main_loop))
                 & (rows["step"] >= steps.start)
                 & (rows["step"] < steps.stop)
             )
-            if mine.any():
-                starts_ns = rows["start_us"][mine] * 1000
+            if in_range.any():
+                starts_ns = rows["start_us"][in_range] * 1000
                 first_ns = min(first_ns, starts_ns.min())
-                last_ns = max(last_ns, (starts_ns + rows["wall_ns"][mine]).max())
-        if first_ns > last_ns and self._part is self._run.lead:
+                last_ns = max(last_ns, (starts_ns + rows["wall_ns"][in_range]).max())
+        if first_ns > last_ns and self._rank_data is self._run.lead:
             raise RunError(
-                f"The run has no such steps; it has {self._part.count(self._run.main_loop):,}, counted from 0."
+                f"The run has no such steps; it has {self._rank_data.count(self._run.main_loop):,}, counted from 0."
             )
         return first_ns, last_ns
 
@@ -96,10 +100,10 @@ class _Rank:
         return {"ph": "M", "name": f"{what}_name", "pid": process or self._pid, "tid": thread, "args": {"name": name}}
 
     def events(self) -> Iterator[Event]:
-        part = self._part
-        state = self._part.state
-        yield self._name("process", f"rank {part.rank} on {state.host}")
-        yield self._name("thread", "training", _TRAINING)
+        rank_data = self._rank_data
+        state = self._rank_data.state
+        yield self._name("process", f"rank {rank_data.rank} on {state.host}")
+        yield self._name("thread", "training", _TRAINING_THREAD)
         for node, start_ns, duration_ns in state.long_spans:
             yield from self._action(node, start_ns, duration_ns)
         yield from self._steps()
@@ -109,42 +113,42 @@ class _Rank:
                 yield self._name("thread", thread, threads.setdefault(thread, _FIRST_THREAD + len(threads)))
             yield from self._slice(name, "record", threads[thread], start_ns, duration_ns)
         if device := state.cuda:
-            yield self._name("thread", device.name, _DEVICE)
+            yield self._name("thread", device.name, _DEVICE_THREAD)
             for name, start_ns, duration_ns in device.spans:
-                yield from self._slice(name, "device", _DEVICE, start_ns, duration_ns)
+                yield from self._slice(name, "device", _DEVICE_THREAD, start_ns, duration_ns)
         yield from self._counters()
         for capture in state.captures:
             if capture.tool == "torch" and str(capture.path).endswith(".trace.json"):
                 yield from self._torch_trace(capture)
 
     def _action(self, index: int, start_ns: int, duration_ns: int) -> Iterator[Event]:
-        node = self._part.nodes[index]
+        node = self._rank_data.nodes[index]
         if not node.action.is_batch:
-            yield from self._slice(node.name, node.phase, _TRAINING, start_ns, duration_ns)
+            yield from self._slice(node.name, node.phase, _TRAINING_THREAD, start_ns, duration_ns)
 
     def _steps(self) -> Iterator[Event]:
-        part = self._part
-        detailed = {(step.loop, step.step): step for step in part.state.detailed_steps}
-        traced = {(capture.loop, capture.start) for capture in part.captures}
-        for rows in part.rows("steps"):
+        rank_data = self._rank_data
+        detailed = {(step.loop, step.step): step for step in rank_data.state.detailed_steps}
+        traced = {(capture.loop, capture.start) for capture in rank_data.captures}
+        for rows in rank_data.rows("steps"):
             starts_ns = rows["start_us"] * 1000
             for row in np.flatnonzero(np.isin(rows["step"], [step for _, step in traced])):
                 self._step_starts_ns[LOOPS[rows["loop"][row]], int(rows["step"][row])] = int(starts_ns[row])
             rows = rows.where((starts_ns >= self._from_ns) & (starts_ns < self._to_ns))
-            phases_ms = (phases_of_steps(part, rows) * 1e3).round(3).tolist()
+            phases_ms = (phases_of_steps(rank_data, rows) * 1e3).round(3).tolist()
             columns = (rows[key].tolist() for key in ("loop", "step", "start_us", "wall_ns"))
             for loop, step, start_us, wall_ns, row_ms in zip(*columns, phases_ms, strict=True):
                 args = {f"{phase}_ms": ms for phase, ms in zip(PHASES, row_ms, strict=True) if ms}
-                kept = detailed.get((LOOPS[loop], step))
-                spans = [] if kept is None else np.reshape(kept.spans, (-1, 3)).tolist()
+                detailed_step = detailed.get((LOOPS[loop], step))
+                spans = [] if detailed_step is None else np.reshape(detailed_step.spans, (-1, 3)).tolist()
                 yield from self._slice(
-                    f"{LOOPS[loop]} step", "step", _TRAINING, start_us * 1000, wall_ns, step=step, **args
+                    f"{LOOPS[loop]} step", "step", _TRAINING_THREAD, start_us * 1000, wall_ns, step=step, **args
                 )
                 for node, offset_ns, duration_ns in reversed(spans):  # they are stored as they ended, parents last
                     yield from self._action(node, start_us * 1000 + offset_ns, min(duration_ns, wall_ns - offset_ns))
 
     def _counters(self) -> Iterator[Event]:
-        rows, _ = self._part.sample("system")
+        rows, _ = self._rank_data.sample("system")
         times_ns = rows["time_ns"]
         series = {
             "memory (MB)": rows["rss_bytes"] / 1e6,
@@ -161,7 +165,10 @@ class _Rank:
                         yield {"ph": "C", "name": name, **place, "args": {"value": round(value, 2)}}
 
     def _torch_trace(self, capture: CaptureEntry) -> Iterator[Event]:
-        """The trace has a clock of its own. Its first step is one of ours, and that ties the two together."""
+        """The events of a torch capture, shifted to our clock.
+
+        The trace has its own clock. Its first step is also one of our steps, which aligns the two.
+        """
         start_ns = self._step_starts_ns.get((capture.loop, capture.start))
         if self._run.folder is None or capture.path is None or start_ns is None or start_ns > self._to_ns:
             return
@@ -188,7 +195,7 @@ class _Rank:
             if not self._from_ns - 1000 <= time_us * 1000 <= self._to_ns:
                 continue
             on_host = event["pid"] == first["pid"]
-            process = self._pid if on_host else _FIRST_DEVICE_PROCESS + 100 * self._part.rank + event["pid"] % 100
+            process = self._pid if on_host else _FIRST_DEVICE_PROCESS + 100 * self._rank_data.rank + event["pid"] % 100
             thread = 1000 + event["tid"] if isinstance(event.get("tid"), int) else 999
             if (process, thread) not in named:
                 named.add((process, thread))
@@ -196,7 +203,7 @@ class _Rank:
                     "thread", f"torch {'thread' if on_host else 'stream'} {event.get('tid')}", thread, process
                 )
                 if not on_host:
-                    yield self._name("process", f"rank {self._part.rank}, device {event['pid']}", process=process)
+                    yield self._name("process", f"rank {self._rank_data.rank}, device {event['pid']}", process=process)
             if "id" in event:  # every trace numbers its arrows from 1
                 event["id"] = flows.setdefault((event.get("cat"), str(event["id"])), next(self._ids))
             yield {**event, "pid": process, "tid": thread, "ts": round(time_us + self._offset_ns / 1000, 3)}

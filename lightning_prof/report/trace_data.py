@@ -22,8 +22,8 @@ from lightning_prof.store.run_data import RunData
 from lightning_prof.store.state import Settings
 from lightning_prof.store.trace_figures import AcrossRanks, DeviceTime, TraceFigures, Transfer, Work
 
-# The bytes that pass each rank's link, for each byte of the message, with so many ranks.
-_SENT_OF_MESSAGE = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+# The bytes that pass each rank's link for each byte of the message, before the factor (ranks - 1) / ranks.
+_BUS_FACTORS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 
 
 class TraceFile(NamedTuple):
@@ -33,7 +33,7 @@ class TraceFile(NamedTuple):
 
 class TraceReport(NamedTuple):
     files: Sequence[TraceFile]
-    shown: TraceFile  # whose details are given: the one that the first finding is about
+    shown: TraceFile  # the file whose details are shown: the one that the first finding is about
     across: AcrossRanks | None
     findings: list[FindingRow]
     notes: list[str]
@@ -48,16 +48,16 @@ class TraceReport(NamedTuple):
 
 
 def report_of(
-    files: Sequence[TraceFile], across: AcrossRanks | None, notes: Sequence[str], limits: Thresholds
+    files: Sequence[TraceFile], across: AcrossRanks | None, notes: Sequence[str], thresholds: Thresholds
 ) -> TraceReport:
     window = [files[index] for index in chosen_window([each.figures for each in files])]
     judged = window if any(each.figures.rank is not None for each in window) else files
     if len(judged) < len(files):
         notes = [*notes, f"The folder has several windows. The findings are of the latest, that of {window[0].path}."]
-    found = _findings(judged, across, limits)
+    findings = _findings(judged, across, thresholds)
     about = [
         file
-        for each in found
+        for each in findings
         for file in judged
         if file.path == each.capture or (each.capture is None and each.rank == file.figures.rank)
     ]
@@ -73,35 +73,41 @@ def report_of(
     if across is not None and across.unmatched:
         notes.append(f"Collectives that could not be matched between the ranks: {across.unmatched:,}.")
     dialect = _dialect_in(shown.figures)
-    return TraceReport(files, shown, across, [FindingRow.of(each, dialect) for each in found], notes)
+    return TraceReport(files, shown, across, [FindingRow.of(each, dialect) for each in findings], notes)
 
 
 def _dialect_in(figures: TraceFigures) -> Dialect:
-    """Lightning's profilers leave their marks in a trace. No other host can be told from plain PyTorch."""
-    is_lightnings = any(each.name.startswith(("[pl]", "[Strategy]")) for each in figures.operators)
-    return dialect_of(Settings(host=None if is_lightnings else "loop"))
+    """The framework to word remedies for.
+
+    Lightning's profilers leave their ranges in a trace. No other framework can be told from plain PyTorch.
+    """
+    is_lightning = any(each.name.startswith(("[pl]", "[Strategy]")) for each in figures.operators)
+    return dialect_of(Settings(host=None if is_lightning else "loop"))
 
 
-def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, limits: Thresholds) -> list[Finding]:
-    """Of several traces, each kind is given for the one in which it saves most."""
-    waiting = None if across is None else rules.waiting(across, [each.figures for each in files], limits)
+def _findings(files: Sequence[TraceFile], across: AcrossRanks | None, thresholds: Thresholds) -> list[Finding]:
+    """The findings of all files. Each kind is reported once, for the file in which it saves most."""
+    waiting = None if across is None else rules.waiting(across, [each.figures for each in files], thresholds)
     best: dict[tuple[str, str], Finding] = {}
     for file in files:
-        for finding in rules.findings(file.figures, limits, knows_waits=bool(across and across.collectives)):
+        for finding in rules.findings(file.figures, thresholds, knows_waits=bool(across and across.collectives)):
             key = (finding.kind, finding.effect)
             if key not in best or (finding.saving_s or 0) > (best[key].saving_s or 0):
                 best[key] = dataclasses.replace(
                     finding, rank=file.figures.rank if len(files) > 1 else None, capture=file.path
                 )
-    found = list(best.values())
+    findings = list(best.values())
     if waiting is not None:
-        found = [waiting, *(each for each in found if each.kind != "communication")]
-    return overlap.resolve(found, max(each.figures.span_s for each in files))
+        findings = [waiting, *(each for each in findings if each.kind != "communication")]
+    return overlap.resolve(findings, max(each.figures.span_s for each in files))
 
 
-def findings_of(figures: TraceFigures, run: RunData, limits: Thresholds) -> list[FindingRow]:
-    """Of one of a run's own captures. They stay apart from the run's, since tracing slows the host."""
-    return [FindingRow.of(each, dialect_of(run.lead.settings)) for each in rules.findings(figures, limits)]
+def findings_of(figures: TraceFigures, run: RunData, thresholds: Thresholds) -> list[FindingRow]:
+    """The findings of one of a run's torch captures.
+
+    They are kept apart from the run's, since tracing slows the host.
+    """
+    return [FindingRow.of(each, dialect_of(run.lead.settings)) for each in rules.findings(figures, thresholds)]
 
 
 def notes_of(figures: TraceFigures) -> list[str]:
@@ -119,7 +125,7 @@ def modules_of(figures: TraceFigures) -> list[Work]:
 
 
 def blocks_of(figures: TraceFigures) -> list[Work]:
-    """Each module with all inside it."""
+    """Each module's work, including that of its submodules."""
     modules = modules_of(figures)
     paths = [(each, each.name.split(".")) for each in modules]
     blocks = _summed([(".".join(path[:depth]), each) for each, path in paths for depth in range(1, len(path) + 1)])
@@ -146,14 +152,16 @@ def _summed(rows: list[tuple[str, Work]]) -> list[Work]:
 
 
 def bandwidths(collective: Transfer) -> tuple[float | None, float | None]:
-    """Bytes a second: of the message, and on each rank's link, as nccl-tests count them."""
+    """A collective's algorithm bandwidth and bus bandwidth in bytes a second, as nccl-tests define them."""
     if collective.bytes is None or not collective.total_s:
         return None, None
-    of_message = collective.bytes * collective.count / collective.total_s
+    message_bytes_per_s = collective.bytes * collective.count / collective.total_s
     if collective.ranks is None:
-        return of_message, None
-    factor = _SENT_OF_MESSAGE.get(collective.name)
-    return of_message, of_message * (1 if factor is None else factor * (collective.ranks - 1) / collective.ranks)
+        return message_bytes_per_s, None
+    factor = _BUS_FACTORS.get(collective.name)
+    return message_bytes_per_s, message_bytes_per_s * (
+        1 if factor is None else factor * (collective.ranks - 1) / collective.ranks
+    )
 
 
 def overlap_share(collective: Transfer) -> float | None:
@@ -167,7 +175,10 @@ def _times(time: DeviceTime | None) -> dict[str, float | None]:
 
 
 def tables_of(figures: TraceFigures) -> dict[str, list[dict[str, Any]]]:
-    """docs/traces.md explains each. Programs read them, so no key is renamed or dropped."""
+    """A trace's tables for the JSON report.
+
+    docs/traces.md explains each. Programs read them, so no key is renamed or dropped.
+    """
     work = {
         "by_kernel": figures.by_kernel,
         "by_class": figures.by_class,

@@ -22,7 +22,7 @@ _CAUSES: dict[Cause, str] = {
     "queued": "between kernels that were queued",
     "unknown": "before kernels without a launch",
 }
-_TIMES = ["span", "compute", "comm.", "copies", "idle"]
+_TIME_HEADINGS = ["span", "compute", "comm.", "copies", "idle"]
 
 
 class Section(NamedTuple):
@@ -30,7 +30,7 @@ class Section(NamedTuple):
     rows: list[list[str]]
 
 
-def parts_of(time: DeviceTime) -> dict[str, float]:
+def time_breakdown(time: DeviceTime) -> dict[str, float]:
     return {
         "compute": time.compute_s,
         "exposed communication": time.exposed_communication_s,
@@ -45,13 +45,13 @@ def _share(part: float | None, whole: float | None) -> str:
 
 def _times(time: DeviceTime | None) -> list[str]:
     if time is None:
-        return ["-"] * len(_TIMES)
-    return [duration(time.span_s), *(_share(seconds, time.span_s) for seconds in parts_of(time).values())]
+        return ["-"] * len(_TIME_HEADINGS)
+    return [duration(time.span_s), *(_share(seconds, time.span_s) for seconds in time_breakdown(time).values())]
 
 
-def of_files(files: Sequence[TraceFile], across: AcrossRanks | None) -> Iterator[Section]:
+def file_sections(files: Sequence[TraceFile], across: AcrossRanks | None) -> Iterator[Section]:
     rows = [[_label(each, files), *_times(each.figures.time), bottleneck.bound(each.figures) or "-"] for each in files]
-    yield Section(["Traces", *_TIMES, "bound"], rows)
+    yield Section(["Traces", *_TIME_HEADINGS, "bound"], rows)
     if across is not None and across.collectives:
         rows = [
             [
@@ -70,12 +70,12 @@ def of_files(files: Sequence[TraceFile], across: AcrossRanks | None) -> Iterator
 
 def _label(file: TraceFile, files: Sequence[TraceFile]) -> str:
     ranks = [each.figures.rank for each in files]
-    is_one_for_each = None not in ranks and len(set(ranks)) == len(ranks)
-    return f"rank {file.figures.rank}" if is_one_for_each else str(file.path).rpartition("/")[2]
+    is_one_file_per_rank = None not in ranks and len(set(ranks)) == len(ranks)
+    return f"rank {file.figures.rank}" if is_one_file_per_rank else str(file.path).rpartition("/")[2]
 
 
-def of_device(figures: TraceFigures) -> Iterator[Section]:
-    """Those that a capture's own tables lack."""
+def device_sections(figures: TraceFigures) -> Iterator[Section]:
+    """The sections on the device and the steps, which a capture's own tables lack."""
     if figures.time is not None:
         rows = [
             [_idle_label(each), number(each.gaps), duration(each.idle_s), _share(each.idle_s, figures.time.span_s)]
@@ -90,7 +90,7 @@ def of_device(figures: TraceFigures) -> Iterator[Section]:
             [str(each.step), duration(each.host_s), number(each.kernels), *_times(each.device)]
             for each in figures.steps
         ]
-        yield Section(["Steps", "host", "kernels", *_TIMES], rows)
+        yield Section(["Steps", "host", "kernels", *_TIME_HEADINGS], rows)
     for title, work in (("Kernels by class", figures.by_class), ("Kernels", figures.by_kernel)):
         rows = [[*_work(each, figures.kernel_s), _share(each.tensor_cores_s or None, each.total_s)] for each in work]
         yield Section([title, "count", "time", "share", "Tensor Cores"], rows)
@@ -106,22 +106,22 @@ def of_device(figures: TraceFigures) -> Iterator[Section]:
     yield Section(["Arithmetic", "time", "TFLOP/s", "of the peak"], rows)
 
 
-def of_trace(figures: TraceFigures) -> Iterator[Section]:
-    yield from of_device(figures)
+def all_sections(figures: TraceFigures) -> Iterator[Section]:
+    yield from device_sections(figures)
     has_device = figures.time is not None
-    whose = "Kernels" if has_device else "Host time"
+    subject = "Kernels" if has_device else "Host time"
     whole_s = figures.kernel_s if has_device else sum(each.total_s for each in figures.host_by_phase)
     phases = figures.by_phase or figures.host_by_phase
-    yield Section([f"{whose} by phase", "count", "time", "share"], [_work(each, whole_s) for each in phases])
+    yield Section([f"{subject} by phase", "count", "time", "share"], [_work(each, whole_s) for each in phases])
     yield _operators(figures)
     groupings = {
         "type of module": trace_data.types_of(figures),
-        "block": _branching(trace_data.blocks_of(figures)),
+        "block": _with_submodules(trace_data.blocks_of(figures)),
         "module": trace_data.modules_of(figures),
     }
     for title, work in groupings.items():
         rows = [[*_work(each, whole_s), duration(each.backward_s or None)] for each in work]
-        yield Section([f"{whose} by {title}", "count", "time", "share", "in backward"], rows)
+        yield Section([f"{subject} by {title}", "count", "time", "share", "in backward"], rows)
     rows = [
         [
             each.name,
@@ -136,8 +136,8 @@ def of_trace(figures: TraceFigures) -> Iterator[Section]:
     yield Section(["Collectives", "count", "size", "time", "bandwidth", "on a link", "hidden"], rows)
 
 
-def _branching(blocks: list[Work]) -> list[Work]:
-    """Those with modules inside them."""
+def _with_submodules(blocks: list[Work]) -> list[Work]:
+    """The blocks that have submodules."""
     parents = {each.name.rpartition(".")[0] for each in blocks}
     return [each for each in blocks if each.name in parents]
 
@@ -182,7 +182,7 @@ def headline(comparison: TraceComparison) -> str:
     return text + (" That is past the limit." if comparison.regression else "")
 
 
-def of_comparison(comparison: TraceComparison) -> Iterator[Section]:
+def comparison_sections(comparison: TraceComparison) -> Iterator[Section]:
     tables = {
         "Parts": comparison.parts,
         "Kernels by class": comparison.classes,

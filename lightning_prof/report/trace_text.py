@@ -15,34 +15,37 @@ from lightning_prof.report.trace_sections import Section
 from lightning_prof.store.run_data import RunData
 from lightning_prof.store.trace_figures import TraceFigures
 
-_MOST_ROWS = 8
-_MOST_FILES = 16
-_MOST_NOTES = 12
+_MAX_ROWS = 8
+_MAX_FILES = 16
+_MAX_NOTES = 12
 
 
 def render(report: TraceReport) -> str:
     figures = report.shown.figures
     verdict = paragraph(bottleneck.verdict(figures), "")
-    parts = [
+    sections = [
         paragraph(f"Trace report: {', '.join(facts(report))}", "", "  "),
         verdict,
         list(findings_text.render(report.findings, figures.span_s)),
     ]
     if len(report.files) > 1:
-        parts += [_table(each, _MOST_FILES) for each in trace_sections.of_files(report.files, report.across)]
-        parts.append(paragraph(f"The verdict and all that follows are of {report.shown.path}.", ""))
-    parts += [list(device_time(figures)), *(_table(each, _MOST_ROWS) for each in trace_sections.of_trace(figures))]
-    parts.append([line for note in report.notes[:_MOST_NOTES] for line in paragraph(note, "Note: ")])
-    return _joined(parts)
+        sections += [_table(each, _MAX_FILES) for each in trace_sections.file_sections(report.files, report.across)]
+        sections.append(paragraph(f"The verdict and all that follows are of {report.shown.path}.", ""))
+    sections += [
+        list(device_time(figures)),
+        *(_table(each, _MAX_ROWS) for each in trace_sections.all_sections(figures)),
+    ]
+    sections.append([line for note in report.notes[:_MAX_NOTES] for line in paragraph(note, "Note: ")])
+    return _joined(sections)
 
 
 def facts(report: TraceReport) -> list[str]:
     figures = report.shown.figures
-    found = [figures.device or "", plural(len(report.files), "file") if len(report.files) > 1 else ""]
+    items = [figures.device or "", plural(len(report.files), "file") if len(report.files) > 1 else ""]
     if len(report.files) == 1 and figures.rank is not None and (figures.world_size or 0) > 1:
-        found.append(f"rank {figures.rank} of {figures.world_size}")
-    found += [plural(len(figures.steps), "step") if figures.steps else "", duration(figures.span_s)]
-    return list(filter(None, found))
+        items.append(f"rank {figures.rank} of {figures.world_size}")
+    items += [plural(len(figures.steps), "step") if figures.steps else "", duration(figures.span_s)]
+    return list(filter(None, items))
 
 
 def device_time(figures: TraceFigures, indent: str = "") -> Iterator[str]:
@@ -50,33 +53,33 @@ def device_time(figures: TraceFigures, indent: str = "") -> Iterator[str]:
     if time is None or not time.span_s:
         return
     yield f"{indent}Where the device's time went"
-    for name, seconds in trace_sections.parts_of(time).items():
+    for name, seconds in trace_sections.time_breakdown(time).items():
         share = seconds / time.span_s
         if seconds:
             yield f"{indent}  {name:<22}{duration(seconds):>10}{share:>8.1%}  {bar(share, 50)}".rstrip()
 
 
-def in_a_capture(figures: TraceFigures, run: RunData, limits: Thresholds) -> Iterator[str]:
+def render_in_capture(figures: TraceFigures, run: RunData, thresholds: Thresholds) -> Iterator[str]:
     yield from paragraph(bottleneck.verdict(figures))
-    yield from findings_text.render(trace_data.findings_of(figures, run, limits), figures.span_s, "  ")
+    yield from findings_text.render(trace_data.findings_of(figures, run, thresholds), figures.span_s, "  ")
     yield from device_time(figures, "  ")
-    for section in trace_sections.of_device(figures):
-        yield from _table(section, _MOST_ROWS, "  ")
+    for section in trace_sections.device_sections(figures):
+        yield from _table(section, _MAX_ROWS, "  ")
     for note in trace_data.notes_of(figures):
         yield from paragraph(note)
 
 
-def _table(section: Section, most: int, indent: str = "") -> list[str]:
+def _table(section: Section, max_rows: int, indent: str = "") -> list[str]:
     if not section.rows:
         return []
-    rows = [[f"{indent}  {name}", *cells] for name, *cells in section.rows[:most]]
-    if more := len(section.rows[most:]):
+    rows = [[f"{indent}  {name}", *cells] for name, *cells in section.rows[:max_rows]]
+    if more := len(section.rows[max_rows:]):
         rows.append([f"{indent}  ({more:,} more)"])
     return table([indent + section.headings[0], *section.headings[1:]], rows)
 
 
-def _joined(parts: Iterable[list[str]]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+def _joined(sections: Iterable[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
 def render_comparison(comparison: TraceComparison) -> str:
@@ -85,7 +88,7 @@ def render_comparison(comparison: TraceComparison) -> str:
         [
             [line for label, paths in sides.items() for line in paragraph(", ".join(paths), label)],
             paragraph(trace_sections.headline(comparison), ""),
-            *(_table(each, _MOST_ROWS) for each in trace_sections.of_comparison(comparison)),
+            *(_table(each, _MAX_ROWS) for each in trace_sections.comparison_sections(comparison)),
             [line for warning in comparison.warnings for line in paragraph(warning, "Warning: ")],
         ]
     )
