@@ -1,1 +1,1 @@
-"""Run a command so that it cannot change the user's files or reach the network. `sandbox.py` is the way in."""
+"""Run a command so that it cannot change the user's files or reach the network. Start at `sandbox.py`."""

@@ -1,4 +1,4 @@
-"""The process that starts a command in its sandbox, and leaves none of its descendants behind.
+"""The keeper: a process that starts a command in its sandbox, and kills all its descendants at the end.
 
 It stays outside the sandbox. Its standard input has the spec, and then either a line that asks it to end the command,
 or an end of file, which means that its parent was killed. It answers with the exit status, or with why it could not
@@ -26,13 +26,13 @@ import psutil
 
 from lightning_prof.sandbox import landlock, libc, namespaces, redirection, seccomp
 from lightning_prof.sandbox.mirror import Mirror
-from lightning_prof.sandbox.spec import OVERLAYS, SandboxSpec, is_kernels
+from lightning_prof.sandbox.spec import OVERLAYS, SandboxSpec, is_kernel_path
 from lightning_prof.sandbox.supervisor import Supervisor
 
 OUTPUT = "output.txt"
 _POLL_S = 0.02
-_DYING_S = 10
-_CLEANING_S = 3
+_KILL_TIMEOUT_S = 10
+_CLEANUP_TIMEOUT_S = 3
 _CLEANERS = re.compile(r"multiprocessing\.resource_tracker|torch_shm_manager")
 
 
@@ -40,9 +40,9 @@ def main() -> None:
     spec = SandboxSpec(*json.loads(sys.stdin.readline()))
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # a scheduler sends one to each process of a job
         signal.signal(number, lambda *_: None)
-    with contextlib.ExitStack() as later:
+    with contextlib.ExitStack() as cleanup:
         try:
-            process = _start(spec, later)
+            process = _start(spec, cleanup)
         except (OSError, subprocess.SubprocessError) as error:
             _answer(getattr(error, "strerror", None) or str(error))
         else:
@@ -56,7 +56,10 @@ def main() -> None:
 
 
 def remove_tree(path: str) -> None:
-    """An overlay leaves folders that nobody may enter. No link is followed, since a mirror's lead to the real files."""
+    """Remove a folder, including the inaccessible folders that an overlay leaves.
+
+    Links are not followed, since a mirror's links lead to the real files.
+    """
     for parent, folders, _ in os.walk(path):
         for folder in (os.path.join(parent, name) for name in folders):
             if not os.path.islink(folder):
@@ -70,26 +73,26 @@ def _answer(status: int | str | None) -> None:
         os.write(sys.stdout.fileno(), json.dumps(status).encode() + b"\n")
 
 
-def _start(spec: SandboxSpec, later: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+def _start(spec: SandboxSpec, cleanup: contextlib.ExitStack) -> subprocess.Popen[bytes]:
     if sys.platform == "linux":
         libc.switch_on(libc.PR_SET_CHILD_SUBREAPER)  # so that a daemon of the command's stays among our descendants
     if spec.method not in OVERLAYS:
-        spec = _in_a_mirror(spec, later)
-    with open(os.devnull, "rb") as nothing, open(os.path.join(spec.folder, OUTPUT), "wb") as output:
+        spec = _in_a_mirror(spec, cleanup)
+    with open(os.devnull, "rb") as devnull, open(os.path.join(spec.folder, OUTPUT), "wb") as output:
         if spec.method == "Landlock":
-            process = _start_with_landlock(spec, nothing, output, later)
+            process = _start_with_landlock(spec, devnull, output, cleanup)
         elif spec.method == "unprotected":
-            process = _popen(spec, nothing, output)
+            process = _popen(spec, devnull, output)
         else:
-            process = _popen(spec, nothing, output, preexec_fn=lambda: _enter_namespaces(spec))
-    with contextlib.suppress(OSError):  # if memory runs out, Linux is to end the command and nothing else
+            process = _popen(spec, devnull, output, preexec_fn=lambda: _enter_namespaces(spec))
+    with contextlib.suppress(OSError):  # so that the OOM killer picks the command and nothing else
         Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
     return process
 
 
-def _popen(spec: SandboxSpec, stdin: IO[bytes], output: IO[bytes], **more: Any) -> subprocess.Popen[bytes]:
-    more.update(cwd=spec.working_directory, env={**spec.environment, "PWD": spec.working_directory})
-    return subprocess.Popen(spec.command, stdin=stdin, stdout=output, stderr=output, start_new_session=True, **more)
+def _popen(spec: SandboxSpec, stdin: IO[bytes], output: IO[bytes], **options: Any) -> subprocess.Popen[bytes]:
+    options.update(cwd=spec.working_directory, env={**spec.environment, "PWD": spec.working_directory})
+    return subprocess.Popen(spec.command, stdin=stdin, stdout=output, stderr=output, start_new_session=True, **options)
 
 
 def _enter_namespaces(spec: SandboxSpec) -> None:
@@ -102,12 +105,15 @@ def _enter_namespaces(spec: SandboxSpec) -> None:
 
 
 def _start_with_landlock(
-    spec: SandboxSpec, stdin: IO[bytes], output: IO[bytes], later: contextlib.ExitStack
+    spec: SandboxSpec, stdin: IO[bytes], output: IO[bytes], cleanup: contextlib.ExitStack
 ) -> subprocess.Popen[bytes]:
-    """Both restrictions bind one thread and what it starts, so the supervisor's thread stays free."""
-    syscalls = seccomp.watched(spec.allows_network)
+    """Start the command under Landlock and seccomp.
+
+    Both restrict only the calling thread and what it starts, so the supervisor's thread stays unrestricted.
+    """
+    syscalls = seccomp.watched_syscalls(spec.allows_network)
     supervisor = Supervisor(syscalls, spec.scratch)
-    later.callback(supervisor.remove_shared_files)
+    cleanup.callback(supervisor.remove_shared_files)
     with concurrent.futures.ThreadPoolExecutor(1) as restricted:
         restricted.submit(landlock.restrict, spec.scratch).result()
         listener = restricted.submit(seccomp.install, syscalls).result()
@@ -115,46 +121,48 @@ def _start_with_landlock(
         return restricted.submit(_popen, spec, stdin, output).result()
 
 
-def _in_a_mirror(spec: SandboxSpec, later: contextlib.ExitStack) -> SandboxSpec:
+def _in_a_mirror(spec: SandboxSpec, cleanup: contextlib.ExitStack) -> SandboxSpec:
     """The same command, with its working directory, its caches and the paths among its arguments in the mirror."""
     mirror = Mirror(spec.root, spec.scratch)
     mirror.create()
     environment = {**spec.environment, redirection.VARIABLE: mirror.root}
     environment["TMPDIR"] = os.path.join(spec.folder, "tmp")  # short, since the path of a socket has 107 bytes at most
     os.symlink(mirror.folder(os.path.dirname(spec.scratch)), environment["TMPDIR"])
-    for variable, usual in {"HOME": "~", "XDG_CACHE_HOME": "~/.cache"}.items():
-        environment[variable] = _made_in(mirror, spec.environment.get(variable) or os.path.expanduser(usual))
+    for variable, default in {"HOME": "~", "XDG_CACHE_HOME": "~/.cache"}.items():
+        environment[variable] = _make_folder_in(mirror, spec.environment.get(variable) or os.path.expanduser(default))
     for variable, cache in spec.caches.items():
-        view = environment[variable] = _made_in(mirror, cache)
-        if os.path.isdir(kept := spec.kept(variable)):
+        view = environment[variable] = _make_folder_in(mirror, cache)
+        if os.path.isdir(cache_folder := spec.cache_folder(variable)):
             remove_tree(view)
-            os.rename(kept, view)
+            os.rename(cache_folder, view)
         else:
             mirror.fill(cache)
-        later.callback(_keep, view, kept)
+        cleanup.callback(_save_cache, view, cache_folder)
     command = [spec.command[0], *(_argument_in(mirror, each) for each in spec.command[1:])]
     return spec._replace(
         command=command, environment=environment, working_directory=mirror.fill(spec.working_directory)
     )
 
 
-def _made_in(mirror: Mirror, folder: str) -> str:
+def _make_folder_in(mirror: Mirror, folder: str) -> str:
+    """Create `folder` and its parents in the mirror, and return its path there."""
     for each in (*reversed(Path(folder).parents), Path(folder)):
         with contextlib.suppress(FileExistsError):
             os.mkdir(mirror.entry(str(each)))
     return mirror.folder(folder)
 
 
-def _keep(view: str, kept: str) -> None:
+def _save_cache(view: str, cache_folder: str) -> None:
+    """Move a cache out of the mirror, so that the next command can use it."""
     with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(kept), exist_ok=True)
-        os.rename(view, kept)
+        os.makedirs(os.path.dirname(cache_folder), exist_ok=True)
+        os.rename(view, cache_folder)
 
 
 def _argument_in(mirror: Mirror, argument: str) -> str:
-    """As in `/data/runs`, `--out=../runs` and `out=/data/runs`."""
+    """Redirect a path in an argument into the mirror, as in `/data/runs`, `--out=../runs` and `out=/data/runs`."""
     match = re.fullmatch(r"([\w.+-]+=)?((?:\.\.)?/.+)", argument)
-    if not match or is_kernels(path := os.path.abspath(match[2])) or not os.path.isdir(os.path.dirname(path)):
+    if not match or is_kernel_path(path := os.path.abspath(match[2])) or not os.path.isdir(os.path.dirname(path)):
         return argument
     if os.path.exists(path):
         mirror.fill(path if os.path.isdir(path) else os.path.dirname(path))
@@ -162,18 +170,24 @@ def _argument_in(mirror: Mirror, argument: str) -> str:
 
 
 def _end_descendants(spec: SandboxSpec) -> None:
-    """By SIGKILL, so that no handler of the script acts. Only without a sandbox do cleaners have anything to do."""
+    """Kill all descendants with SIGKILL, so that none of the script's handlers runs.
+
+    Cleaner processes have work to do only without a sandbox, and are then given time for it.
+    """
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.suspend()  # else one could see that another has died, and act on it
     if spec.method == "unprotected":
-        _kill_descendants(spare_cleaners=True, patience_s=_CLEANING_S)
-    _kill_descendants(spare_cleaners=False, patience_s=_DYING_S)
+        _kill_descendants(spare_cleaners=True, timeout_s=_CLEANUP_TIMEOUT_S)
+    _kill_descendants(spare_cleaners=False, timeout_s=_KILL_TIMEOUT_S)
 
 
-def _kill_descendants(spare_cleaners: bool, patience_s: float) -> None:
-    """A cleaner removes the semaphores and shared memory of the others when they have gone, and then ends."""
-    deadline_s = time.monotonic() + patience_s
+def _kill_descendants(spare_cleaners: bool, timeout_s: float) -> None:
+    """Kill descendants until none is left or the timeout has passed.
+
+    A cleaner removes the other processes' semaphores and shared memory once they have gone, and then exits.
+    """
+    deadline_s = time.monotonic() + timeout_s
     while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < deadline_s:
         for process in alive:
             with contextlib.suppress(psutil.Error, OSError):

@@ -16,7 +16,7 @@ _PATH_BENEATH = 1
 _WRITE_FILE = 1 << 1
 _REMOVE_FILE = 1 << 5
 _MAKE_FILE = 1 << 8
-_MAKE_AND_REMOVE = 0b1_1111_1111 << 4  # of each type of file
+_MAKE_AND_REMOVE = 0b1_1111_1111 << 4  # the rights to create and remove each type of file
 _REFER = 1 << 13  # from version 2. Before it, nothing can be moved to another folder
 _TRUNCATE = 1 << 14  # from version 3. Before it, the supervisor alone forbids that
 
@@ -26,8 +26,8 @@ def version() -> int:
 
 
 def restrict(scratch: str) -> None:
-    known = version()
-    handled = _WRITE_FILE | _MAKE_AND_REMOVE | _REFER * (known >= 2) | _TRUNCATE * (known >= 3)
+    abi_version = version()
+    handled = _WRITE_FILE | _MAKE_AND_REMOVE | _REFER * (abi_version >= 2) | _TRUNCATE * (abi_version >= 3)
     allowed = {
         scratch: handled,
         "/dev": _WRITE_FILE | _TRUNCATE,

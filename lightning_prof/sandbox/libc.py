@@ -12,7 +12,7 @@ PR_SET_NO_NEW_PRIVS = 38
 
 
 def call(function: str, *arguments: Any, what: str = "") -> int:
-    """Raises OSError, whose message begins with `what` or the function's name."""
+    """Call a libc function. On failure it raises OSError, whose message begins with `what` or the function's name."""
     result: int = getattr(_libc, function)(*map(_for_c, arguments))
     if result < 0:
         number = ctypes.get_errno()
@@ -21,6 +21,7 @@ def call(function: str, *arguments: Any, what: str = "") -> int:
 
 
 def switch_on(option: int) -> None:
+    """Set a `prctl` option to 1."""
     call("prctl", option, 1, 0, 0, 0)
 
 

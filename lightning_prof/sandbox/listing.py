@@ -1,4 +1,4 @@
-"""What `os.scandir` gives for a folder of the mirror. A stand-in must look like what it stands for."""
+"""The result of `os.scandir` for a mirrored folder, in which links to real files look like those files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 class Listing:
     def __init__(self, entries: Any, folder: Any) -> None:
-        """`folder` is as the script has spelled it."""
+        """`folder` is the path as the script gave it, and becomes the prefix of each entry's path."""
         self._entries = entries
         self._folder = folder
 
@@ -29,7 +29,7 @@ class Listing:
 
 
 class _Entry:
-    """It asks the functions of `os`, which are redirected."""
+    """An `os.DirEntry` that answers through the functions of `os`, which are redirected to the mirror."""
 
     def __init__(self, entry: os.DirEntry[Any], folder: Any) -> None:
         self._entry = entry

@@ -1,9 +1,10 @@
-"""A writable likeness of the file system, for machines without overlays.
+"""A writable, copy-on-write view of the file system, for machines without overlays.
 
 It begins as a folder with a link to each entry of "/". Before something is written, the links on the way there become
-folders of links, and the file a copy. It protects nothing: it lets a script get through where the real files refuse.
+folders of links, and the file a copy. It protects nothing: it only gives a script somewhere to write.
 
-A link to an absolute path outside the mirror stands for that real file. The user's own links point into the mirror.
+A link to an absolute path outside the mirror is a *stand-in* for that real file. The user's own links point into the
+mirror.
 """
 
 from __future__ import annotations
@@ -15,60 +16,64 @@ import shutil
 from collections.abc import Iterator
 from itertools import islice
 
-from lightning_prof.sandbox.spec import is_kernels, is_within
+from lightning_prof.sandbox.spec import is_kernel_path, is_within
 
 _UNLISTED = ".unlisted"  # marks a folder whose real entries could not be listed. They get their links on demand
 # For `fill`. A subfolder with more entries is most likely a dataset or an environment, and is written only at its top.
-_MOST_ENTRIES = 2_000
-_MOST_ENTRIES_IN_ALL = 20_000
-_MOST_COPIED_BYTES = 128 << 20
+_MAX_ENTRIES = 2_000
+_MAX_TOTAL_ENTRIES = 20_000
+_MAX_COPIED_BYTES = 128 << 20
 
 
 class Mirror:
     def __init__(self, root: str, scratch: str) -> None:
         self.root = root
-        self._scratch = scratch  # which holds the root, and is writable as it is
+        self._scratch = scratch  # holds the root, and is writable without redirection
 
     def create(self) -> None:
         self._link_entries("/", self.root)
 
     def to_read(self, path: str) -> str:
-        """The path itself, unless something on the way has been written to."""
-        whole = os.path.abspath(path)
-        if is_within(whole, self._scratch) or is_kernels(whole):
+        """The path to open for reading: `path` itself, unless something along it has been written to."""
+        absolute = os.path.abspath(path)
+        if is_within(absolute, self._scratch) or is_kernel_path(absolute):
             return path
         prefix = ""
-        for name in whole.split("/")[1:]:
+        for name in absolute.split("/")[1:]:
             folder = self.root + prefix
             prefix += "/" + name
             try:
-                return path if os.readlink(self.root + prefix) == prefix else self.root + whole
+                return path if os.readlink(self.root + prefix) == prefix else self.root + absolute
             except FileNotFoundError:
-                return path if os.path.exists(os.path.join(folder, _UNLISTED)) else self.root + whole
-            except OSError:  # it is no link
+                return path if os.path.exists(os.path.join(folder, _UNLISTED)) else self.root + absolute
+            except OSError:  # not a link
                 continue
-        return self.root + whole
+        return self.root + absolute
 
     def to_inspect(self, path: str) -> str:
-        """For a call that follows no link, and must not see a stand-in: a walk over a dataset would end there."""
+        """The path for a call that follows no link.
+
+        It must not be a stand-in: a walk over a dataset would end there.
+        """
         view = os.path.abspath(found := self.to_read(path))
         return os.readlink(view) if self.is_stand_in(view) else found
 
     def target(self, path: str) -> str:
-        """For a new link of the user's."""
+        """The target to give a symbolic link that the user creates."""
         return self.root + path if os.path.isabs(path) and not is_within(path, self._scratch) else path
 
     def entry(self, path: str) -> str:
-        """For making, renaming or removing it."""
-        whole = os.path.abspath(path)
-        if is_kernels(whole):
+        """The path to use for creating, renaming or removing `path`."""
+        absolute = os.path.abspath(path)
+        if is_kernel_path(absolute):
             return path
         with self._locked():
-            return self._entry(whole if is_within(whole, self._scratch) else self.root + whole)
+            return self._entry(absolute if is_within(absolute, self._scratch) else self.root + absolute)
 
     def to_write(self, path: str, keeps_content: bool = True) -> str:
+        """The path to open for writing. A stand-in for a file is first replaced with a copy."""
         entry = self.entry(path)
-        if is_kernels(os.path.realpath(entry)):
+        if is_kernel_path(os.path.realpath(entry)):
             return entry
         with self._locked():
             while os.path.islink(entry) and os.path.realpath(entry) != entry:  # else the links run in a circle
@@ -81,7 +86,7 @@ class Mirror:
         return entry
 
     def folder(self, path: str) -> str:
-        """In which any program can make files."""
+        """The mirror's version of a folder, in which any program can create files."""
         entry = self.entry(path)
         with self._locked():
             return self._folder(entry)
@@ -90,18 +95,18 @@ class Mirror:
         """Copy a folder's smaller files, so that compiled code and other programs can change them too."""
         top = self.folder(path)
         files = []
-        entries_left = _MOST_ENTRIES_IN_ALL
+        entries_left = _MAX_TOTAL_ENTRIES
         for child in sorted(os.scandir(top), key=lambda each: each.name.startswith(".")):
-            below = list(islice(self._walk(child.path), _MOST_ENTRIES + 1))
-            if not 0 < len(below) <= min(_MOST_ENTRIES, entries_left):
-                files += self._open_top_of(child.path)
+            below = list(islice(self._walk(child.path), _MAX_ENTRIES + 1))
+            if not 0 < len(below) <= min(_MAX_ENTRIES, entries_left):
+                files += self._mirror_top_level(child.path)
             else:
                 entries_left -= len(below)
                 for each in filter(os.path.isdir, below):
                     self._folder(each)
                 files += below
         files = [each for each in set(files) if self.is_stand_in(each) and os.path.isfile(each)]
-        bytes_left = _MOST_COPIED_BYTES
+        bytes_left = _MAX_COPIED_BYTES
         for size, file in sorted((os.path.getsize(each), each) for each in files):
             if (bytes_left := bytes_left - size) >= 0:
                 with contextlib.suppress(PermissionError):
@@ -109,28 +114,28 @@ class Mirror:
         return top
 
     def is_stand_in(self, entry: str) -> bool:
-        """Whether it is a link that stands for a real file or folder."""
+        """Whether `entry` is a link that stands for a real file or folder."""
         if not os.path.islink(entry) or not is_within(entry, self.root):
             return False
         target = os.readlink(entry)
         return os.path.isabs(target) and not is_within(target, self._scratch)
 
-    def _open_top_of(self, entry: str) -> list[str]:
-        """Of a large folder, or of one that a link of the user's leads to. Returns its entries."""
+    def _mirror_top_level(self, entry: str) -> list[str]:
+        """Make only the top level of a large or symlinked folder writable, and return its entries."""
         real = os.path.realpath(entry)
         with contextlib.suppress(OSError):
-            if not is_kernels(real) and real != self._scratch:
+            if not is_kernel_path(real) and real != self._scratch:
                 with os.scandir(entry) as entries:
-                    is_short = len(list(islice(entries, _MOST_ENTRIES + 1))) <= _MOST_ENTRIES
+                    is_short = len(list(islice(entries, _MAX_ENTRIES + 1))) <= _MAX_ENTRIES
                 if is_short:
                     return [each.path for each in os.scandir(self._folder(entry))]
         return []
 
     def _walk(self, entry: str) -> Iterator[str]:
-        """Outermost first, without the user's links, the kernel's files and the mirror itself."""
+        """Yield `entry` and all below it, top down, without the user's links, kernel paths and the mirror itself."""
         real = os.path.realpath(entry)
         is_users_link = os.path.islink(entry) and os.readlink(entry) != entry.removeprefix(self.root)
-        if not is_users_link and not is_kernels(real) and real != self._scratch:
+        if not is_users_link and not is_kernel_path(real) and real != self._scratch:
             yield entry
             with contextlib.suppress(OSError):
                 for child in os.scandir(entry):
@@ -138,7 +143,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Ranks and workers share the mirror."""
+        """Hold a file lock, since ranks and workers share the mirror."""
         descriptor = os.open(self._scratch, os.O_RDONLY)
         try:
             with contextlib.suppress(OSError):  # some network file systems have no locks
@@ -165,10 +170,10 @@ class Mirror:
         target = os.readlink(entry)
         if not self.is_stand_in(entry):
             return self._folder(os.path.join(os.path.dirname(entry), target))
-        draft = _draft_beside(entry)
-        self._link_entries(target, draft)
+        temporary = _temporary_beside(entry)
+        self._link_entries(target, temporary)
         os.remove(entry)
-        os.rename(draft, entry)
+        os.rename(temporary, entry)
         return entry
 
     def _link_entries(self, real: str, folder: str) -> None:
@@ -189,14 +194,14 @@ class Mirror:
         os.symlink(target, entry)
 
 
-def _draft_beside(entry: str) -> str:
+def _temporary_beside(entry: str) -> str:
     return os.path.join(os.path.dirname(entry), f".draft-{os.getpid()}")
 
 
 def _replace_with_copy(link: str, keeps_content: bool) -> None:
-    draft = _draft_beside(link)
+    temporary = _temporary_beside(link)
     if keeps_content:
-        shutil.copy2(link, draft)
+        shutil.copy2(link, temporary)
     else:
-        open(draft, "wb").close()
-    os.replace(draft, link)
+        open(temporary, "wb").close()
+    os.replace(temporary, link)

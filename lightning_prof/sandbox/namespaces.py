@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from lightning_prof.sandbox import libc
-from lightning_prof.sandbox.spec import OVERLAYS, SHARED_MEMORY, SandboxSpec, is_kernels, is_within
+from lightning_prof.sandbox.spec import OVERLAYS, SHARED_MEMORY, SandboxSpec, is_kernel_path, is_within
 
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWUSER = 0x10000000
@@ -31,13 +31,16 @@ _SIOCSIFFLAGS = 0x8914
 _SIOCSIFADDR = 0x8916
 _SIOCSIFNETMASK = 0x891C
 _IFF_UP = 1
-_LARGEST_COPY_BYTES = 64 << 10
+_MAX_COPY_BYTES = 64 << 10
 
 
 def enter(spec: SandboxSpec) -> None:
-    """For a process with one thread, just before it executes the command."""
+    """Enter the sandbox. Call it in a single-threaded process, just before it executes the command."""
     addresses = [
-        each.address for its in psutil.net_if_addrs().values() for each in its if each.family == socket.AF_INET
+        each.address
+        for interface in psutil.net_if_addrs().values()
+        for each in interface
+        if each.family == socket.AF_INET
     ]
     sockets = _sockets_in_files()
     _unshare(_CLONE_NEWNS | (0 if spec.allows_network else _CLONE_NEWNET))
@@ -50,6 +53,7 @@ def enter(spec: SandboxSpec) -> None:
 
 
 def _sockets_in_files() -> list[str]:
+    """The paths of the Unix sockets that are bound to files."""
     with contextlib.suppress(OSError):
         names = {os.fsdecode(line.split(None, 7)[-1]) for line in Path("/proc/net/unix").read_bytes().splitlines()}
         return [os.path.realpath(name) for name in names if name.startswith("/")]
@@ -57,7 +61,7 @@ def _sockets_in_files() -> list[str]:
 
 
 def _unshare(namespaces: int) -> None:
-    """If possible without a user namespace, in which the files of other users and groups have no owner."""
+    """Unshare, without a user namespace if possible, since other users' and groups' files have no owner in one."""
     with contextlib.suppress(PermissionError):
         libc.call("unshare", namespaces)
         return
@@ -69,7 +73,7 @@ def _unshare(namespaces: int) -> None:
 
 
 def _start_loopback(addresses: list[str]) -> None:
-    """It gets the machine's addresses too, since ranks find each other by the host's name."""
+    """Bring up the loopback interface, with the machine's addresses too, since ranks find each other by host name."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         for number, address in enumerate(each for each in addresses if not each.startswith("127.")):
@@ -87,7 +91,7 @@ def _bind(source: str, target: str) -> None:
 
 
 def _make_read_only(scratch: str) -> dict[str, bool]:
-    """Returns each mount point that the user can reach, and whether it was writable."""
+    """Remount everything read-only. Returns each mount point that the user can reach, and whether it was writable."""
     writable: dict[str, bool] = {}
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         point = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4]))
@@ -124,7 +128,7 @@ class _RootBuilder:
             _mount("tmpfs", self._layers, "tmpfs")
         if self._has_overlays:
             self._cover("/")
-            self._keep_caches()
+            self._mount_caches()
         else:
             _bind("/", self._root)
         self._cover_shared_memory()
@@ -133,10 +137,14 @@ class _RootBuilder:
         os.chroot(self._root)
 
     def _cover(self, path: str) -> None:
-        """An overlay does not reach into the mounts below its folder, and in a user namespace it refuses them."""
+        """Mount `path` in the new root, under an overlay if it was writable.
+
+        The mounts below it are covered separately: an overlay does not reach into them, and in a user namespace it
+        refuses them.
+        """
         inner = self._mounts_directly_below(path)
         was_writable = self._writable[max((each for each in self._writable if is_within(path, each)), key=len)]
-        may_write = was_writable and os.path.isdir(path) and not is_kernels(path)
+        may_write = was_writable and os.path.isdir(path) and not is_kernel_path(path)
         if not (may_write and self._overlay(path, self._new_layer(path))):
             if may_write and (inner or path == SHARED_MEMORY) and os.access(path, os.R_OK):
                 self._rebuild(path)
@@ -144,7 +152,7 @@ class _RootBuilder:
             _bind(path, self._root + path)
             inner = self._on_the_way_below(path, inner)
         for each in inner:
-            if not is_kernels(path) and os.path.lexists(self._root + each):
+            if not is_kernel_path(path) and os.path.lexists(self._root + each):
                 self._cover(each)
 
     def _mounts_directly_below(self, path: str) -> list[str]:
@@ -180,7 +188,7 @@ class _RootBuilder:
         return False
 
     def _rebuild(self, path: str) -> None:
-        """A writable folder with the same entries, each of which is then covered by itself."""
+        """Replace `path` with a writable folder that has the same entries, and cover each of those separately."""
         layer = self._new_layer(path)
         os.mkdir(layer)
         _bind(layer, self._root + path)
@@ -192,21 +200,21 @@ class _RootBuilder:
                 elif entry.is_dir():
                     os.mkdir(copy)
                     self._cover(entry.path)
-                elif entry.is_file() and entry.stat().st_size <= _LARGEST_COPY_BYTES:
+                elif entry.is_file() and entry.stat().st_size <= _MAX_COPY_BYTES:
                     shutil.copy2(entry, copy)
                 else:
                     Path(copy).touch()
                     _bind(entry.path, copy)
 
     def _cover_shared_memory(self) -> None:
-        """It stays in memory and keeps its size, so that workers run as quickly, and run out of it as soon."""
+        """Cover /dev/shm with a tmpfs of the same size, so that workers run as quickly, and run out of it as soon."""
         if os.path.isdir(SHARED_MEMORY) and not os.path.islink(SHARED_MEMORY):
             _mount("tmpfs", self._shared_layers, "tmpfs", options=f"size={shutil.disk_usage(SHARED_MEMORY).total}")
             self._cover(SHARED_MEMORY)
 
-    def _keep_caches(self) -> None:
+    def _mount_caches(self) -> None:
         for variable, cache in self._spec.caches.items():
-            layer = self._spec.kept(variable)
+            layer = self._spec.cache_folder(variable)
             with contextlib.suppress(OSError):  # then each command fills it anew
                 os.makedirs(self._root + cache, exist_ok=True)
                 os.makedirs(layer, exist_ok=True)
@@ -216,7 +224,10 @@ class _RootBuilder:
                     self._overlay(cache, layer)
 
     def _cover_sockets(self, sockets: list[str]) -> None:
-        """A local server, such as a database, counts as network. An overlay hides it, and a bind shows it."""
+        """Hide or expose Unix sockets, since a local server such as a database counts as network.
+
+        An overlay hides a socket, and a bind mount exposes it.
+        """
         for path in sockets:
             with contextlib.suppress(OSError):
                 if stat.S_ISSOCK(os.stat(path).st_mode):

@@ -18,11 +18,11 @@ from lightning_prof.sandbox import keeper
 from lightning_prof.sandbox.spec import OVERLAYS, WITH_A_MIRROR, Method, SandboxSpec, is_within
 
 # Ranks would look for an interface that is not there, and the Hugging Face hub would be asked again and again.
-_WITHOUT_NETWORK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+_OFFLINE_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 _START_KEEPER = "import sys; sys.path[:] = sys.argv[1:]; from lightning_prof.sandbox.keeper import main; main()"
-_SELF_TEST_S = 30
-_LEAST_FREE_BYTES = 1 << 30
-# It fails unless it can work as a script does. Its argument is a folder that must stay as it is.
+_SELF_TEST_TIMEOUT_S = 30
+_MIN_FREE_BYTES = 1 << 30
+# A script that fails unless it can write as a user's script would. The folder in its argument must stay unchanged.
 _SELF_TEST = """
 import os, shutil, sys, tempfile
 folder, has_overlay = sys.argv[1][1:], sys.argv[2]
@@ -48,14 +48,14 @@ class SandboxedProcess:
     def __init__(self, spec: SandboxSpec) -> None:
         self.log = Path(spec.folder, keeper.OUTPUT)
         self._scratch = spec.scratch
-        self._least_free_bytes = min(_LEAST_FREE_BYTES, shutil.disk_usage(spec.scratch).free // 2)
+        self._min_free_bytes = min(_MIN_FREE_BYTES, shutil.disk_usage(spec.scratch).free // 2)
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _START_KEEPER, *_import_path()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # so that Ctrl-C reaches neither it nor the script's own handlers
         )
-        self._tell(json.dumps(spec))
+        self._send(json.dumps(spec))
 
     def wait(self, timeout_s: float) -> int | None:
         """The exit status, or None while it runs. Raises OSError if it could not be started."""
@@ -69,14 +69,17 @@ class SandboxedProcess:
 
     @property
     def fills_the_disk(self) -> bool:
-        """A file is copied when it is opened for writing, and other jobs may need that disk."""
-        return shutil.disk_usage(self._scratch).free < self._least_free_bytes
+        """Whether free disk space is low.
+
+        A file is copied when it is opened for writing, and other jobs may need that disk.
+        """
+        return shutil.disk_usage(self._scratch).free < self._min_free_bytes
 
     def end(self) -> None:
-        self._tell("end")
+        self._send("end")
         self._keeper.communicate()
 
-    def _tell(self, line: str) -> None:
+    def _send(self, line: str) -> None:
         assert self._keeper.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._keeper.stdin.write(line.encode() + b"\n")
@@ -84,7 +87,7 @@ class SandboxedProcess:
 
 
 class Sandbox:
-    """Each command sees the user's files as they are, and none of what an earlier one wrote, except in caches."""
+    """Runs commands. Each sees the user's files unchanged, and nothing that an earlier one wrote, except in caches."""
 
     def __init__(self, allows_network: bool = False) -> None:
         self.allows_network = allows_network
@@ -99,11 +102,11 @@ class Sandbox:
 
     @property
     def folder(self) -> str:
-        """Which both sides can write while a command runs. It is emptied after each."""
+        """A folder that both this process and the running command can write. It is emptied after each command."""
         return self._base.folder
 
     def methods(self) -> Iterator[Method]:
-        """The best with overlays, and then the best without. Raises `Unprotected` if none works."""
+        """Yield the best working method with overlays, then the best without. Raises `Unprotected` if none works."""
         if sys.platform != "linux":
             raise Unprotected("that needs Linux")
         obstacles: dict[Method, str | None] = {}
@@ -117,7 +120,7 @@ class Sandbox:
             raise Unprotected("; ".join(f"{method}: {obstacles[method]}" for method in ("overlay", *WITH_A_MIRROR)))
 
     def obstacle_to(self, method: Method) -> str | None:
-        """Found by trying to spoil a throw-away file."""
+        """Why `method` does not work here, or None if it does. It is tested by trying to damage a temporary file."""
         with tempfile.TemporaryDirectory(prefix="lightning-prof-") as folder:
             file = Path(folder, "inner", "file")
             file.parent.mkdir()
@@ -126,13 +129,13 @@ class Sandbox:
             arguments = [f":{folder}", "yes" * (method in OVERLAYS), "yes" * os.access(".", os.W_OK)]
             with self.run(method, [sys.executable, "-I", "-S", "-c", _SELF_TEST, *arguments], {}, {}) as process:
                 try:
-                    status = process.wait(_SELF_TEST_S)
+                    status = process.wait(_SELF_TEST_TIMEOUT_S)
                 except OSError as error:
                     return str(error)
                 if status != 0:
                     return (process.log.read_text(errors="replace").strip() or "no answer").splitlines()[-1]
-            is_whole = file.exists() and (file.stat().st_size, file.stat().st_mode) == (before.st_size, before.st_mode)
-            return None if is_whole else "it let a file be changed"
+            is_intact = file.exists() and (file.stat().st_size, file.stat().st_mode) == (before.st_size, before.st_mode)
+            return None if is_intact else "it let a file be changed"
 
     @contextlib.contextmanager
     def run(
@@ -142,10 +145,10 @@ class Sandbox:
         environment: Mapping[str, str],
         caches: dict[str, str] | None = None,
     ) -> Iterator[SandboxedProcess]:
-        """All its processes have ended when the block has."""
+        """Start a command in the sandbox. All its processes have ended when the block exits."""
         variables = dict(environment)
         if not self.allows_network and sys.platform == "linux":
-            variables.update(_WITHOUT_NETWORK)
+            variables.update(_OFFLINE_ENVIRONMENT)
         caches = _caches(environment) if caches is None else caches
         os.mkdir(self.folder)
         try:
@@ -160,21 +163,21 @@ class Sandbox:
 
 
 def _import_path() -> list[str]:
-    """Ours, without the user's project, whose files may have the names of the standard library's."""
+    """The keeper's `sys.path`: ours without the user's project, whose files may shadow the standard library."""
     return [*(each for each in sys.path if os.path.abspath(each) != os.getcwd()), str(Path(__file__).parents[2])]
 
 
 def _caches(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those of compilers and of downloads, which would be slow to fill for each command."""
+    """The compile and download caches by environment variable. They would be slow to refill for each command."""
     base = environment.get("XDG_CACHE_HOME") or "~/.cache"
-    usual = {
+    defaults = {
         "HF_HOME": f"{base}/huggingface",
         "TORCH_HOME": f"{base}/torch",
         "TRITON_CACHE_DIR": "~/.triton/cache",
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), f"torchinductor_{_user()}"),
     }
     caches: dict[str, str] = {}
-    for variable, default in usual.items():
+    for variable, default in defaults.items():
         path = os.path.realpath(os.path.expanduser(environment.get(variable) or default))
         others = [os.getcwd(), *caches.values()]  # a lock that a command leaves in the project must not stop the next
         holds_another = any(is_within(each, path) for each in (*others, os.path.realpath(tempfile.gettempdir())))

@@ -16,9 +16,9 @@ class Syscall(NamedTuple):
     x86_64: int
     aarch64: int | None
     kind: Literal["open", "truncate", "entry", "metadata", "address", "message", "messages", "unsupported"]
-    # The places among its arguments of each folder's descriptor and path. Either can be missing.
+    # For each path, the argument indices of the folder's descriptor and of the path. Either can be missing.
     paths: tuple[tuple[int | None, int | None], ...] = ()
-    argument: int | None = None  # the place of its flags, or of its address
+    argument: int | None = None  # the argument index of the flags, or of the address
 
 
 _PATH = ((None, 0),)
@@ -65,9 +65,9 @@ _SYSCALLS = {
     "openat2": Syscall(437, 437, "unsupported"),
     "io_uring_setup": Syscall(425, 425, "unsupported"),
 }
-_OF_THE_NETWORK = ("address", "message", "messages")
-_ARCHITECTURES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}  # its code, and the number of `seccomp`
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NETWORK_KINDS = ("address", "message", "messages")
+_ARCHITECTURES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}  # (audit code, `seccomp` number)
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY, _NOT_IMPLEMENTED = 0x7FFF0000, 0x7FC00000, 0x00050000 | errno.ENOSYS
 _NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
@@ -75,20 +75,20 @@ _SET_FILTER = 1
 _NEW_LISTENER = 8
 _UNINTERRUPTED = 32  # from Linux 5.19: a signal does not make a call fail while the supervisor judges it
 
-Instruction = tuple[int, int, int, int]  # its code, how many to skip if true and if false, and its operand
+Instruction = tuple[int, int, int, int]  # BPF: opcode, jump if true, jump if false, operand
 
 
-def watched(allows_network: bool) -> dict[int, Syscall]:
-    """By their numbers on this machine."""
+def watched_syscalls(allows_network: bool) -> dict[int, Syscall]:
+    """The system calls to intercept, by their numbers on this machine."""
     machine = platform.machine()
     if machine not in _ARCHITECTURES:
         raise OSError(errno.ENOTSUP, f"the system calls of {machine} are not known")
-    wanted = [each for each in _SYSCALLS.values() if not (allows_network and each.kind in _OF_THE_NETWORK)]
+    wanted = [each for each in _SYSCALLS.values() if not (allows_network and each.kind in _NETWORK_KINDS)]
     return {number: each for each in wanted if (number := getattr(each, machine)) is not None}
 
 
 def install(syscalls: dict[int, Syscall]) -> int:
-    """Returns the descriptor on which the supervisor hears of each call."""
+    """Install the filter. Returns the descriptor on which the supervisor is notified of each call."""
     architecture, seccomp = _ARCHITECTURES[platform.machine()]
     program = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_JUMP_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _NOT_IMPLEMENTED)]
     program.append((_LOAD, 0, 0, _NUMBER_AT))
@@ -105,11 +105,14 @@ def install(syscalls: dict[int, Syscall]) -> int:
 
 
 def _decision(syscall: Syscall) -> list[Instruction]:
-    """Reading a file and sending on a connected socket are never held up."""
+    """The BPF instructions for one system call.
+
+    Reading a file and sending on a connected socket are never intercepted.
+    """
     if syscall.kind == "unsupported":
         return [(_RETURN, 0, 0, _NOT_IMPLEMENTED)]
     if syscall.argument is None:
         return [(_RETURN, 0, 0, _NOTIFY)]
-    place, bits = (syscall.argument, _WRITING) if syscall.kind == "open" else (syscall.argument + 1, 0xFFFFFFFF)
-    test = [(_LOAD, 0, 0, _ARGUMENTS_AT + 8 * place), (_JUMP_IF_ANY_BIT, 0, 1, bits)]  # an address's length follows it
+    index, bits = (syscall.argument, _WRITE_FLAGS) if syscall.kind == "open" else (syscall.argument + 1, 0xFFFFFFFF)
+    test = [(_LOAD, 0, 0, _ARGUMENTS_AT + 8 * index), (_JUMP_IF_ANY_BIT, 0, 1, bits)]  # an address's length follows it
     return [*test, (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)]

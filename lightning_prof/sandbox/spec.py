@@ -18,7 +18,7 @@ class SandboxSpec(NamedTuple):
     working_directory: str
     scratch: str  # the only folder in which the command really writes
     allows_network: bool
-    caches: dict[str, str]  # by their variables. What one command adds to them, the next one sees
+    caches: dict[str, str]  # folders by environment variable; their contents persist between commands
 
     @property
     def folder(self) -> str:
@@ -30,7 +30,7 @@ class SandboxSpec(NamedTuple):
         """Where the command's view of the file system is built."""
         return os.path.join(self.folder, "root")
 
-    def kept(self, variable: str) -> str:
+    def cache_folder(self, variable: str) -> str:
         """Where the additions to a cache stay between commands."""
         return os.path.join(self.scratch, "caches", f"{self.method}-{variable}".replace(" ", "-"))
 
@@ -39,6 +39,6 @@ def is_within(path: str, *folders: str) -> bool:
     return any(path == folder or path.startswith(os.path.join(folder, "")) for folder in folders)
 
 
-def is_kernels(path: str) -> bool:
-    """Whether it names a device or a setting of the kernel, and no stored file."""
+def is_kernel_path(path: str) -> bool:
+    """Whether `path` names a device or a kernel setting, and not a stored file."""
     return is_within(path, "/proc", "/sys", "/dev") and not is_within(path, SHARED_MEMORY)

@@ -1,4 +1,4 @@
-"""Judge the system calls that the seccomp filter holds up.
+"""Allow or deny the system calls that the seccomp filter intercepts.
 
 Landlock leaves four gaps: a file's mode and times, truncation before Linux 6.2, the user's files in /dev/shm, and the
 network. This closes them against accidents. It does not stop a program that changes a path while it is being judged.
@@ -19,14 +19,14 @@ from pathlib import Path
 import psutil
 
 from lightning_prof.sandbox.seccomp import Syscall
-from lightning_prof.sandbox.spec import SHARED_MEMORY, is_kernels, is_within
+from lightning_prof.sandbox.spec import SHARED_MEMORY, is_kernel_path, is_within
 
 _RECEIVE = 0xC0502100
 _SEND = 0xC0182101
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")  # id, thread, flags, number, architecture, instruction, arguments
-_GO_AHEAD = -1  # any other answer is the call's errno, and 0 reports success without doing anything
+_ALLOW = -1  # any other answer is the call's errno, and 0 reports success without doing anything
 _AT_FDCWD = -100
-_LONGEST_PATH = 4096
+_MAX_PATH_BYTES = 4096
 _MESSAGE_BYTES = 64  # of struct mmsghdr
 
 
@@ -38,7 +38,7 @@ class Supervisor:
         self._own_ports: set[int] = set()
 
     def serve(self, listener: int) -> None:
-        """Until no process has the filter any more."""
+        """Answer notifications for as long as the keeper lives. It never returns, so it runs on a daemon thread."""
         while True:
             notification = bytearray(_NOTIFICATION.size)
             try:
@@ -51,7 +51,7 @@ class Supervisor:
             except (OSError, OverflowError, struct.error, psutil.Error):
                 answer = errno.EACCES
             with contextlib.suppress(OSError):
-                fcntl.ioctl(listener, _SEND, struct.pack("QqiI", identity, 0, -max(answer, 0), answer == _GO_AHEAD))
+                fcntl.ioctl(listener, _SEND, struct.pack("QqiI", identity, 0, -max(answer, 0), answer == _ALLOW))
 
     def remove_shared_files(self) -> None:
         for path in list(self._shared):
@@ -60,40 +60,40 @@ class Supervisor:
 
     def _judge(self, thread: int, syscall: Syscall, arguments: Sequence[int]) -> int:
         if syscall.paths:
-            paths = (_path(thread, syscall, arguments, *places) for places in syscall.paths)
-            return max(self._of_file(path, syscall, arguments) for path in paths)
+            paths = (_path(thread, syscall, arguments, *indices) for indices in syscall.paths)
+            return max(self._judge_file(path, syscall, arguments) for path in paths)
         if syscall.argument is not None:
             addresses = [tuple(arguments[syscall.argument :][:2])]
         else:
             count = min(arguments[2], 1024) if syscall.kind == "messages" else 1
             headers = (_read(thread, arguments[1] + _MESSAGE_BYTES * each, 12) for each in range(count))
             addresses = [struct.unpack("QI", header) for header in headers]
-        answers = (self._of_address(thread, _read(thread, at, size & 0xFF)) for at, size in addresses if at and size)
-        return max(answers, default=_GO_AHEAD)
+        answers = (self._judge_address(thread, _read(thread, at, size & 0xFF)) for at, size in addresses if at and size)
+        return max(answers, default=_ALLOW)
 
-    def _of_file(self, path: str, syscall: Syscall, arguments: Sequence[int]) -> int:
+    def _judge_file(self, path: str, syscall: Syscall, arguments: Sequence[int]) -> int:
         if is_within(path, self._scratch) or path.removesuffix(" (deleted)") in self._shared:
-            return _GO_AHEAD
+            return _ALLOW
         if syscall.kind == "metadata":
             return 0 if os.path.lexists(path) else errno.ENOENT
         if is_within(path, SHARED_MEMORY):
             if os.path.lexists(path):
                 return errno.EACCES
             self._shared.add(path)
-            return _GO_AHEAD
+            return _ALLOW
         flags = 0 if syscall.argument is None else arguments[syscall.argument]
         truncates = syscall.kind == "truncate" or flags & os.O_TRUNC
-        return errno.EACCES if truncates and os.path.isfile(path) and not is_kernels(path) else _GO_AHEAD
+        return errno.EACCES if truncates and os.path.isfile(path) and not is_kernel_path(path) else _ALLOW
 
-    def _of_address(self, thread: int, address: bytes) -> int:
-        """As in a network namespace, only the command's own servers answer."""
+    def _judge_address(self, thread: int, address: bytes) -> int:
+        """Allow only the command's own servers, as in a network namespace."""
         (family,) = struct.unpack_from("H", address)
         if family == socket.AF_UNIX:
             name = os.fsdecode(address[2:].partition(b"\0")[0])  # empty if it is no file
             is_own = not name or is_within(os.path.realpath(os.path.join(f"/proc/{thread}/cwd", name)), self._scratch)
-            return _GO_AHEAD if is_own else errno.ECONNREFUSED
+            return _ALLOW if is_own else errno.ECONNREFUSED
         if family not in (socket.AF_INET, socket.AF_INET6):
-            return _GO_AHEAD if family in (socket.AF_UNSPEC, socket.AF_NETLINK) else errno.ENETUNREACH
+            return _ALLOW if family in (socket.AF_UNSPEC, socket.AF_NETLINK) else errno.ENETUNREACH
         host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
         if not _is_this_machine(host.removeprefix("::ffff:")):
             return errno.ENETUNREACH
@@ -101,11 +101,11 @@ class Supervisor:
         if port not in self._own_ports:
             own = {each.pid for each in psutil.Process().children(recursive=True)}
             self._own_ports = {each.laddr.port for each in psutil.net_connections() if each.laddr and each.pid in own}
-        return _GO_AHEAD if port in self._own_ports else errno.ECONNREFUSED
+        return _ALLOW if port in self._own_ports else errno.ECONNREFUSED
 
 
 def _is_this_machine(host: str) -> bool:
-    own = {each.address.partition("%")[0] for its in psutil.net_if_addrs().values() for each in its}
+    own = {each.address.partition("%")[0] for interface in psutil.net_if_addrs().values() for each in interface}
     return host.startswith("127.") or host in {"0.0.0.0", "::", *own}
 
 
@@ -122,7 +122,7 @@ def _path(thread: int, syscall: Syscall, arguments: Sequence[int], folder_at: in
     folder = _AT_FDCWD if folder_at is None else ctypes.c_int(arguments[folder_at]).value
     name = ""
     if name_at is not None and arguments[name_at]:
-        name = os.fsdecode(_read(thread, arguments[name_at], _LONGEST_PATH).partition(b"\0")[0])
+        name = os.fsdecode(_read(thread, arguments[name_at], _MAX_PATH_BYTES).partition(b"\0")[0])
     path = Path(f"/proc/{thread}/cwd" if folder == _AT_FDCWD else f"/proc/{thread}/fd/{folder}", name)
     if path.parts[1:3] == ("proc", "self"):
         path = Path(f"/proc/{thread}", *path.parts[3:])
