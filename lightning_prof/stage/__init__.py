@@ -1,1 +1,1 @@
-"""One stage's life: its threads, its saving, the other ranks, and its end."""
+"""The lifecycle of one stage: its threads, saving, reading the other ranks, and shutdown."""

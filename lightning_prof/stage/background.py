@@ -1,4 +1,4 @@
-"""A daemon thread that does chores at their own intervals."""
+"""A daemon thread that runs periodic tasks, each at its own interval."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from lightning_prof import native
 from lightning_prof.faults import Faults
 from lightning_prof.probes.lines.hiding import hidden_thread
 
-_EARLY_S = 0.15  # a chore that is nearly due shares a waking with another
-_LONGEST_SLEEP_S = 3600.0
+_EARLY_S = 0.15  # a task that is nearly due shares a wakeup with another
+_MAX_SLEEP_S = 3600.0
 
 
 @dataclass(eq=False)
@@ -25,34 +25,34 @@ class Task:
 class Background:
     def __init__(self, name: str, faults: Faults) -> None:
         self._faults = faults
-        self._chores: list[Task] = []
-        self._last_chore: Task | None = None
+        self._tasks: list[Task] = []
+        self._final_task: Task | None = None
         self._wake = native.Event()
         self._stopping = False
         self._thread = hidden_thread(name, self._run)
 
     def every(self, seconds: float, name: str, work: Callable[[], object]) -> Task:
-        """It is done once at the start, too."""
-        self._chores.append(Task(name, work, seconds))
+        """Schedule `work` to run as soon as the thread has started, and then every `seconds`."""
+        self._tasks.append(Task(name, work, seconds))
         self._wake.set()
-        return self._chores[-1]
+        return self._tasks[-1]
 
     def start(self) -> None:
         if not self._thread.has_started:
             self._thread.start()
 
-    def hurry(self, chore: Task) -> None:
-        chore.due_s = 0.0
+    def run_soon(self, task: Task) -> None:
+        task.due_s = 0.0
         self._wake.set()
 
-    def stop(self, last_chore: Task | None = None) -> None:
-        """Returns at once."""
-        self._last_chore = last_chore
+    def stop(self, final_task: Task | None = None) -> None:
+        """Ask the thread to end, after `final_task` if one is given. Does not wait."""
+        self._final_task = final_task
         self._stopping = True
         self._wake.set()
 
     def wait(self, timeout_s: float) -> bool:
-        """Whether the thread has ended."""
+        """Wait for the thread to end. Returns whether it has."""
         self._thread.join(timeout_s)
         return not self._thread.is_alive()
 
@@ -60,17 +60,17 @@ class Background:
         while not self._stopping:
             self._wake.clear()
             now_s = time.monotonic()
-            for chore in self._chores:
-                if now_s >= chore.due_s - _EARLY_S and not self._stopping:
-                    chore.due_s = now_s + chore.every_s
-                    self._do(chore)
+            for task in self._tasks:
+                if now_s >= task.due_s - _EARLY_S and not self._stopping:
+                    task.due_s = now_s + task.every_s
+                    self._run_task(task)
             if not self._stopping:
-                self._wake.wait(min([_LONGEST_SLEEP_S, *(chore.due_s - time.monotonic() for chore in self._chores)]))
-        if self._last_chore is not None:
-            self._do(self._last_chore)
+                self._wake.wait(min([_MAX_SLEEP_S, *(task.due_s - time.monotonic() for task in self._tasks)]))
+        if self._final_task is not None:
+            self._run_task(self._final_task)
 
-    def _do(self, chore: Task) -> None:
-        try:  # not `guard`: with cold caches it costs more than most chores
-            chore.work()
+    def _run_task(self, task: Task) -> None:
+        try:  # not `guard`: with cold caches it costs more than most tasks
+            task.work()
         except Exception as error:
-            self._faults.fail(chore.name, error)
+            self._faults.fail(task.name, error)

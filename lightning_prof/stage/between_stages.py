@@ -1,4 +1,4 @@
-"""Actions outside any stage: all of them for a profiler that is used alone, else those around `fit`."""
+"""Record actions outside any stage: all actions of a standalone profiler, or else those before and after `fit`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from lightning_prof.store.writer import RankWriter
 
 
 class BetweenStages:
-    """It has no thread and hooks nothing, so a profiler that is never given to a Trainer changes nothing."""
+    """The session for actions outside stages.
+
+    It has no thread and hooks nothing, so a profiler that is never given to a Trainer has no side effects.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self.session = Session(clock, starts_now=False)
@@ -30,9 +33,9 @@ class BetweenStages:
 
     def end_stage(self) -> None:
         if not any(kind.action.is_users for kind in self.session.recorder.ledger.nesting.kinds):
-            return  # without a fold, which a short stage would feel
+            return  # skips a fold, which would be noticeable in a short stage
         still_open = {action.name for action in self.session.recorder.open_actions()}
-        self._at_stage_end = {stats.name: stats for stats in self._users_actions() if stats.name not in still_open}
+        self._at_stage_end = {stats.name: stats for stats in self._user_actions() if stats.name not in still_open}
 
     def reported_calls(self, name: str) -> int:
         return self._reported[name].calls if name in self._reported else 0
@@ -40,7 +43,7 @@ class BetweenStages:
     def unreported(self) -> list[SideAction]:
         """The user's actions that belong in the report of the current or last stage."""
         found = []
-        for stats in self._users_actions():
+        for stats in self._user_actions():
             before = self._reported.get(stats.name)
             calls = stats.calls - (before.calls if before else 0)
             total_ns = stats.total_ns - (before.total_ns if before else 0)
@@ -62,7 +65,7 @@ class BetweenStages:
         if state.wall_ns:
             write_files(root, write, self.session.faults)
 
-    def _users_actions(self) -> list[ActionStats]:
+    def _user_actions(self) -> list[ActionStats]:
         actions = self.session.recorder.snapshot(until_now=False).actions
         return [stats for stats in actions if parse(stats.name).is_users]
 

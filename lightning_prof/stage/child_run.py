@@ -1,6 +1,6 @@
 """Tell a parent where the processes that it spawned or forked put their run.
 
-The parent never runs `setup` and hears nothing from a child that raised, so this goes through a temporary file.
+The parent never runs `setup` and gets nothing back from a child that raised, so this goes through a temporary file.
 """
 
 from __future__ import annotations
@@ -33,11 +33,11 @@ class ChildRunPointer(NamedTuple):
         return os.getpid() != self.parent_pid
 
     def point_to(self, folder: str) -> None:
-        """Does nothing in the parent."""
+        """In a child, write the run folder's path for the parent to read. Does nothing in the parent."""
         if self.in_child:
-            draft = Path(f"{self.file_name}.{os.getpid()}")
-            draft.write_bytes(os.fsencode(folder))
-            draft.replace(self.file_name)
+            temporary = Path(f"{self.file_name}.{os.getpid()}")
+            temporary.write_bytes(os.fsencode(folder))
+            temporary.replace(self.file_name)
 
     def follow(self) -> str | None:
         if not self.in_child:

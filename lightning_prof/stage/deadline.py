@@ -1,4 +1,4 @@
-"""One limit of time for all that we make a job wait for at once, as at the end of a stage."""
+"""One timeout that is shared by consecutive waits, such as all those at the end of a stage."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ class Deadline:
     def __init__(self) -> None:
         self._started_s = time.monotonic()
 
-    def until(self, share: float, least: float = 0.1) -> float:
-        """The seconds until this share of the limit is used up.
+    def until(self, share: float, min_share: float = 0.1) -> float:
+        """The seconds left until this fraction of `LIMIT_S` has passed.
 
-        A step gets its `least` share even after others have overrun, so that a healthy disk is always written to.
+        It is at least `min_share` of the limit even after other waits have overrun, so that a healthy disk is always
+        written to.
         """
-        return max(self._started_s + share * LIMIT_S - time.monotonic(), least * LIMIT_S)
+        return max(self._started_s + share * LIMIT_S - time.monotonic(), min_share * LIMIT_S)
 
 
 _current: contextvars.ContextVar[Deadline | None] = contextvars.ContextVar("deadline", default=None)
@@ -30,7 +31,7 @@ _current: contextvars.ContextVar[Deadline | None] = contextvars.ContextVar("dead
 
 @contextlib.contextmanager
 def shared_deadline() -> Iterator[Deadline]:
-    """The outermost block starts the clock, and those inside it go by the same."""
+    """Yield the current deadline. The outermost block starts the clock, and nested blocks share it."""
     deadline = _current.get() or Deadline()
     token = _current.set(deadline)
     try:
@@ -40,7 +41,7 @@ def shared_deadline() -> Iterator[Deadline]:
 
 
 def run_within(seconds: float, jobs: Iterable[Callable[[], object]], threads: int = 1) -> bool:
-    """Whether all jobs ended in time. The first error among them is raised here.
+    """Run jobs on background threads, and return whether all ended in time. Their first error is raised here.
 
     Not a ThreadPoolExecutor: Python waits for those threads at exit, and a file system can block for ever.
     """

@@ -7,15 +7,15 @@ import signal
 from lightning_prof import signals
 from lightning_prof.store.state import Status
 
-_AFTER_A_SIGNAL = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_SIGNAL_EXIT_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
 class ProcessEnded(SystemExit):
-    """Inside a stage, and nothing says why."""
+    """The process exited inside a stage, for no known reason."""
 
 
 def real_error(error: BaseException | None) -> BaseException | None:
-    """Hydra and torch's spawn catch each error, and call `sys.exit(1)`."""
+    """The error behind a `sys.exit(1)`, which Hydra and torch's spawn call after catching any error."""
     if type(error) is SystemExit and error.code and isinstance(error.__context__, (Exception, KeyboardInterrupt)):
         return error if signals.is_from_a_handler(error) else error.__context__
     return error
@@ -26,6 +26,6 @@ def is_a_regular_exit(error: BaseException | None) -> bool:
 
 
 def status_of(error: BaseException) -> Status:
-    if type(error) is SystemExit and error.code not in (None, 0, *_AFTER_A_SIGNAL):
+    if type(error) is SystemExit and error.code not in (None, 0, *_SIGNAL_EXIT_CODES):
         return "interrupted" if signals.is_from_a_handler(error) else "failed"
     return "failed" if isinstance(error, Exception) else "interrupted"

@@ -1,6 +1,6 @@
 """Join the many short stages of a script into one run, so that each costs little and there is one report.
 
-A short stage is paused and not finished. The next of its kind, with a model like its own, goes on with it.
+A short stage is paused and not finished. The next stage of the same kind with a similar model resumes it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from lightning_prof.stage.stage import Stage
 from lightning_prof.weak import WeakObjects
 
 _SHORT_NS = 2_000_000_000  # starting, saving and reporting a stage take some 60 ms
-_MOST_PAUSED = 4
+_MAX_PAUSED = 4
 
 
 class _Paused(NamedTuple):
@@ -29,7 +29,7 @@ class _Paused(NamedTuple):
 
 _paused: dict[object, _Paused] = {}
 _fitted: WeakObjects[torch.nn.Module] = WeakObjects()
-_reporting_at_exit: set[int] = set()  # processes
+_reporting_at_exit: set[int] = set()  # pids
 
 
 def take_paused(kind: str, model: torch.nn.Module | None) -> Stage | None:
@@ -38,7 +38,10 @@ def take_paused(kind: str, model: torch.nn.Module | None) -> Stage | None:
 
 
 def pause_if_short(stage: Stage, logger: str) -> bool:
-    """At a stage's regular end. A model's first fit is never joined, so each model of a sweep has its own run."""
+    """At a stage's normal end, pause it if it was short. Returns whether it was paused.
+
+    A model's first fit is never joined, so each model of a sweep has its own run.
+    """
     model = stage.training.model()
     if model is None or stage.settings.device == "xla" or (stage.world_size > 1 and not agreement.has_store()):
         return False
@@ -54,7 +57,7 @@ def pause_if_short(stage: Stage, logger: str) -> bool:
         threading._register_atexit(_report_all)  # type: ignore[attr-defined]  # it also runs in a spawned process
         _reporting_at_exit.add(os.getpid())
     stage.pause()
-    for other in [key] if key in _paused else list(_paused)[: 1 - _MOST_PAUSED]:
+    for other in [key] if key in _paused else list(_paused)[: 1 - _MAX_PAUSED]:
         _report(_paused.pop(other))
     _paused[key] = _Paused(stage, logger, os.getpid())
     return True

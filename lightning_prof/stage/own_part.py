@@ -1,4 +1,4 @@
-"""This process's part of a run, made from memory, so that a report needs no disk."""
+"""Build this process's `RankData` from memory, so that a report needs no disk."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _VERSIONED = ("lightning_prof", "torch", "pytorch_lightning", "lightning", "torc
 
 
 class _MemorySource:
-    """Only one who asks for all rows of a long table, or for all of many captures, is sent to the folder."""
+    """Serves rank data from memory. Only all rows of a long table, or older captures, are read from disk."""
 
     def __init__(self, state: State, samples: dict[str, Table], results: Results | None, run: Folder | None) -> None:
         self.damage: set[str] = set()
@@ -47,6 +47,6 @@ def part_of(session: Session, results: Results | None = None, run: Folder | None
 
 
 def versions() -> dict[str, str]:
-    """Of the packages that the job has imported."""
+    """The versions of Python and of the relevant packages that the job has imported."""
     found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _VERSIONED}
     return {"python": platform.python_version(), **{name: str(version) for name, version in found.items() if version}}

@@ -25,7 +25,10 @@ class Ranks(NamedTuple):
 def run_folder(
     stage: str, ranks: Ranks, root: str | os.PathLike[str], root_is_default: bool, faults: Faults
 ) -> Folder | None:
-    """A root that the user chose stays each rank's own. A default one, such as a logger's, follows rank 0's."""
+    """The stage's run folder, or None if it cannot be opened.
+
+    Each rank keeps a root that the user chose. A default root, such as a logger's, is replaced by rank 0's.
+    """
     own_root = agreed_root = os.fspath(root)
     name = f"{stage}-{timestamp(time.time_ns())}"
     with faults.guard("Agreeing on the run folder"):
@@ -39,7 +42,7 @@ def run_folder(
 
 
 def _open(url: str) -> Folder:
-    """Some file systems, such as sftp, connect at this moment."""
+    """Open a folder with a timeout, since some file systems, such as sftp, connect when they are opened."""
     if "://" not in url:
         return Folder.at(url)
     opened: list[Folder] = []

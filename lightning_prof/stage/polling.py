@@ -1,4 +1,4 @@
-"""Look for what the user asks of a running job: requests in its folder, and changes to its capture files."""
+"""Poll for capture requests in a running job's folder, and for changes to its capture files."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FIRST_READ_S = 5.0
 
 
 class Poller:
-    """On a thread of its own, since a capture file may lie on a file system that blocks when the run's does not."""
+    """Polls on its own thread, since a capture file may be on a file system that blocks when the run's does not."""
 
     def __init__(self, session: Session, scheduler: Scheduler, saver: Saver, world_size: int) -> None:
         self._session = session
@@ -43,7 +43,7 @@ class Poller:
         self._thread.wait(timeout_s)
 
     def follow(self, file: ConfigFile) -> None:
-        """Raises Unavailable for a tool that cannot run here, unless the job is already under way."""
+        """Watch a capture file. Raises Unavailable for a tool that cannot run here, unless the job is under way."""
         if file.path in self._followed:
             return
         self._followed.add(file.path)
@@ -60,5 +60,5 @@ class Poller:
         return pace.poll_every_s(self._world_size, self._saver.on_object_store)
 
     def _read_requests(self) -> None:
-        self._reading_requests.every_s = self._requests_every_s()  # a mounted bucket is found out only by writing
+        self._reading_requests.every_s = self._requests_every_s()  # a mounted bucket is detected only by writing
         self._requests.poll(self._saver.on_object_store)

@@ -12,20 +12,20 @@ from lightning_prof.faults import Faults, describe
 from lightning_prof.stage.deadline import run_within, shared_deadline
 from lightning_prof.store.folder import Folder
 
-_LONGEST_NAME = 200  # bytes; file systems allow 255, and a suffix follows
+_MAX_NAME_BYTES = 200  # file systems allow 255, and a suffix follows
 
 
 def report_name(stage: str | None, filename: str | None, rank: int | None, action: str | None = None) -> str:
     """Lightning's name for a file, without its suffix."""
     whole = "-".join(str(part) for part in (stage, filename or None, rank, action) if part is not None)
     name = re.sub(r'[\\/:*?"<>|_\x00-\x1f\ud800-\udfff]+', "_", whole).strip() or "profile"
-    if len(name.encode()) > _LONGEST_NAME:
-        return distinct(name.encode()[: _LONGEST_NAME - 10].decode(errors="ignore"), whole)
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        return distinct(name.encode()[: _MAX_NAME_BYTES - 10].decode(errors="ignore"), whole)
     return name
 
 
 def distinct(name: str, original: str) -> str:
-    """Tells apart the names that came out the same."""
+    """Append a hash of `original` to `name`, to tell apart names that collide after being shortened or cleaned."""
     return f"{name}-{hashlib.sha256(original.encode(errors='replace')).hexdigest()[:8]}"
 
 
@@ -34,7 +34,10 @@ def write_report(dirpath: str | os.PathLike[str], name: str, report: str, faults
 
 
 def write_files(dirpath: str | os.PathLike[str], write: Callable[[Folder], object], faults: Faults) -> bool:
-    """Whether it worked. A file system that blocks must not keep the job from ending, so this waits only so long."""
+    """Call `write` with the folder, and return whether it worked.
+
+    There is a timeout, since a file system that blocks must not keep the job from ending.
+    """
 
     def make_and_write() -> None:
         folder = Folder.at(dirpath)

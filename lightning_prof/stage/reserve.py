@@ -1,4 +1,4 @@
-"""Room that is set aside for the last report, since a job may end because there is none."""
+"""Memory that is set aside for the final report, since a job may end by running out of memory."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lightning_prof.probes.memory.headroom import RESERVED_BYTES
 
 
 class Reserve:
-    """It is never touched. So it is only address space, which is what an allocation fails for under `ulimit -v`."""
+    """An untouched mapping. It takes only address space, which is what runs out under `ulimit -v`."""
 
     def __init__(self) -> None:
         self._held = contextlib.ExitStack()

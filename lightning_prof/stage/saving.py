@@ -19,9 +19,9 @@ from lightning_prof.store.folder import Folder
 from lightning_prof.store.state import Manifest, State
 from lightning_prof.store.writer import RankWriter
 
-_MAX_WAITING_JOBS = 64
+_MAX_PENDING_JOBS = 64
 _WAIT_FOR_UPLOADS_S = 1.5  # so that a state seldom lists a capture whose files are not there yet
-_PAUSES_BEFORE_RETRY_S = (0.1, 0.4, 1.5)
+_RETRY_DELAYS_S = (0.1, 0.4, 1.5)
 
 
 class _Upload(NamedTuple):
@@ -30,10 +30,10 @@ class _Upload(NamedTuple):
 
 
 class Saver:
-    """The monitor's thread takes snapshots, a second writes them, and a third copies captures' files.
+    """Saves a stage on three threads: the monitor takes snapshots, one writes them, and one uploads capture files.
 
     So a file system that blocks holds up neither training nor the watchdog, and a large trace does not hold up the
-    state. It also runs without a folder, since taking a snapshot is what keeps the memory flat.
+    state. It also runs without a folder, since taking a snapshot is what keeps memory use flat.
     """
 
     name = "Saving"
@@ -61,7 +61,7 @@ class Saver:
         self._upload_ended = native.Event()
         self._files_thread = Background("files", session.faults)
         self._uploads_thread = Background("uploads", session.faults)
-        self._saving = monitor.every(self._save_every_s, self.name, self._save_in_turn)
+        self._saving = monitor.every(self._save_every_s, self.name, self._save_staggered)
         self._writing = self._files_thread.every(math.inf, self.name, self._write)
         self._uploading = self._uploads_thread.every(math.inf, self.name, self._upload_all)
         session.contributors.append(self)
@@ -82,9 +82,10 @@ class Saver:
         self._uploads_thread.start()
 
     def save_soon(self) -> None:
-        self._monitor.hurry(self._saving)
+        self._monitor.run_soon(self._saving)
 
     def before_next_state(self, job: Callable[[], object]) -> bool:
+        """Queue a small write to run before the next state is written. Returns False if the queue is full."""
         if self._is_full(len(self._small_jobs)):
             return False
         self._small_jobs.append(job)
@@ -94,27 +95,27 @@ class Saver:
         if self._is_full(len(self._uploads)):
             return False
         self._uploads.append(_Upload(job, files))
-        self._uploads_thread.hurry(self._uploading)
+        self._uploads_thread.run_soon(self._uploading)
         return True
 
     def close(self, deadline: Deadline) -> bool:
-        """Write the last state. Whether the file system has answered."""
+        """Write the final state. Returns whether the file system responded in time."""
         self._uploads_thread.stop(self._uploading)
-        self._wait_for_uploads(min(_WAIT_FOR_UPLOADS_S, deadline.until(0.2, least=0.05)))
+        self._wait_for_uploads(min(_WAIT_FOR_UPLOADS_S, deadline.until(0.2, min_share=0.05)))
         with self._session.faults.guard(self.name):
             self._save()
-        self._files_thread.stop(Task(self.name, self._write_last, 0))
+        self._files_thread.stop(Task(self.name, self._write_final, 0))
         if self._files_thread.wait(deadline.until(0.4)) or self._writer is None:
             return True
-        # The rows may be slow, or the write before them. That the run has ended must not depend on either.
+        # The rows may be slow, or the write before them. Recording that the run has ended must not depend on either.
         self._attempt(run_within, deadline.until(0.65), [self._writer.write_ending])
-        if self._files_thread.wait(deadline.until(0.7, least=0)):
+        if self._files_thread.wait(deadline.until(0.7, min_share=0)):
             return True
         self._cannot_write("the file system has not answered in time")
         return False
 
     def finish_uploads(self, deadline: Deadline) -> None:
-        if not self._uploads_thread.wait(deadline.until(0.8, least=0.05)) and (left := list(self._uploads)):
+        if not self._uploads_thread.wait(deadline.until(0.8, min_share=0.05)) and (left := list(self._uploads)):
             self._session.faults.warn(
                 "A capture is still being copied, which goes on only as long as this process does. "
                 f"Until it is done its files are in {', '.join(str(upload.files) for upload in left[:3])}."
@@ -124,9 +125,9 @@ class Saver:
         self._files_thread.stop()
         self._uploads_thread.stop()
 
-    def _save_in_turn(self) -> None:
+    def _save_staggered(self) -> None:
         every_s = self._saving.every_s = self._save_every_s
-        if not self._has_saved and every_s > pace.SAVE_EVERY_S:  # spread the ranks' turns over the interval
+        if not self._has_saved and every_s > pace.SAVE_EVERY_S:  # stagger the ranks' saves over the interval
             self._saving.due_s -= every_s * self._session.rank / self._world_size
         self._has_saved = True
         self._save()
@@ -140,30 +141,30 @@ class Saver:
             self._saved_pause_ns = paused_at_ns
             state, tables = self._session.take_unsaved()
             self._has_ended = state.status != "running"
-            if paused_at_ns is not None:  # if the process dies now, it is not this stage that has
+            if paused_at_ns is not None:  # if the process dies while the stage is paused, the stage has not failed
                 state.status = "finished"
             if self._writer is not None:
                 is_read_by_rank_zero = self._has_ended and self._session.rank != 0
                 samples = [each for each in self._session.rows.samples.values() if len(each) and is_read_by_rank_zero]
                 self._writer.submit(self._manifest(), state, tables, samples)
-        self._files_thread.hurry(self._writing)
+        self._files_thread.run_soon(self._writing)
 
     def _write(self) -> None:
         if not self._has_ended:
             self._wait_for_uploads(_WAIT_FOR_UPLOADS_S)
-        self._attempt(self._write_waiting)
+        self._attempt(self._write_pending)
 
-    def _write_last(self) -> None:
+    def _write_final(self) -> None:
         has_ever_worked = self._writer is not None and self._writer.flushes > 0
-        for pause_s in _PAUSES_BEFORE_RETRY_S[: None if has_ever_worked else 1]:
+        for pause_s in _RETRY_DELAYS_S[: None if has_ever_worked else 1]:
             try:
-                return self._write_waiting()
+                return self._write_pending()
             except Exception:
                 native.sleep(pause_s)
-        self._attempt(self._write_waiting)
+        self._attempt(self._write_pending)
 
-    def _write_waiting(self) -> None:
-        """What fails stays for the next time. The state is written even if something before it was not."""
+    def _write_pending(self) -> None:
+        """Run the queued writes. What fails stays queued, and the state is written even if an earlier write failed."""
         try:
             while self._small_jobs:
                 self._small_jobs[0]()
@@ -185,9 +186,9 @@ class Saver:
             self._upload_ended.clear()
 
     def _is_full(self, waiting: int) -> bool:
-        if waiting >= _MAX_WAITING_JOBS:
+        if waiting >= _MAX_PENDING_JOBS:
             self._cannot_write("the file system does not keep up, so some files are dropped")
-        return waiting >= _MAX_WAITING_JOBS
+        return waiting >= _MAX_PENDING_JOBS
 
     def _attempt(self, job: Callable[..., object], *arguments: object) -> None:
         try:

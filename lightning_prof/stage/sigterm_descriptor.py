@@ -9,13 +9,13 @@ import sys
 
 from lightning_prof import signals
 
-NUMBER = 15  # that of SIGTERM
+NUMBER = 15  # SIGTERM's signal number
 
 _held: list[os.stat_result] = []
 
 
 def is_held() -> bool:
-    """The job may have closed all descriptors, as a daemon does, and opened others."""
+    """Whether descriptor 15 is still ours. The job may have closed all descriptors, as a daemon does, and reused it."""
     with signals.suppress(OSError):
         return any(os.path.samestat(each, os.fstat(NUMBER)) for each in _held)
     return False
@@ -38,6 +38,6 @@ def reserve() -> bool:
 
 
 def point_to(descriptor: int) -> None:
-    """Only while it is held."""
+    """Make descriptor 15 a duplicate of `descriptor`. Call it only while `is_held()`."""
     os.dup2(descriptor, NUMBER, inheritable=False)
     _held[:] = [os.fstat(NUMBER)]

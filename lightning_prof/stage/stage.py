@@ -35,15 +35,15 @@ from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import part_name
 from lightning_prof.store.state import Loader, Manifest, Settings, State
 
-_TICK_S = 0.25  # each waking costs some 100 us, with cold caches
-_LONGEST_ERROR = 300
+_TICK_S = 0.25  # each wakeup costs some 100 us, with cold caches
+_MAX_ERROR_CHARS = 300
 _ENDING = "Ending the stage"
 
 _started: list[Stage] = []
 
 
 class Stage:
-    """One call of fit, validate, test or predict on one rank. It is also the `Surroundings` of its probes."""
+    """One call of fit, validate, test or predict on one rank. It is also the `ProbeContext` of its probes."""
 
     name = "Reading the settings"  # as a contributor to the state
 
@@ -67,9 +67,10 @@ class Stage:
         self.samples_lines = samples_lines
         self.training = training
         self.main_loop = kind if kind in ("validate", "test", "predict") else "train"
-        self.loops = ("train", "validate") if self.main_loop == "train" else (self.main_loop,)  # that it can run
+        # The loops that it can run.
+        self.loops = ("train", "validate") if self.main_loop == "train" else (self.main_loop,)
         self.finished = False
-        self._calls = 0  # of fit, validate, test or predict that it has joined
+        self._calls = 0  # calls of fit, validate, test or predict joined into this stage
         self._resumed_ns = 0
         self.faults = faults
         self.session = Session(clock, ranks.rank, root_phase, faults=faults)
@@ -77,7 +78,7 @@ class Stage:
         self.settings = Settings(cores=resources.usable_cores(), torch_threads=torch.get_num_threads())
         self._monitor = Background("monitor", faults)
         self._probes: dict[type[Probe], Probe] = {}
-        self._looks: list[BatchInspector] = []
+        self._batch_inspectors: list[BatchInspector] = []
         self._add_probes()
         self.saver = Saver(self.session, folder, self.world_size, self.manifest, self._monitor)
         self.results = Results(self.session, self.saver)
@@ -127,7 +128,7 @@ class Stage:
         self.training = self.scheduler.training = training
 
     def start(self) -> None:
-        """Also after `pause`."""
+        """Start recording, or resume after `pause`."""
         ranges.sessions.append(self.session)
         self.on_unhook(functools.partial(ranges.sessions.remove, self.session))
         self._calls += 1
@@ -144,7 +145,7 @@ class Stage:
         self.scheduler.begin()
 
     def pause(self) -> None:
-        """Let go of the training and take out all hooks. Until `start`, no time counts."""
+        """Release the training objects and remove all hooks. No time is counted until the next `start`."""
         self._do_all(
             self.scheduler.pause,
             functools.partial(self._tell_probes, lambda probe: probe.pause()),
@@ -159,7 +160,10 @@ class Stage:
         self._tell_probes(lambda probe: probe.resume())
 
     def use_device(self, device: torch.device) -> None:
-        """Call it once the model is on its device, so that nothing is initialised that the job did not."""
+        """Tell the probes the device.
+
+        Call it once the model is there, so that we initialise nothing the job did not.
+        """
         self.settings.device = device.type
         self._tell_probes(lambda probe: probe.use_device(device))
 
@@ -171,16 +175,16 @@ class Stage:
         self._poller.follow(file)
 
     def on_finish(self, work: Callable[[], object]) -> None:
-        """The last to be added is called first."""
+        """Register a callback for when the stage ends or pauses. Callbacks run in reverse order of registration."""
         self._at_finish.append(work)
 
     def on_unhook(self, undo: Callable[[], object]) -> None:
-        """For what was done to the process. It is undone when the stage ends, and in a forked worker."""
+        """Register how to undo a patch or hook. It is undone when the stage ends, and in a forked worker."""
         self._unhooks.append(undo)
 
     @contextlib.contextmanager
     def running(self, loop: str) -> Iterator[None]:
-        """Around each run of a loop."""
+        """A context manager that hosts put around each run of a loop."""
         self._tell_probes(lambda probe: probe.enter_loop())
         with self.faults.guard("Entering a loop"):
             if loop == self.main_loop:  # by now the job's set-up has run
@@ -217,25 +221,25 @@ class Stage:
 
     # For probes
 
-    def inspect_batches(self, look: BatchInspector) -> None:
-        if look not in self._looks:
-            self._looks.append(look)
-        self.training.inspect_batches(self._show_batch)
+    def inspect_batches(self, inspector: BatchInspector) -> None:
+        if inspector not in self._batch_inspectors:
+            self._batch_inspectors.append(inspector)
+        self.training.inspect_batches(self._run_batch_inspectors)
 
-    def _show_batch(self, parts: dict[str, BatchPart]) -> bool:
-        self._looks = [look for look in self._looks if look(parts)]
-        return bool(self._looks)
+    def _run_batch_inspectors(self, parts: dict[str, BatchPart]) -> bool:
+        self._batch_inspectors = [inspector for inspector in self._batch_inspectors if inspector(parts)]
+        return bool(self._batch_inspectors)
 
     def save_soon(self) -> None:
         self.saver.save_soon()
 
     def write_file(self, name: str, data: bytes) -> str | None:
-        part = part_name(self.session.rank)
+        rank_folder = part_name(self.session.rank)
         if self.folder is None or not self.saver.before_next_state(
-            functools.partial(_write, self.folder / part, name, data)
+            functools.partial(_write, self.folder / rank_folder, name, data)
         ):
             return None
-        return f"{part}/{name}"
+        return f"{rank_folder}/{name}"
 
     def between_steps(self, work: Callable[[], object]) -> None:
         self.scheduler.post(work)
@@ -248,7 +252,7 @@ class Stage:
     # The end
 
     def finish(self, error: BaseException | None = None) -> None:
-        """Never raises an error of ours, and waits for the file system only within the shared deadline."""
+        """End the stage and save it. Raises no error of ours, and waits for I/O only within the shared deadline."""
         if self.finished or os.getpid() != self._pid:
             return
         self.finished = True
@@ -256,8 +260,8 @@ class Stage:
         self._reserve.release()
         with shared_deadline() as deadline:
             self._do_all(
-                functools.partial(self._stop_watching, deadline),
-                functools.partial(self._tell_of_error, error),
+                functools.partial(self._stop_monitoring, deadline),
+                functools.partial(self._notify_of_error, error),
                 self.session.end_step,
                 functools.partial(self.scheduler.close, self.loops),
                 self._close_observers,
@@ -265,11 +269,11 @@ class Stage:
                 self._take_down,
                 self.session.recorder.close,
                 functools.partial(self._set_status, error),
-                functools.partial(self._write_last, deadline, failed=error is not None),
+                functools.partial(self._write_final, deadline, failed=error is not None),
             )
 
     def save_before_dying(self, cause: str) -> bool:
-        """On another thread. Nothing is unhooked, and training stands still from its next step on."""
+        """Save the stage as interrupted, from another thread. Hooks stay, and training blocks at its next step."""
         if self.finished:
             return False
         self.between_steps(native.Event().wait)
@@ -285,7 +289,7 @@ class Stage:
         self._do_all(self._monitor.stop, self._poller.stop, self.saver.abandon, self._close_observers, self._take_down)
 
     def _do_all(self, *steps: Callable[[], object]) -> None:
-        """In order. Neither a fault nor Ctrl-C in one of them keeps the later ones from being done."""
+        """Run the steps in order. Neither an error nor Ctrl-C in one of them skips the later ones."""
         with contextlib.ExitStack() as later:
             for step in reversed(steps):
                 later.callback(self._do_guarded, step)
@@ -294,12 +298,12 @@ class Stage:
         with self.faults.guard(_ENDING):
             step()
 
-    def _stop_watching(self, deadline: Deadline) -> None:
+    def _stop_monitoring(self, deadline: Deadline) -> None:
         self._poller.stop()
         self._monitor.stop()
         self._monitor.wait(deadline.until(0.1))
 
-    def _tell_of_error(self, error: BaseException | None) -> None:
+    def _notify_of_error(self, error: BaseException | None) -> None:
         if error is not None:
             self.session.note_error(error)  # in case its step is still open
             self._tell_probes(lambda probe: probe.on_error(error))
@@ -308,9 +312,9 @@ class Stage:
         self._do_all(self._leave_training, self._unhook)
 
     def _leave_training(self) -> None:
-        steps = [*reversed(self._at_finish), self._undo_hosts_hooks]
+        steps = [*reversed(self._at_finish), self._undo_host_hooks]
         self._at_finish.clear()
-        self.use_training(Training())  # lets go of the Trainer
+        self.use_training(Training())  # releases the Trainer
         self._do_all(*steps)
 
     def _close_observers(self) -> None:
@@ -321,13 +325,13 @@ class Stage:
 
     def _unhook(self) -> None:
         self._tell_probes(lambda probe: probe.unhook())
-        self._undo_hosts_hooks()
+        self._undo_host_hooks()
         atexit.unregister(self._at_exit)
         self._reserve.release()
         if self in _started:
             _started.remove(self)
 
-    def _undo_hosts_hooks(self) -> None:
+    def _undo_host_hooks(self) -> None:
         while self._unhooks:
             self._do_guarded(self._unhooks.pop())
 
@@ -336,13 +340,13 @@ class Stage:
             self.session.status = "finished"
             return
         self.session.status = endings.status_of(error)
-        self.session.error = describe(error)[:_LONGEST_ERROR]
+        self.session.error = describe(error)[:_MAX_ERROR_CHARS]
 
-    def _write_last(self, deadline: Deadline, failed: bool) -> None:
+    def _write_final(self, deadline: Deadline, failed: bool) -> None:
         if self.saver.close(deadline) and self._peers is not None:
             self._peers.wait(min(peers.WAIT_AFTER_ERROR_S if failed else peers.WAIT_S, deadline.until(0.7)))
         self.saver.finish_uploads(deadline)
-        self._poller.wait(deadline.until(0, least=0.01))
+        self._poller.wait(deadline.until(0, min_share=0.01))
 
     def _at_exit(self) -> None:
         self.finish(
@@ -360,7 +364,7 @@ def _write(folder: Folder, name: str, data: bytes) -> None:
 
 
 def _after_fork() -> None:
-    """A DataLoader's worker inherits our hooks, and none of our threads."""
+    """Remove the hooks in a forked DataLoader worker, which inherits them but none of our threads."""
     for stage in _started[::-1]:
         stage._forked()
 

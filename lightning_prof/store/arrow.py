@@ -18,8 +18,8 @@ import pyarrow as pa
 from lightning_prof.store.format import TABLES
 from lightning_prof.store.table import Array, Table, list_columns
 
-_MARK = b"crc32="
-_BLANK = b"00000000"
+_CRC_PREFIX = b"crc32="
+_CRC_PLACEHOLDER = b"00000000"
 _END_OF_STREAM = 8  # bytes
 _CHUNK_ROWS = 65_536
 
@@ -51,9 +51,9 @@ def encode(table: Table) -> bytes:
     sink = io.BytesIO()
     with pa.ipc.new_stream(sink, schema, options=pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)) as out:
         batch = pa.RecordBatch.from_arrays(list(arrays.values()), schema=schema)
-        out.write_batch(batch, custom_metadata={b"check": _MARK + _BLANK})
+        out.write_batch(batch, custom_metadata={b"check": _CRC_PREFIX + _CRC_PLACEHOLDER})
     message = sink.getvalue()[len(header(table.name)) : -_END_OF_STREAM]
-    return message.replace(_MARK + _BLANK, b"%s%08x" % (_MARK, zlib.crc32(message)), 1)
+    return message.replace(_CRC_PREFIX + _CRC_PLACEHOLDER, b"%s%08x" % (_CRC_PREFIX, zlib.crc32(message)), 1)
 
 
 def intact_messages(data: bytes) -> tuple[list[bytes], int]:
@@ -66,12 +66,12 @@ def intact_messages(data: bytes) -> tuple[list[bytes], int]:
         while (good := source.tell()) < len(data):
             pa.ipc.read_message(source)
             message = data[good : source.tell()]
-            before, _, rest = message.partition(_MARK)
-            if rest[:8] != b"%08x" % zlib.crc32(before + _MARK + _BLANK + rest[8:]):
+            before, _, rest = message.partition(_CRC_PREFIX)
+            if rest[:8] != b"%08x" % zlib.crc32(before + _CRC_PREFIX + _CRC_PLACEHOLDER + rest[8:]):
                 break
             messages.append(message)
     except (pa.ArrowException, OSError, EOFError):
-        pass  # the caller discloses what is left over
+        pass  # the caller reports the leftover bytes
     return messages, len(data) - good
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-# A run's files change, so a cache in front of them would show a job that stands still.
+# A run's files change, so a cache in front of them would make the job look stuck.
 _CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)(://)?::)+")
 # Mounted buckets answer an operation that they lack with all kinds of errors. These are the ones that mean trouble.
 _REAL_FAILURES = (errno.ENOENT, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE)
@@ -88,14 +88,14 @@ class Folder:
             raise
 
     def write(self, name: str, data: bytes) -> None:
-        """Replace a file so that a reader, or a kill, never meets half of it."""
+        """Replace a file atomically, so that neither a reader nor a kill sees half of it."""
         if not self.is_local:
             self.fs.pipe_file(self.join(name), data)
         elif not self._write_and_rename(name, data):
             self.write_in_place(name, data)
 
     def write_in_place(self, name: str, data: bytes) -> None:
-        """For stores that show a file only once it is whole: object stores, and buckets mounted as disks."""
+        """Write without a rename, for stores that show a file only once it is whole: buckets, mounted or not."""
         if not self.is_local:
             self.fs.pipe_file(self.join(name), data)
             return
@@ -108,13 +108,13 @@ class Folder:
             self._write_file(name, data)
 
     def can_rename(self) -> bool:
-        """False on an object store, mounted or not, where a file cannot be appended to either."""
+        """Whether files can be renamed here. Not on an object store, mounted or not, which cannot append either."""
         if not self.is_local:
             return False
-        trial = f".trial-{uuid.uuid4().hex}"
-        renamed = self._write_and_rename(trial, b"")
+        test_file = f".trial-{uuid.uuid4().hex}"
+        renamed = self._write_and_rename(test_file, b"")
         with contextlib.suppress(OSError):
-            self.remove(trial)
+            self.remove(test_file)
         return renamed
 
     def append(self, name: str, data: bytes) -> None:
@@ -146,15 +146,15 @@ class Folder:
             file.write(data)
 
     def _write_and_rename(self, name: str, data: bytes) -> bool:
-        """False if this file system cannot rename."""
-        draft = f".{name}.{uuid.uuid4().hex[:8]}.tmp"  # processes on several hosts can have one pid
+        """Write a temporary file and rename it. Returns False if this file system cannot rename."""
+        temporary = f".{name}.{uuid.uuid4().hex[:8]}.tmp"  # processes on several hosts can have one pid
         try:
-            with open(self.join(draft), "wb") as file:
+            with open(self.join(temporary), "wb") as file:
                 file.write(data)
                 if data:
                     _sync(file)
             try:
-                os.replace(self.join(draft), self.join(name))
+                os.replace(self.join(temporary), self.join(name))
             except OSError as error:
                 if error.errno in _REAL_FAILURES:
                     raise
@@ -162,11 +162,11 @@ class Folder:
             return True
         finally:
             with contextlib.suppress(OSError):
-                os.remove(self.join(draft))
+                os.remove(self.join(temporary))
 
 
 def _sync(file: IO[bytes]) -> None:
-    """Otherwise a machine that dies can leave an empty file in the place of the one that it replaced."""
+    """Flush to disk. Otherwise a machine crash can leave an empty file in place of the one that was replaced."""
     file.flush()
     try:
         os.fsync(file.fileno())

@@ -69,7 +69,7 @@ class RunError(ValueError):
 
 
 class NoRun(RunError):
-    """A path is there, and holds no run."""
+    """A path exists, but holds no run."""
 
 
 def part_name(rank: int) -> str:

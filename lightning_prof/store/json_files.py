@@ -1,4 +1,4 @@
-"""Records to JSON files with a checksum, and back. Only here is stored data untyped.
+"""Encode records as JSON files with a checksum, and decode them. Only here is stored data untyped.
 
 msgspec turns records into plain data and checks them on the way back. The text itself is left to `json`, which can
 write the lone surrogates that a name may hold.
@@ -29,7 +29,7 @@ def encode(record: msgspec.Struct) -> bytes:
 
 
 def decode(data: bytes, record_type: type[R], path: str) -> R:
-    """Raises RunError, naming `path`, for anything but an intact record of a format that this release reads."""
+    """Parse a record. Raises RunError, naming `path`, if it is damaged or its format is newer than this release."""
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -50,12 +50,12 @@ def decode(data: bytes, record_type: type[R], path: str) -> R:
 
 
 def _canonical(content: dict[str, Any]) -> bytes:
-    """The checksum is taken over this form, so that a file survives reformatting and changed line ends."""
+    """The compact JSON that the checksum covers, so that a file survives reformatting and changed line ends."""
     return json.dumps(content, separators=(",", ":")).encode()
 
 
 def _as_plain(value: object) -> object:
-    """One odd value, such as a NumPy integer, must not cost the whole file."""
+    """Convert a value that msgspec cannot encode, such as a NumPy integer, so that it does not cost the whole file."""
     if isinstance(value, np.generic):
         return value.item()
     return "".join(str(value))  # of exactly the type str, even for a subclass

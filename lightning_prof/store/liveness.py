@@ -11,10 +11,11 @@ from lightning_prof import imports, signals
 from lightning_prof.store.pace import SAVE_EVERY_S
 from lightning_prof.store.state import Process, State
 
-# Seen from another host. The margin covers a slow file system, and clocks that differ between machines.
-_LEAST_SILENCE_S = 60
-_SILENT_SAVES = 3
-_SAME_START_S = 60
+# When a process on another host counts as dead. The margin covers a slow file system, and clocks that differ between
+# machines.
+_MIN_SILENCE_S = 60
+_MAX_MISSED_SAVES = 3
+_START_TOLERANCE_S = 60
 _STARTED_FIELD = 19  # of /proc/<pid>/stat, counted from the one after the program's name
 
 
@@ -34,21 +35,21 @@ def is_alive(state: State) -> bool:
     is_here = state.boot in (None, _boot_id()) and (state.host, state.pid_space) == (socket.gethostname(), _pid_space())
     if is_here and (runs := _runs_here(state)) is not None:
         return runs
-    silence_s = max(_LEAST_SILENCE_S, _SILENT_SAVES * (state.save_every_s or SAVE_EVERY_S))
+    silence_s = max(_MIN_SILENCE_S, _MAX_MISSED_SAVES * (state.save_every_s or SAVE_EVERY_S))
     return time.time_ns() - state.updated_unix_ns < silence_s * 1e9
 
 
 def _runs_here(stored: Process) -> bool | None:
-    """None if we may not look."""
+    """Whether the stored process is running on this machine. None if access is denied."""
     psutil = imports.module("psutil")
     try:
         process = psutil.Process(stored.pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
-        # The number may have gone to a new process. Linux's start time in seconds moves when the clock is set.
+        # The pid may have been reused. Linux's start time in seconds moves when the clock is set.
         if stored.pid_started_ticks is not None:
             return stored.pid_started_ticks == _started_ticks(stored.pid)
-        return bool(abs(process.create_time() - stored.pid_started) < _SAME_START_S)
+        return bool(abs(process.create_time() - stored.pid_started) < _START_TOLERANCE_S)
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:
@@ -56,7 +57,7 @@ def _runs_here(stored: Process) -> bool | None:
 
 
 def _pid_space() -> str:
-    """Containers can share a host name and still number their processes apart."""
+    """The id of the PID namespace. Containers can share a host name and still number their processes separately."""
     with signals.suppress(OSError):
         return os.readlink("/proc/self/ns/pid")
     return ""

@@ -1,6 +1,6 @@
 """The files through which a command asks a running job for a capture.
 
-Each request is a file. Listing a folder is an object store's dearest request, so an index names them as well.
+Each request is a file. Listing a folder is an object store's most expensive request, so an index names them as well.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from lightning_prof.store.folder import Folder
 _FOLDER = "requests"
 _INDEX = "index.txt"
 _FILE_NAME = re.compile(r"([\w-]{1,64})\.json", re.ASCII)
-_LONGEST_INDEX_BYTES = 1 << 16
+_MAX_INDEX_BYTES = 1 << 16
 
 
 class Mailbox:
@@ -43,13 +43,13 @@ class Mailbox:
 
     def indexed(self) -> set[str]:
         try:
-            lines = self._folder.read(_INDEX, _LONGEST_INDEX_BYTES).decode(errors="replace").split()
+            lines = self._folder.read(_INDEX, _MAX_INDEX_BYTES).decode(errors="replace").split()
         except FileNotFoundError:
             return set()
         return {match[1] for match in map(_FILE_NAME.fullmatch, lines) if match}
 
     def update_index(self) -> None:
-        """Two commands can overwrite each other's index, so whoever waits for an answer repeats this."""
+        """Rewrite the index if it is stale. Two commands can overwrite each other's, so a waiting one repeats this."""
         names = self.listed()
         if names != self.indexed():
             self._folder.write(_INDEX, "".join(f"{name}.json\n" for name in sorted(names)).encode())

@@ -33,7 +33,7 @@ from lightning_prof.store.table import Table
 
 _SEARCH_DEPTH = 6
 _RUN_NAME = re.compile(r"([a-z]+)-(\d{8}-\d{6}-\d{6})")
-_PART_NAME = re.compile(r"rank-(\d+)")
+_RANK_FOLDER_NAME = re.compile(r"rank-(\d+)")
 
 
 def find_runs(path: str | os.PathLike[str]) -> list[Folder]:
@@ -53,7 +53,7 @@ def find_runs(path: str | os.PathLike[str]) -> list[Folder]:
 
 
 def _runs_below(top: Folder) -> Iterator[Folder]:
-    """Level by level. Links are followed, and a folder that several paths lead to is visited once."""
+    """Find run folders breadth first. Links are followed, and a folder that several paths lead to is visited once."""
     level = [top]
     visited: set[str] = set()
     for _ in range(_SEARCH_DEPTH + 1):
@@ -69,8 +69,8 @@ def _runs_below(top: Folder) -> Iterator[Folder]:
                 if folder is top:
                     raise
                 continue
-            signs = (MANIFEST in entries, _RUN_NAME.match(folder.name), any(map(_PART_NAME.fullmatch, entries)))
-            if sum(map(bool, signs)) >= 2:  # a run that has lost one is still a run, and its damage must be told
+            signs = (MANIFEST in entries, _RUN_NAME.match(folder.name), any(map(_RANK_FOLDER_NAME.fullmatch, entries)))
+            if sum(map(bool, signs)) >= 2:  # a run that lacks one sign is still a run, and is reported as damaged
                 yield folder
             else:
                 below += [folder / name for name in sorted(entries) if entries[name] and not name.startswith(".")]
@@ -89,21 +89,21 @@ def _recency(folder: Folder) -> tuple[bool, str]:
 
 def read_run(folder: Folder) -> RunData:
     manifest = _read_record(folder, MANIFEST, Manifest)
-    ranks = sorted(int(match[1]) for match in map(_PART_NAME.fullmatch, folder.entries()) if match)
-    parts = []
+    ranks = sorted(int(match[1]) for match in map(_RANK_FOLDER_NAME.fullmatch, folder.entries()) if match)
+    rank_data = []
     problems = []
     for rank in ranks:
         try:
-            parts.append(read_part(folder, rank))
+            rank_data.append(read_part(folder, rank))
         except RunError as error:
             problems.append(str(error))
-    if not parts:
+    if not rank_data:
         raise RunError(problems[0] if problems else f"{folder} is damaged: it has no rank's data.")
-    return RunData(manifest, parts, folder, problems)
+    return RunData(manifest, rank_data, folder, problems)
 
 
 def read_part(run: Folder, rank: int) -> RankData:
-    """One request. The rest of the part is read on demand."""
+    """Read one rank's state, in one request. Its tables and capture results are read on demand."""
     folder = run / part_name(rank)
     state = _read_record(folder, STATE, State)
     if state.rank != rank:
@@ -118,8 +118,8 @@ def read_part(run: Folder, rank: int) -> RankData:
         raise RunError(f"{folder / STATE} is damaged: its tree names an action that it does not list.") from None
 
 
-def read_left_sample(run: Folder, rank: int, table: str) -> Table | None:
-    """The sample that a rank leaves at its end, which takes one request however long the run was."""
+def read_final_sample(run: Folder, rank: int, table: str) -> Table | None:
+    """Read the table sample that a rank writes when it ends. It takes one request however long the run was."""
     with contextlib.suppress(OSError):
         messages, damaged_bytes = arrow.intact_messages((run / part_name(rank)).read(sample_name(table)))
         if messages and not damaged_bytes:

@@ -1,4 +1,4 @@
-"""What a capture's result.json holds. The rules for changing `state` hold here too."""
+"""The records in a capture's result.json. The compatibility rules of `state.py` apply here too."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_prof.store.state import Activations, CaptureEntry
 from lightning_prof.store.trace_figures import TraceFigures
 
 Amount = TypeVar("Amount", int, float)
-_LATEST_KEPT = 11
+_MAX_LATEST_CAPTURES = 11
 
 
 class Operator(Struct):
@@ -32,10 +32,10 @@ class Operator(Struct):
 
 
 class HostWork(Struct):
-    """A module's host time in one step, beside the arithmetic that might explain it."""
+    """A module's host (CPU) time in one step, with the amount of arithmetic that might explain it."""
 
     outside_operators_s: float = 0
-    # Of the operators whose work can be told from their FLOPs and the size of their inputs:
+    # Sums over the operators whose work follows from their FLOPs and the size of their inputs:
     countable_s: float = 0
     countable_flops: int = 0
     countable_elements: int = 0
@@ -81,7 +81,7 @@ class Collective(Struct):
 
 
 class TraceResult(Struct, kw_only=True):
-    """Of the torch tool."""
+    """The result of the torch tool."""
 
     format: int = FORMAT
     operators: list[Operator]
@@ -95,8 +95,8 @@ class TraceResult(Struct, kw_only=True):
     has_device: bool
     has_memory: bool
     has_flops: bool
-    figures: TraceFigures | None = None  # if it has a device
-    table: str | None = None  # torch's own, if it was asked for
+    figures: TraceFigures | None = None  # only for a trace with a device
+    table: str | None = None  # torch's own table, if it was asked for
     # Over this window and all before it in its loop, so that a report on a thousand windows reads one file.
     modules_so_far: list[ModuleTotals] | None = None
 
@@ -121,7 +121,7 @@ class Stack(NamedTuple):
 
 
 class StacksResult(Struct, kw_only=True):
-    """Of the python and sample tools."""
+    """The result of the python and sample tools."""
 
     format: int = FORMAT
     frames: list[str]
@@ -133,14 +133,14 @@ class StacksResult(Struct, kw_only=True):
 
 
 class TextResult(Struct, kw_only=True):
-    """Of a tool whose output is for another program."""
+    """The result of a tool whose real output is a file for another program."""
 
     format: int = FORMAT
     text: str
 
 
 class MemoryResult(Struct, kw_only=True):
-    """Of the memory tool: the backward pass of its window for which most was kept."""
+    """The result of the memory tool: the backward pass in its window with the most saved activations."""
 
     format: int = FORMAT
     step: int | None  # None if the window had no backward pass
@@ -163,12 +163,12 @@ class TensorFacts(NamedTuple):
 
 
 class TensorsResult(Struct, kw_only=True):
-    """Of the tensors tool."""
+    """The result of the tensors tool."""
 
     format: int = FORMAT
     tensors: list[TensorFacts]
     rows: bytes  # a matrix of little-endian doubles, since JSON has no NaN. Outputs are in the order of their calls
-    begins_at_zero: bool = False  # some weight did, as in a fresh adapter, which lets nothing through for a while
+    begins_at_zero: bool = False  # some weight started at zero, as in a fresh adapter, which passes nothing for a while
     has_scaler: bool = False
     first_not_finite: dict[str, list[str]] = field(default_factory=dict)  # by step: outputs, in the order of the calls
     notes: list[str] = field(default_factory=list)
@@ -189,11 +189,11 @@ def result_type(tool: str) -> type[Result]:
 
 
 def first_and_latest(entries: Sequence[CaptureEntry]) -> list[CaptureEntry]:
-    """Of each tool in each loop, the captures whose results reports read and a running job keeps in memory."""
+    """The first and the latest captures of each tool in each loop. Reports read these, and a job caches them."""
     groups = collections.defaultdict(list)
     for index, entry in enumerate(entries):
         groups[entry.tool, entry.loop].append(index)
-    chosen = {index for group in groups.values() for index in (group[0], *group[-_LATEST_KEPT:])}
+    chosen = {index for group in groups.values() for index in (group[0], *group[-_MAX_LATEST_CAPTURES:])}
     return [entries[index] for index in sorted(chosen)]
 
 

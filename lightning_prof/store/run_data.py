@@ -1,4 +1,4 @@
-"""A run as data: the manifest and one part for each rank."""
+"""A run as data: the manifest and a `RankData` for each rank."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Node(NamedTuple):
 
 
 class Source(Protocol):
-    """Where a part gets what is too large for its state: a run folder, or the memory of a running job."""
+    """Where a rank's tables and capture results come from: a run folder, or the memory of a running job."""
 
     damage: set[str]  # what could not be read so far
 
@@ -112,7 +112,7 @@ class RankData:
         return self._samples[name]
 
     def forget_samples(self) -> None:
-        """For those who go through all ranks: a thousand ranks' samples would not fit in memory."""
+        """Free the cached samples. Call it when iterating over ranks: a thousand ranks' would not fit in memory."""
         self._samples.clear()
 
 
@@ -121,8 +121,8 @@ class RunData:
     manifest: Manifest
     ranks: list[RankData]  # by rank; never empty
     folder: Folder | None = None
-    notes: list[str] = field(default_factory=list)  # on opening it
-    only_rank: bool = False  # one rank's own view, in which the others are not missed
+    notes: list[str] = field(default_factory=list)  # problems found when opening it
+    only_rank: bool = False  # one rank's own view, in which the others do not count as missing
 
     @property
     def stage(self) -> str | None:
@@ -134,22 +134,22 @@ class RunData:
 
     @property
     def lead(self) -> RankData:
-        """The lowest rank that there is, which top-level figures describe."""
+        """The lowest rank that has data. A report's top-level numbers describe this rank."""
         return self.ranks[0]
 
     @property
     def missing_ranks(self) -> list[int]:
         if self.only_rank:
             return []
-        return sorted(set(range(self.world_size)) - {part.rank for part in self.ranks})
+        return sorted(set(range(self.world_size)) - {rank_data.rank for rank_data in self.ranks})
 
     @property
     def complete(self) -> bool:
-        return not self.missing_ranks and all(part.complete for part in self.ranks)
+        return not self.missing_ranks and all(rank_data.complete for rank_data in self.ranks)
 
     @property
     def main_loop(self) -> str:
-        """The loop that the stage is about."""
+        """The stage's primary loop, such as "train" for a fit."""
         if self.stage in LOOPS:
             return str(self.stage)
         return next((loop for loop in WORKING_LOOPS if self.lead.count(loop)), "train")  # a plain loop may only test

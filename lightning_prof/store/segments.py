@@ -21,7 +21,7 @@ _SMALL_FLUSH_BYTES = 8192
 _READ_TRIES = 10
 
 
-class _Growing(NamedTuple):
+class _AppendFile(NamedTuple):
     first_flush: int
     size_bytes: int
 
@@ -33,7 +33,7 @@ class SegmentWriter:
         self._appends = appends
         self._header = arrow.header(table)
         self._flushes = 0
-        self._file: _Growing | None = None
+        self._file: _AppendFile | None = None
         self._levels: list[list[tuple[int, int]]] = [[] for _ in range(_ROUNDS + 1)]
 
     def write(self, messages: bytes) -> None:
@@ -50,17 +50,17 @@ class SegmentWriter:
         self._file = None
         path = "" if current is None else self._folder.join(self._name(current.first_flush))
         if current is None or not os.path.exists(path) or os.path.getsize(path) != current.size_bytes:
-            current = _Growing(self._flushes, 0)
+            current = _AppendFile(self._flushes, 0)
             messages = self._header + messages
             path = self._folder.join(self._name(self._flushes))
         with open(path, "ab", buffering=0) as file:
             if file.write(messages) != len(messages):
                 file.truncate(current.size_bytes)
                 raise OSError(f"{path} took only a part of what was written; the disk may be full")
-        self._file = _Growing(current.first_flush, current.size_bytes + len(messages))
+        self._file = _AppendFile(current.first_flush, current.size_bytes + len(messages))
 
     def compact(self) -> None:
-        """If this fails, the files that it would have merged stay and remain valid."""
+        """Merge small files into larger ones. If this fails, the files that it would have merged remain valid."""
         if self._file is not None and self._flushes - self._file.first_flush + 1 >= _FAN_IN**_ROUNDS:
             first, size_bytes = self._file
             self._file = None
@@ -100,19 +100,21 @@ def read_table(folder: Folder, table: str, notes: set[str]) -> Iterator[Table]:
     for _ in range(_READ_TRIES):
         try:
             for last, name in _files(folder, table, after=done):
-                messages, left = arrow.intact_messages(folder.read(name))
-                if left:
-                    notes.add(f"The last {left:,} bytes of {folder.name}/{name} are torn or damaged, and were dropped.")
+                messages, torn_bytes = arrow.intact_messages(folder.read(name))
+                if torn_bytes:
+                    notes.add(
+                        f"The last {torn_bytes:,} bytes of {folder.name}/{name} are torn or damaged, and were dropped."
+                    )
                 for rows in arrow.decode(table, messages):
-                    yield _unseen(rows, latest_steps)
+                    yield _drop_duplicates(rows, latest_steps)
                 done = last
             return
         except FileNotFoundError:
             continue  # a running job merged its files after we listed them
 
 
-def _unseen(rows: Table, latest_steps: dict[int, int]) -> Table:
-    """Without the rows that came before, which are told by their steps: those only rise within a loop.
+def _drop_duplicates(rows: Table, latest_steps: dict[int, int]) -> Table:
+    """Drop the rows that were already read. They are recognised by their steps, which only rise within a loop.
 
     A merged file repeats the files that were read before it appeared, and a write that seemed to fail is repeated.
     """
@@ -126,7 +128,7 @@ def _unseen(rows: Table, latest_steps: dict[int, int]) -> Table:
 
 
 def _files(folder: Folder, table: str, after: int) -> Iterator[tuple[int, str]]:
-    """Files in order, without those that a merged one already covers."""
+    """A table's files in order, each with its last flush, without those that a merged file already covers."""
     matches = (re.fullmatch(rf"{table}-(\d+)(?:-(\d+))?\.arrows", name) for name in folder.entries())
     spans = sorted((int(match[1]), -int(match[2] or match[1]), match[0]) for match in matches if match)
     for _, negated_last, name in spans:

@@ -1,7 +1,7 @@
-"""What manifest.json and each rank's state.json hold, declared once for those who write and those who read.
+"""The records in manifest.json and in each rank's state.json, shared by the writer and the reader.
 
-Released runs must keep opening. So a new field needs a default, and no stored name changes or takes a new meaning.
-A NamedTuple is stored as a list, in the order of its fields.
+Runs from earlier releases must keep opening. So a new field needs a default, and no stored name changes or takes a new
+meaning. A NamedTuple is stored as a list, in the order of its fields.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from lightning_prof.store.format import FORMAT
 
-# "died" is never stored: a reader concludes it of a running rank whose process is gone.
+# "died" is never stored: a reader infers it for a running rank whose process is gone.
 Status = Literal["running", "finished", "failed", "interrupted", "died"]
 Number = bool | int | float  # Lightning takes all three for a count
 
 
-# What the job was set to do. Each host fills in what it knows. UNSET is for where None is a setting of its own.
+# The job's settings. Each host fills in what it knows. UNSET means unknown where None is itself a valid setting.
 
 
 class Loader(Struct, frozen=True, omit_defaults=True):
@@ -27,7 +27,7 @@ class Loader(Struct, frozen=True, omit_defaults=True):
     num_workers: int | None  # None if it is no DataLoader, and then the rest is unknown too
     persistent_workers: bool | None = None
     pin_memory: bool | None = None
-    collate_fn: str | UnsetType | None = UNSET  # None: torch's own
+    collate_fn: str | UnsetType | None = UNSET  # None: torch's default
     takes_batches: bool = False  # the dataset is asked for a whole batch at once
 
 
@@ -63,10 +63,10 @@ class Settings(Struct, omit_defaults=True):
     clips_gradients: bool = False
     manual_optimization: bool = False
     find_unused_parameters: bool = False
-    buffers_argument: str = "broadcast_buffers"  # what this torch calls the one of DDP that sends buffers in each step
+    buffers_argument: str = "broadcast_buffers"  # this torch's name for DDP's argument that syncs buffers each step
     detect_anomaly: bool = False
     deterministic: bool = False
-    tf32: bool = False  # for products of matrices
+    tf32: bool = False  # for matrix multiplications
     cudnn_benchmark: bool = False
     host: str | None = None  # the name that the host declares; None is Lightning
     host_version: str | None = None  # where advice depends on it
@@ -75,18 +75,18 @@ class Settings(Struct, omit_defaults=True):
 
 class Manifest(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    stage: str | None  # None for a profiler that was used alone
+    stage: str | None  # None for a standalone profiler
     world_size: int
     started_unix_ns: int
     versions: dict[str, str]
     settings: Settings = field(default_factory=Settings)  # rank 0's
 
 
-# The account. Times are nanoseconds from the start of the stage.
+# The time breakdown. Times are nanoseconds from the start of the stage.
 
 
 class ActionStats(NamedTuple):
-    """An action wherever it ran. The last three are None until it has ended once."""
+    """An action's totals over the whole call tree. Median, p99 and max are None until it has ended once."""
 
     name: str
     calls: int
@@ -136,7 +136,7 @@ class LongSpan(NamedTuple):
 
 
 class SideAction(NamedTuple):
-    """An action that has no share of the stage's wall time."""
+    """The totals of an action outside the stage's wall time: on another thread, in a worker, or between stages."""
 
     name: str
     calls: int
@@ -162,14 +162,14 @@ class CaptureEntry(Struct, frozen=True, kw_only=True):
     when: str | None = None
     request: str | None = None
     rank: int = 0
-    path: str | None = None  # of its main file, from the run folder; None if the run is not saved
+    path: str | None = None  # its main file, relative to the run folder; None if the run is not saved
     folder: str = ""
-    reading_s: float = 0.0  # on another thread, which may have slowed the steps after the window by as much
+    reading_s: float = 0.0  # time spent reading it on another thread, which may have slowed later steps by as much
     read_by_step: int = 0  # the last of those steps
 
 
 class Answer(Struct, omit_defaults=True):
-    """How far a rank is with a capture that a command has asked for."""
+    """A rank's progress on a capture that a command has requested."""
 
     steps: int = 0
     done: bool = False
@@ -199,7 +199,7 @@ class Compiles(Struct, frozen=True):
 
 
 class Collective(Struct, frozen=True, omit_defaults=True):
-    """The first that a rank has not completed, or else its last, according to torch's flight recorder."""
+    """A rank's first incomplete collective, or else its last one, according to torch's flight recorder."""
 
     number: int  # in its group's sequence, which is the same on all ranks as long as they agree
     is_pending: bool
@@ -210,7 +210,7 @@ class Collective(Struct, frozen=True, omit_defaults=True):
 
 
 class BusyWorker(Struct, frozen=True):
-    """A DataLoader worker that was making a batch when it was last heard of."""
+    """A DataLoader worker that was making a batch at its last report."""
 
     index: int
     pid: int
@@ -219,7 +219,7 @@ class BusyWorker(Struct, frozen=True):
 
 
 class StackSnapshot(Position, frozen=True, omit_defaults=True):
-    """Where the training thread was while a step was far overdue, while nothing moved, or when it failed."""
+    """Where the training thread was during a stall, during a hang, or when it failed."""
 
     actions: list[str]  # the open ones, outermost first
     where: str
@@ -228,18 +228,21 @@ class StackSnapshot(Position, frozen=True, omit_defaults=True):
     duration_ns: int
     hang: bool = False  # it was reported as a hang, and then the job moved on
     since_ns: int | None = None
-    file: str | None = None  # that holds all threads' stacks
+    file: str | None = None  # the file that holds all threads' stacks
     own_frames: list[tuple[str, int, str]] = field(default_factory=list)  # file, line and function, innermost first
     sources: list[str] = field(default_factory=list)  # the text of those lines
     epoch: int | None = None
     collective: Collective | None = None
-    metric: str = ""  # that it was reducing over the ranks
-    synced_metrics: list[str] | None = None  # all that it reduces
+    metric: str = ""  # the metric that it was reducing over the ranks
+    synced_metrics: list[str] | None = None  # all metrics that it reduces
     busy_workers: list[BusyWorker] = field(default_factory=list)
 
 
 class DeviceFigures(Struct):
-    """Sums over the stretches in which one action was the innermost, in the steps that were timed."""
+    """One action's host and device time, summed over the timed steps.
+
+    A stretch is an interval in which this action was the innermost one.
+    """
 
     phase: str
     host_ns: int = 0
@@ -276,14 +279,14 @@ class Xla(Struct, frozen=True):
 
 
 class Machine(Struct, frozen=True):
-    """Direct measurements of how well the machine served the job. None where the system does not tell."""
+    """Measurements of CPU contention and speed on the machine. None where the system does not report a value."""
 
     observed_ns: int
     run_queue_wait_ns: int | None  # the training thread was ready, and had no core
     stolen_ns: int | None  # from an average core, by the hypervisor
     reference_loop_ns: int | None  # the median CPU time of a fixed loop
-    allowed_cores: int | None = None  # that the job may run on, whatever its quota
-    busy_ns: int | None = None  # of those cores together, in any process
+    allowed_cores: int | None = None  # the cores that the job may run on, whatever its quota
+    busy_ns: int | None = None  # busy time of those cores together, by any process
 
 
 class Call(NamedTuple):
@@ -325,15 +328,15 @@ class CountedLine(Struct, frozen=True):
     line: int
     runs: int
     entries: int  # calls of the function that holds it
-    graph_nodes: int  # that it added to autograd's graph
-    carried: bool  # each round of its loop works on a result of the round before
-    modules: int = 0  # different ones that it called
+    graph_nodes: int  # nodes that it added to the autograd graph
+    carried: bool  # each iteration of its loop uses a result of the previous one
+    modules: int = 0  # distinct modules that it called
     module_calls: int = 0
     cut_short: bool = False  # it ran so often that counting stopped
 
 
 class WorkerTime(Struct):
-    """Of all workers of one loop's loaders."""
+    """The time of all DataLoader workers of one loop, summed."""
 
     alive_ns: int = 0
     runnable_ns: int = 0  # on a core, or waiting for one
@@ -346,11 +349,11 @@ class Workers(Struct, frozen=True):
 
 
 class ForwardHooks(Struct, frozen=True):
-    first: int  # on all of the model's modules, after the first step
+    first: int  # the number of hooks on all of the model's modules, after the first step
     most: int
-    rises: int = 0  # counts that found more than any before
+    rises: int = 0  # how often the count reached a new maximum
     newest: Call | None = None  # where the latest hook was registered, or else where it is defined
-    function: str = ""  # of that hook
+    function: str = ""  # that hook's function
 
 
 class BatchTensor(Struct, frozen=True):
@@ -370,24 +373,24 @@ class TokenCount(NamedTuple):
 
 
 class Batches(Struct, frozen=True):
-    """One loop's, from a few of them."""
+    """The shapes and padding of one loop's batches, from a small sample of them."""
 
-    tensors: list[BatchTensor]  # of the first
+    tensors: list[BatchTensor]  # the tensors of the first batch
     sampled: int = 1
     other_shapes: int = 0  # batches that differ from the first in more than their first dimensions
     counts: list[TokenCount] = field(default_factory=list)
     padded: str = ""  # the tensor that shows the padding
     has_mask: bool = False
-    elements: list[int] = field(default_factory=list)  # of each
+    elements: list[int] = field(default_factory=list)  # the size of each sampled batch
 
 
 class Embedding(Struct, frozen=True):
-    """A table with dense gradients, whose weight no other module has."""
+    """An embedding table with dense gradients, whose weight is not tied to another module."""
 
     name: str
     rows: int
     width: int
-    touched_share: float | None  # of its rows had a gradient; None off the CPU, where asking would wait
+    touched_share: float | None  # the fraction of rows with a gradient; None off the CPU, where it needs a sync
 
 
 class OptimizerFacts(Struct, frozen=True):
@@ -398,7 +401,7 @@ class OptimizerFacts(Struct, frozen=True):
 
 
 class ModelFacts(Struct, frozen=True):
-    """What a host without a model cannot know stays 0."""
+    """A summary of the model and its optimizers. Counts stay 0 if the host does not know the model."""
 
     parameters: dict[str, int]  # elements by dtype, frozen ones included
     trained: int  # elements
@@ -406,26 +409,30 @@ class ModelFacts(Struct, frozen=True):
     optimizers: list[OptimizerFacts] = field(default_factory=list)
     fast_types: list[str] | None = None  # of bf16, fp16 and tf32, those that the device has instructions for
     layers: int = 0  # modules without children
-    convolution_parameters: int = 0  # in two dimensions
+    convolution_parameters: int = 0  # of 2D convolutions
     batch_norms: int = 0
     embeddings: list[Embedding] = field(default_factory=list)  # the largest
-    without_gradient: int | None = None  # trained tensors after a step, at most; None if gradients were never seen
+    # The most trained tensors without a gradient after a step; None if gradients were never seen.
+    without_gradient: int | None = None
 
 
 class Dependence(Struct, frozen=True, omit_defaults=True):
-    """What workers, or another size of batch, would change. None is not known. Each text names a line or attribute."""
+    """What in the script would behave differently with workers or another batch size.
 
-    draws_in_loading: bool | None = None  # random numbers
+    None means unknown. Each string names a line or an attribute.
+    """
+
+    draws_in_loading: bool | None = None  # whether loading draws random numbers
     draws_in_step: bool | None = None
     has_read_source: bool = False  # else an empty text below means little
-    changed_between_passes: str = ""  # the dataset is
+    changed_between_passes: str = ""  # where the dataset is mutated
     changed_within_pass: str = ""
     counts_batches: str = ""
     sums_loss: str = ""  # over the samples of a batch
 
 
 class BatchValues(Struct, frozen=True, omit_defaults=True):
-    """What is odd about one tensor of a batch."""
+    """Suspicious values in one tensor of a batch."""
 
     name: str
     not_finite: int = 0
@@ -439,7 +446,7 @@ class Weights(Struct, frozen=True):
 
 
 class NotFinite(Position, frozen=True, omit_defaults=True):
-    """The first of some losses in a row that were not finite. None is for what could not be known without waiting."""
+    """The first of a series of consecutive NaN or infinite losses. None marks what would have needed a device sync."""
 
     value: str  # nan, inf or -inf
     losses_before: list[float]  # the oldest first
@@ -459,15 +466,15 @@ class Losses(Struct, frozen=True):
 
 
 class SavedActivations(NamedTuple):
-    """What one module's own operators keep for backward."""
+    """The activations that one module's own operators save for backward."""
 
     module: str  # "" outside any
     saved_bytes: int  # each tensor counts for the first module that keeps it
-    input_bytes: int  # the first that it keeps, whoever else does
+    input_bytes: int  # the first tensor that it saves, even if another module saves it too
 
 
 class Activations(Struct, frozen=True):
-    """Of one backward pass."""
+    """The activations that were saved for one backward pass."""
 
     saved_bytes: int
     modules: list[SavedActivations] = field(default_factory=list)  # in the order in which they ran
@@ -476,7 +483,7 @@ class Activations(Struct, frozen=True):
 
 
 class Footprint(Struct, frozen=True):
-    """What the model and its training hold. A shared tensor counts once, and of a sharded one this rank's part."""
+    """The memory of the model and its training state. A shared tensor counts once, a sharded one by its local shard."""
 
     parameters_bytes: int
     trained_bytes: int
@@ -489,19 +496,19 @@ LimitKind = Literal["device", "cgroup", "machine", "address space"]
 
 
 class MemoryLimit(Struct, frozen=True):
-    """The limit of memory that is nearest, and how much is in use by that limit's own count."""
+    """The memory limit that is closest to being hit, and the usage as that limit counts it."""
 
     kind: LimitKind = field(name="limit")
     limit_bytes: int
     used_bytes: int
     own_bytes: int  # resident in this process, or allocated by it on the device
-    peak_bytes: int  # of `own_bytes`
-    rising_bytes: int = 0  # in a second
-    kills: int = 0  # for want of memory, by the kernel, since the stage began
+    peak_bytes: int  # the peak of `own_bytes`
+    rising_bytes: int = 0  # growth per second
+    kills: int = 0  # by the kernel's OOM killer, since the stage began
 
 
 class Retainer(Struct, frozen=True, omit_defaults=True):
-    """An attribute or a global variable of the user's that holds much."""
+    """An attribute or a global variable of the user's that retains a lot of memory."""
 
     name: str
     items: int
@@ -509,9 +516,9 @@ class Retainer(Struct, frozen=True, omit_defaults=True):
     graphs: int = 0  # tensors in it that still have their graph
     graph_steps: float = 0  # the steps that one such graph reaches back over
     is_of_dataset: bool = False
-    python_bytes: int = 0  # of `held_bytes`, in Python's own objects
-    line: Call | None = None  # that adds to it
-    device_bytes: int = 0  # of `held_bytes`
+    python_bytes: int = 0  # the part of `held_bytes` in Python objects
+    line: Call | None = None  # the line that adds to it
+    device_bytes: int = 0  # the part of `held_bytes` on a device
     oldest_graph_steps: float = 0  # how long ago the oldest of `graphs` was made
 
 
@@ -521,7 +528,7 @@ class RetainerScan(Struct, frozen=True):
 
 
 class OutOfMemoryEvent(Struct, frozen=True):
-    """The moment at which an allocation failed, or the latest at which memory was near its limit."""
+    """A failed allocation (OOM), or else the latest time that memory was near its limit."""
 
     at: StackSnapshot
     memory_limit: MemoryLimit = field(name="room")
@@ -529,9 +536,9 @@ class OutOfMemoryEvent(Struct, frozen=True):
     requested_bytes: int | None = None
     phase: str = ""
     batch: list[BatchTensor] = field(default_factory=list)
-    held: Footprint | None = None  # at that moment
-    reached_share: float | None = None  # of the trained tensors, by the forward pass
-    unused_bytes: int = 0  # that a device's allocator had reserved, in pieces that were too small
+    held: Footprint | None = None  # at the time of the event
+    reached_share: float | None = None  # the fraction of trained tensors that the forward pass had reached
+    unused_bytes: int = 0  # reserved by the device's allocator, but too fragmented to use
 
 
 class WorkerMemory(Struct, frozen=True):
@@ -543,7 +550,7 @@ class WorkerMemory(Struct, frozen=True):
 
 
 class Process(Struct, kw_only=True):
-    """What it takes to tell later whether a process is still there."""
+    """Identifies a process, so that a reader can tell later whether it is still running."""
 
     host: str = ""
     pid: int = 0
@@ -554,7 +561,7 @@ class Process(Struct, kw_only=True):
 
 
 class State(Process, kw_only=True):
-    """One rank at one moment. The recorder makes it, and the stage's parts and each probe fill in their fields."""
+    """A snapshot of one rank. The recorder creates it, and the stage's components and probes fill in their fields."""
 
     wall_ns: int
     actions: list[ActionStats]
@@ -603,5 +610,5 @@ class State(Process, kw_only=True):
     memory_limit: MemoryLimit | None = field(default=None, name="room")  # on the host
     device_memory_limit: MemoryLimit | None = field(default=None, name="device_room")
     oom_event: OutOfMemoryEvent | None = field(default=None, name="shortage")
-    retainers: list[RetainerScan] = field(default_factory=list, name="holders")  # the latest two searches
+    retainers: list[RetainerScan] = field(default_factory=list, name="holders")  # the latest two scans
     worker_memory: WorkerMemory | None = None

@@ -14,8 +14,8 @@ from lightning_prof.store.format import TABLES
 Array = NDArray[Any]
 
 SAMPLE_ROWS = 16_384
-_KEPT_FIRST = 64
-_KEPT_SLOWEST = 128
+_FIRST_ROWS = 64
+_SLOWEST_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Table:
             yield loop, np.flatnonzero(loops == loop)
 
     def self_s(self, group_of_node: Array, groups: int) -> Array:
-        """Step rows as a matrix of seconds, with the nodes summed into columns."""
+        """Self times in seconds, as a matrix with a row for each step and a column for each group of nodes."""
         cells = np.repeat(np.arange(len(self)) * groups, self["sizes"]) + group_of_node[self["nodes"]]
         return np.bincount(cells, self["self_us"], len(self) * groups).reshape(len(self), groups) / 1e6
 
@@ -69,7 +69,7 @@ def list_columns(name: str) -> list[str]:
 
 
 def sample(table: Table) -> tuple[Table, Array]:
-    """At most about SAMPLE_ROWS rows a loop, and how many rows each stands for.
+    """Sample at most about SAMPLE_ROWS rows a loop. Also returns how many rows each sampled row stands for.
 
     The choice depends on the rows alone, so sampling as a run goes and sampling its stored table give the same
     result, and all ranks keep the same steps. The first, the last and the slowest rows are always kept.
@@ -80,19 +80,19 @@ def sample(table: Table) -> tuple[Table, Array]:
         bits = (int(steps[-1]) // SAMPLE_ROWS).bit_length()
         if not bits:
             continue
-        weights[rows] = np.where(_scrambled(steps) >> np.uint64(64 - bits) == 0, 2.0**bits, 0.0)
-        weights[rows[steps < _KEPT_FIRST]] = weights[rows[-1]] = 1
+        weights[rows] = np.where(_hash_steps(steps) >> np.uint64(64 - bits) == 0, 2.0**bits, 0.0)
+        weights[rows[steps < _FIRST_ROWS]] = weights[rows[-1]] = 1
         if "wall_ns" in table.columns:
-            weights[rows[np.argsort(-table["wall_ns"][rows], kind="stable")[:_KEPT_SLOWEST]]] = 1
+            weights[rows[np.argsort(-table["wall_ns"][rows], kind="stable")[:_SLOWEST_ROWS]]] = 1
     return table.where(weights > 0), weights[weights > 0]
 
 
-def _scrambled(steps: Array) -> Array:
+def _hash_steps(steps: Array) -> Array:
     # A fixed stride would see work that comes every 2nd or 64th step either always or never.
     mixed = steps.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     result: Array = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     return result
 
 
-def extend_sample(kept: Table, more: Table) -> Table:
-    return sample(Table.concat(kept.name, [kept, more]))[0]
+def extend_sample(sampled: Table, more: Table) -> Table:
+    return sample(Table.concat(sampled.name, [sampled, more]))[0]

@@ -1,4 +1,4 @@
-"""What is measured in a torch trace. A capture's result holds it, so the rules for changing `state` hold here too."""
+"""The measurements from a torch trace. Capture results store them, so the compatibility rules of `state.py` apply."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ PRODUCTS = ("matmul", "convolution", "attention")  # the classes of kernels that
 
 
 class DeviceTime(Struct, frozen=True):
-    """The first is the sum of the next four."""
+    """A breakdown of device time. `span_s` is the sum of compute, exposed communication, exposed copy and idle."""
 
     span_s: float
     compute_s: float
@@ -27,7 +27,7 @@ class DeviceTime(Struct, frozen=True):
 class TraceStep(Struct, frozen=True):
     step: int
     host_s: float
-    kernels: int = 0  # that it launched, on any thread
+    kernels: int = 0  # launched by this step, on any thread
     kernel_s: float = 0
     device: DeviceTime | None = None  # from the end of the work before it to the end of its own
 
@@ -61,7 +61,7 @@ class TracedOperator(Struct, frozen=True):
 
 
 class Arithmetic(Struct, frozen=True):
-    """Of the operators whose FLOPs follow from their shapes."""
+    """The FLOPs and device time of an operator whose FLOPs follow from its shapes."""
 
     operator: str
     dtype: str
@@ -77,7 +77,7 @@ class Transfer(Struct, frozen=True):
     count: int
     total_s: float
     exposed_s: float | None = None  # without a device, not known
-    bytes: int | None = None  # of one
+    bytes: int | None = None  # of one collective
     ranks: int | None = None
 
 
@@ -86,11 +86,11 @@ class RankWait(Struct, frozen=True):
     waiting_s: float
     transfer_s: float
     last: int  # collectives to which it came last
-    caused_s: float  # for which an average other rank waited at those
+    caused_s: float  # how long the other ranks waited at those, on average
 
 
 class AcrossRanks(Struct, frozen=True):
-    collectives: int  # that could be matched
+    collectives: int  # those that could be matched across ranks
     unmatched: int  # over all ranks
     ranks: list[RankWait]
 
@@ -107,7 +107,7 @@ class TraceFigures(Struct, frozen=True, kw_only=True):
     kernels: int = 0
     kernel_s: float = 0
     median_kernel_s: float | None = None
-    replayed_s: float = 0  # of `kernel_s`, from graphs
+    replayed_s: float = 0  # the part of `kernel_s` from graph replays
     without_launch: int = 0  # kernels and copies
     steps: list[TraceStep] = field(default_factory=list)
     idle: list[Idle] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Write one rank's part of a run folder.
+"""Write one rank's files in a run folder.
 
 `submit` only queues, and may be called from any thread. `flush` does the I/O, and may block or raise.
 """
@@ -36,8 +36,8 @@ class _Snapshot(NamedTuple):
 class RankWriter:
     def __init__(self, run: Folder, rank: int) -> None:
         self.run = run
-        self.on_object_store = not run.is_local  # a mounted one is found out at the first flush
-        self.flushes = 0  # that succeeded
+        self.on_object_store = not run.is_local  # a mounted bucket is detected at the first flush
+        self.flushes = 0  # successful ones only
         self._rank = rank
         self._folder = run / part_name(rank)
         self._lock = native.Lock()
@@ -49,7 +49,10 @@ class RankWriter:
         self._segments: dict[str, SegmentWriter] = {}
 
     def submit(self, manifest: Manifest, state: State, tables: Iterable[Table], samples: Iterable[Table] = ()) -> None:
-        """`tables` are the new rows. `samples` of whole tables spare rank 0's last report from reading them."""
+        """Queue a state and the new rows in `tables`.
+
+        `samples` are samples of whole tables, which spare rank 0's final report from reading all rows.
+        """
         rows = [_Rows(table.name, arrow.encode(table)) for table in tables if len(table)]
         with self._lock:
             self._latest = _Snapshot(manifest, state, list(samples))
@@ -60,31 +63,31 @@ class RankWriter:
                 excess -= len(self._backlog.popleft().message)
 
     def flush(self) -> None:
-        """What could not be written stays for the next try."""
+        """Write everything that is queued. What could not be written stays queued for the next try."""
         with self._lock:
             latest = self._latest
             if latest is None:
                 return
-            waiting = self._backlog
+            pending = self._backlog
             self._latest = None
             self._backlog = collections.deque()
         try:
-            self._write(latest, waiting)
+            self._write(latest, pending)
         except BaseException:
             self._has_folder = False  # it may be gone: the next try starts from nothing
             with self._lock:
                 self._latest = self._latest or latest
-                self._backlog = waiting + self._backlog
+                self._backlog = pending + self._backlog
             raise
 
     def write_ending(self) -> None:
-        """Write only that the run has ended, and its totals. For another thread, while a slow `flush` goes on."""
+        """Write only the final status and totals. Another thread calls this while a slow `flush` is in progress."""
         if self._ending is not None:
             self._folder.make()
             self._write_manifest(self._ending.manifest, is_last=True)
             self._write_state(self._ending.state)
 
-    def _write(self, snapshot: _Snapshot, waiting: collections.deque[_Rows]) -> None:
+    def _write(self, snapshot: _Snapshot, pending: collections.deque[_Rows]) -> None:
         is_last = snapshot.state.status != "running"
         if not self._has_folder or not (self.on_object_store or os.path.isdir(self._folder.path)):
             self._folder.make()
@@ -93,7 +96,7 @@ class RankWriter:
             self._written_manifest = None
         self._write_manifest(snapshot.manifest, is_last)
         try:
-            self._write_rows(waiting)
+            self._write_rows(pending)
             for table in snapshot.samples:
                 self._replace(self._folder, sample_name(table.name), arrow.header(table.name) + arrow.encode(table))
         except Exception:
@@ -111,7 +114,7 @@ class RankWriter:
         self._replace(self._folder, STATE, json_files.encode(state))
 
     def _write_manifest(self, manifest: Manifest, is_last: bool) -> None:
-        """Rank 0's stands. The others write one only if there is none, as on a node with a disk of its own."""
+        """Write the manifest if needed. Ranks other than 0 only do so if there is none, as on a node-local disk."""
         if self._rank == 0:
             is_due = manifest != self._written_manifest
         elif self._written_manifest is not None:
@@ -131,14 +134,14 @@ class RankWriter:
             return False
         return True
 
-    def _write_rows(self, waiting: collections.deque[_Rows]) -> None:
-        for table in dict.fromkeys(each.table for each in waiting):
+    def _write_rows(self, pending: collections.deque[_Rows]) -> None:
+        for table in dict.fromkeys(each.table for each in pending):
             if table not in self._segments:
                 self._segments[table] = SegmentWriter(self._folder, table, appends=not self.on_object_store)
-            mine = [each for each in waiting if each.table == table]
-            self._segments[table].write(b"".join(each.message for each in mine))
-            for each in mine:
-                waiting.remove(each)
+            table_rows = [each for each in pending if each.table == table]
+            self._segments[table].write(b"".join(each.message for each in table_rows))
+            for each in table_rows:
+                pending.remove(each)
 
     def _replace(self, folder: Folder, name: str, data: bytes) -> None:
         if self.on_object_store:
