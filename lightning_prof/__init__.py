@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from lightning_prof.trace import load_trace as load_trace
     from lightning_prof.trainer_callback import TrainerCallback as TrainerCallback
 
-_HOMES = {
+_MODULE_BY_NAME = {
     "Profiler": "profilers.base",
     "SimpleProfiler": "profilers.simple",
     "AdvancedProfiler": "profilers.advanced",
@@ -47,17 +47,18 @@ _HOMES = {
     "RunError": "store.format",
     "Thresholds": "analysis.thresholds",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_BY_NAME)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    drawn = random.getstate()  # the script may have set its seed by now, and rich draws a number when it is imported
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    random.setstate(drawn)
+    # The script may have set its seed by now, and rich draws a number when it is imported.
+    rng_state = random.getstate()
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
+    random.setstate(rng_state)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_MODULE_BY_NAME})

@@ -1,7 +1,7 @@
-"""How actions are spelled in a stored run, and what each spelling means.
+"""The names of actions in a stored run, and how to parse them.
 
-Lightning names its own actions, as in `[Callback]EarlyStopping.on_validation_end`. Every other host asks this module
-for a name, so that all runs read alike and compare with each other.
+Lightning names its own actions, as in `[Callback]EarlyStopping.on_validation_end`. Every other host gets its names from
+this module, so that runs of all frameworks can be read and compared in the same way.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def logger_call(logger: str, call: str) -> str:
 
 
 _BRACKETED = re.compile(r"\[(\w+)\](.*)", re.DOTALL)
-_BARE = {
+_UNPREFIXED = {
     EPOCH: (Role.CONTAINER, "other"),
     "run_training_batch": (Role.CONTAINER, "other"),
     "save_checkpoint": (Role.CONTAINER, "checkpoint"),
@@ -125,12 +125,12 @@ _PHASE_OF_HOOK = {hook: phase for phase, hooks in _HOOKS_OF_PHASE.items() for ho
 
 @functools.lru_cache(maxsize=4096)
 def parse(name: str) -> Action:
-    """Any text is a name. One that is not spelled as a framework's is the user's."""
-    if name in _BARE:
-        return Action(name, name, *_BARE[name], hook=name)
+    """Work out an action's role and phase from its name. A name in no framework's format is a user range."""
+    if name in _UNPREFIXED:
+        return Action(name, name, *_UNPREFIXED[name], hook=name)
     match = _BRACKETED.fullmatch(name)
     if match is None:
-        return Action.of_user(name)
+        return Action.user_range(name)
     prefix, rest = match.groups()
     owner, _, hook = rest.rpartition(".")
     owner = owner.partition("{")[0].rpartition("<locals>.")[2]  # a callback's state follows its qualified name
@@ -143,16 +143,16 @@ def parse(name: str) -> Action:
     if prefix == "Profiler":
         return Action(name, f"profiler ({hook})", Role.PROFILER, "other", owner, hook)
     if prefix == "Loop":
-        return _part_of_loop(name, owner, hook)
-    return Action.of_user(name)
+        return _loop_action(name, owner, hook)
+    return Action.user_range(name)
 
 
-def _part_of_loop(name: str, loop: str, part: str) -> Action:
-    if part == "run":
-        return Action(name, f"{loop} loop", Role.LOOP, "other", loop, part)
-    if part == "batch":
-        return Action(name, f"{loop} batch", Role.BATCH, "other", loop, part)
-    return Action(name, f"{loop} {part}", Role.LOADER_START, "data", loop, part)
+def _loop_action(name: str, loop: str, hook: str) -> Action:
+    if hook == "run":
+        return Action(name, f"{loop} loop", Role.LOOP, "other", loop, hook)
+    if hook == "batch":
+        return Action(name, f"{loop} batch", Role.BATCH, "other", loop, hook)
+    return Action(name, f"{loop} {hook}", Role.LOADER_START, "data", loop, hook)
 
 
 def _phase_of_hook(prefix: str, owner: str, hook: str) -> str | None:

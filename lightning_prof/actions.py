@@ -1,4 +1,4 @@
-"""The vocabulary: loops, phases and actions. How a framework spells an action is in `action_names`."""
+"""Loops, phases and actions: the terms that all layers share. The actions' names are in `action_names`."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ PHASES = (
 )
 # Stored step rows hold an index into this tuple, so it may only grow at the end.
 LOOPS = ("train", "validate", "test", "predict", "sanity", "tune")
-WORKING_LOOPS = LOOPS[:4]  # the others are rehearsals, which borrow these loops' data
-_PART_OF_VALIDATION = ("data", "transfer", "forward", "other")
+WORKING_LOOPS = LOOPS[:4]  # the sanity check and the Tuner only borrow these loops' data
+_PHASES_COUNTED_AS_VALIDATION = ("data", "transfer", "forward", "other")
 
 
 class Role(enum.Enum):
@@ -42,14 +42,14 @@ class Role(enum.Enum):
     LOGGER = enum.auto()
     HOOK = enum.auto()  # any other call that the framework makes
     CONTAINER = enum.auto()  # the framework's own code around other actions
-    PAUSE = enum.auto()  # the garbage collector or a compiler, which can cut into anything
+    PAUSE = enum.auto()  # the garbage collector or a compiler, which can interrupt any action
     PROFILER = enum.auto()
     USER = enum.auto()  # a range that the user named
 
 
 @dataclass(frozen=True)
 class Action:
-    """A stretch of time with a name."""
+    """A named piece of code that is timed, such as a hook, a batch fetch or a user range."""
 
     name: str  # as it is stored
     short: str  # as a report shows it
@@ -59,7 +59,7 @@ class Action:
     hook: str = ""
 
     @classmethod
-    def of_user(cls, name: str) -> Action:
+    def user_range(cls, name: str) -> Action:
         return cls(name, name, Role.USER, None, hook=name)
 
     @property
@@ -80,12 +80,12 @@ class Action:
 
     @property
     def is_of_a_loop(self) -> bool:
-        """Whether `owner` names the loop that all inside it belongs to."""
+        """Whether the action is a loop, one of its steps or its loader's start. `owner` is then the loop's name."""
         return self.role in (Role.LOOP, Role.BATCH, Role.LOADER_START)
 
     @property
     def is_core(self) -> bool:
-        """Whether it is one of the five things that a training step is made of."""
+        """Whether the action is a main part of a step: fetch, transfer, forward, backward or optimizer update."""
         return self.role in (Role.FETCH, Role.TRANSFER, Role.FORWARD, Role.BACKWARD, Role.UPDATE)
 
 
@@ -93,6 +93,6 @@ def phase_in_context(action: Action, enclosing: str, validating: bool) -> str:
     """The phase of an action's self time. `validating` is true inside the validation loop of a fit."""
     if action.phase is None:
         return enclosing
-    if validating and action.phase in _PART_OF_VALIDATION and not action.is_profilers:
+    if validating and action.phase in _PHASES_COUNTED_AS_VALIDATION and not action.is_profilers:
         return "validation"
     return action.phase

@@ -14,7 +14,7 @@ from lightning_prof.profilers.base import Profiler
 from lightning_prof.profilers.simple import SimpleProfiler
 from lightning_prof.stage.stage import Stage
 
-_LATE = (
+_LATE_START_NOTE = (
     "The callback starts after prepare_data and the DataModule's setup, so those are not in the account. "
     "Trainer(profiler=...) includes them."
 )
@@ -55,20 +55,20 @@ class ProfilerCallback(AnyCallback):
         recording: Profiler | None = slot.ours_in(trainer.profiler)
         if recording is None or recording._running_stage is None:
             recording = self._own
-            self._take_over(trainer, kind)
+            self._start_own_profiler(trainer, kind)
         stage = recording._running_stage
-        if stage is None:  # it could not start, and has said so
+        if stage is None:  # it could not start, and has already warned
             return
         if self._chosen and self._own._current is not stage:
             self._own._join(recording, stage)
         self.profiler = self._own if self._chosen else recording
-        self._own._point_parent_to(stage)  # the parent's copy of this callback never hears of `recording`
+        self._own._publish_folder_to_parent(stage)  # the parent's copy of this callback has no reference to `recording`
         self._equip(trainer, stage)
 
-    def _take_over(self, trainer: Any, kind: str) -> None:
+    def _start_own_profiler(self, trainer: Any, kind: str) -> None:
         self._own._begin(kind, LightningHost(trainer), trainer.local_rank if trainer.world_size > 1 else None)
         if (stage := self._own._running_stage) is not None:
-            stage.faults.note(_LATE)
+            stage.faults.note(_LATE_START_NOTE)
             stage.on_finish(functools.partial(setattr, trainer, "profiler", trainer.profiler))
             trainer.profiler = slot.with_ours(trainer.profiler, self._own)
 

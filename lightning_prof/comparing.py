@@ -18,14 +18,14 @@ Measured = Run | Trace | str | os.PathLike[str]
 
 
 class Comparison:
-    """What `compare` returns."""
+    """The result of `compare`: how B performs relative to A."""
 
     def __init__(self, figures: run_comparison.Comparison | TraceComparison) -> None:
         self._figures = figures
 
     @property
     def verdict(self) -> str:
-        """Of B: "slower", "faster" or "no clear difference"."""
+        """How B compares with A: "slower", "faster" or "no clear difference"."""
         return self._figures.verdict
 
     @property
@@ -58,10 +58,14 @@ class Comparison:
 def compare(
     a: Measured | Sequence[Measured], b: Measured | Sequence[Measured], *, fail_above: float | None = None
 ) -> Comparison:
-    """Each side is a `Run`, the path of one, a list of those, or a `Trace`. `fail_above` is a share: 0.1 for 10%."""
+    """Compare the speed of `b` with that of the baseline `a`.
+
+    Each side is a `Run`, the path of one, a list of those, or a `Trace`. `fail_above` is the slowdown above which the
+    result is a regression, as a fraction: 0.1 for 10%.
+    """
     if fail_above is not None and not fail_above >= 0:
         raise ValueError(f"fail_above is a share, such as 0.1 for 10%, and not {fail_above!r}.")
-    sides = [_side(a), _side(b)]
+    sides = [_load_side(a), _load_side(b)]
     a_runs, b_runs = ([each for each in side if isinstance(each, Run)] for side in sides)
     traces = [each for side in sides for each in side if isinstance(each, Trace)]
     if not traces:
@@ -73,9 +77,10 @@ def compare(
     return Comparison(trace_comparison.compare([[each.path] for each in traces], figures, fail_above, left_out))
 
 
-def _side(given: Measured | Sequence[Measured]) -> list[Run | Trace]:
+def _load_side(given: Measured | Sequence[Measured]) -> list[Run | Trace]:
     items: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
     if not items or not all(isinstance(each, (Run, Trace, str, os.PathLike)) for each in items):
         raise TypeError(f"A side is a Run, a Trace, a path or a list of those, and not {given!r}.")
     opened = [each if isinstance(each, (Run, Trace)) else load(each) for each in items]
-    return list({each.path or id(each): each for each in opened}.values())  # one named twice would fake an agreement
+    # A duplicate would look like a repeat that agrees.
+    return list({each.path or id(each): each for each in opened}.values())

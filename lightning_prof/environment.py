@@ -1,4 +1,4 @@
-"""The environment through which a command reaches a script's process, and all its children."""
+"""The environment variables through which a CLI command configures a script's process and its children."""
 
 from __future__ import annotations
 
@@ -12,6 +12,6 @@ TRIAL = "LIGHTNING_PROF_TRIAL"  # a `TrialSpec`, as JSON
 
 
 def with_startup_hook() -> dict[str, str]:
-    """This process's environment, with which Python runs `inject/startup/sitecustomize.py` first."""
+    """A copy of the environment that makes Python run `inject/startup/sitecustomize.py` at startup."""
     startup = os.path.join(os.path.dirname(__file__), "inject", "startup")
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))}

@@ -1,4 +1,4 @@
-"""The one boundary between the profiler's own faults and the user's training."""
+"""Keep the profiler's own errors from ending the user's training."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from lightning_prof import logs, masking, signals
 
 _MAX_NOTES = 50
-_LONGEST_MESSAGE = 20_000
+_MAX_MESSAGE_CHARS = 20_000
 
 
 class Refusal(Exception):
-    """What the user asked for cannot work here. It ends a job before the job has trained, and never later."""
+    """A requested feature cannot work here. This ends a job only before it has started training."""
 
 
 class Faults:
-    """Collects what a report must disclose, and warns once for each subject."""
+    """Collects the notes and warnings that go into the report, and warns once for each subject."""
 
     def __init__(self) -> None:
         self.notes: dict[str, str] = {}
@@ -34,7 +34,7 @@ class Faults:
         warn(text)
 
     def fail(self, component: str, error: Exception) -> None:
-        """Make a warning of an error that was caught in our code, unless it is the user's own."""
+        """Turn an error caught in our code into a warning. One raised by the job's signal handler is re-raised."""
         signals.raise_if_from_a_handler(error)
         self.warn(f"{component} failed, and training goes on: {describe(error)}", component)
 
@@ -47,7 +47,7 @@ class Faults:
 
 
 def warn(text: str) -> None:
-    """Never raises: not under "-W error", nor with a closed stream or a broken `showwarning`."""
+    """Issue a warning without raising, even under "-W error", with a closed stream or a broken `showwarning`."""
     message = f"lightning_prof: {masking.masked(text)}"
     try:
         warnings.warn(message, stacklevel=2)
@@ -61,4 +61,4 @@ def describe(error: BaseException) -> str:
     message = ""
     with signals.suppress(Exception):
         message = str(error)
-    return f"{type(error).__name__}: {masking.masked(message[:_LONGEST_MESSAGE])}".rstrip(": ")
+    return f"{type(error).__name__}: {masking.masked(message[:_MAX_MESSAGE_CHARS])}".rstrip(": ")

@@ -1,7 +1,7 @@
-"""Import late, or wait for the script's own imports, without running or hiding a file of the user's project.
+"""Import modules lazily, or hook the script's imports, without running or shadowing a file of the user's project.
 
-Under `run` and `tune` the script's folder comes first on `sys.path`, so its `html.py` would be taken for
-the standard library's.
+Under `run` and `tune` the script's folder comes first on `sys.path`, so its `html.py` would be taken for the standard
+library's.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from typing import Any
 from lightning_prof.faults import Faults
 
 _state = threading.local()
-_start_up_path: list[str] = []
+_startup_path: list[str] = []
 
 
 class _LibraryFinder(PathFinder):
-    """Stands in for Python's own finder. Other threads notice no difference."""
+    """Replaces Python's `PathFinder`, and skips the project's folders on the thread that is inside `isolated`."""
 
     @classmethod
     def find_spec(cls, fullname: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
@@ -34,11 +34,12 @@ class _LibraryFinder(PathFinder):
 
 
 def remember_path() -> None:
-    """At the start of Python, before the script's folder is on the path."""
-    _start_up_path[:] = sys.path
+    """Record `sys.path`. Call it at Python's startup, before the script's folder is added."""
+    _startup_path[:] = sys.path
 
 
 def module(name: str) -> Any:
+    """Import a module by name, ignoring files of the same name in the user's project."""
     if name in sys.modules:
         return importlib.import_module(name)
     with isolated():
@@ -47,26 +48,28 @@ def module(name: str) -> Any:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Afterwards the script imports what it would have, and draws the random numbers that it would have."""
-    drawn = random.getstate()  # rich draws a number when it is imported
+    """Import from libraries only, and leave the script's own imports and `random` state unaffected."""
+    rng_state = random.getstate()  # rich draws a number when it is imported
     try:
         with _without_the_project():
             yield
     finally:
-        random.setstate(drawn)
+        random.setstate(rng_state)
 
 
 @contextlib.contextmanager
 def _without_the_project() -> Iterator[None]:
-    if not _start_up_path or getattr(_state, "libraries", None):
+    if not _startup_path or getattr(_state, "libraries", None):
         yield
         return
-    project = [each for each in sys.path if _is_of_the_project(each)]
+    project = [each for each in sys.path if _is_project_folder(each)]
     libraries = [each for each in sys.path if each not in project]
-    contested = _contested(project, libraries)
+    shadowed = _shadowed_modules(project, libraries)
     # A copy of a package that the script has imported is the one in use. No script means to replace `html`, though.
-    scripts = _take_out(name for name in contested & sys.stdlib_module_names if _lies_in(name, project))
-    absent = contested - sys.modules.keys()
+    project_modules = _pop_modules(
+        name for name in shadowed & sys.stdlib_module_names if _is_loaded_from(name, project)
+    )
+    absent = shadowed - sys.modules.keys()
     _state.libraries = libraries
     sys.meta_path[:] = [_LibraryFinder if each is PathFinder else each for each in sys.meta_path]
     try:
@@ -74,18 +77,21 @@ def _without_the_project() -> Iterator[None]:
     finally:
         sys.meta_path[:] = [PathFinder if each is _LibraryFinder else each for each in sys.meta_path]
         _state.libraries = None
-        _take_out(absent)
-        sys.modules.update(scripts)
+        _pop_modules(absent)
+        sys.modules.update(project_modules)
 
 
-def _is_of_the_project(folder: str) -> bool:
-    """It was added since the start, or PYTHONPATH names the working directory; and pip has installed nothing in it."""
-    is_added = folder not in _start_up_path or os.path.realpath(folder) == os.path.realpath(".")
+def _is_project_folder(folder: str) -> bool:
+    """Whether a `sys.path` entry belongs to the user's project.
+
+    It does if it was added after startup or is the working directory, and pip has installed nothing in it.
+    """
+    is_added = folder not in _startup_path or os.path.realpath(folder) == os.path.realpath(".")
     return is_added and not glob.glob(os.path.join(glob.escape(str(folder)), "*.dist-info"))
 
 
-def _contested(project: list[str], libraries: list[str]) -> set[str]:
-    """The modules that both have, where the script would get the project's."""
+def _shadowed_modules(project: list[str], libraries: list[str]) -> set[str]:
+    """The names of library modules that a module of the project shadows."""
     names = {each.name for each in pkgutil.iter_modules(map(str, project))} - {"lightning_prof", "__main__"}
     return {name for name in names if _origin(name, libraries) not in (None, _origin(name, sys.path))}
 
@@ -94,17 +100,17 @@ def _origin(name: str, path: list[str]) -> str | None:
     return getattr(PathFinder.find_spec(name, path), "origin", None)
 
 
-def _lies_in(name: str, project: list[str]) -> bool:
+def _is_loaded_from(name: str, project: list[str]) -> bool:
     return bool(getattr(sys.modules.get(name), "__file__", "") == _origin(name, project))
 
 
-def _take_out(names: Iterable[str]) -> dict[str, Any]:
+def _pop_modules(names: Iterable[str]) -> dict[str, Any]:
     packages = set(names)
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
 
 
 def after_import(callbacks: dict[str, Callable[[Any], None]]) -> None:
-    """Call each with the module of that name, once the script has imported it."""
+    """Call each callback with the module of its name, as soon as the script has imported that module."""
     waiting = {name: callback for name, callback in callbacks.items() if name not in sys.modules}
     for name in callbacks.keys() - waiting.keys():
         callbacks[name](sys.modules[name])

@@ -13,7 +13,7 @@ _IN_ASCII = str.maketrans({"█": "#", "…": "~", **dict.fromkeys("▏▎▍▌
 
 
 def encodable(text: str, encoding: str) -> str:
-    """The text as this encoding can hold it. Outside Unicode, a report's bars are drawn in ASCII."""
+    """Adapt `text` so that `encoding` can encode it. Without Unicode, a report's bars are drawn in ASCII."""
     if not encoding.lower().startswith("utf"):
         text = text.translate(_IN_ASCII)
     return text.encode(encoding, errors="backslashreplace").decode(encoding)
@@ -21,14 +21,14 @@ def encodable(text: str, encoding: str) -> str:
 
 def write(logger_name: str, level: int, text: str) -> None:
     logger = logging.getLogger(logger_name)
-    with signals.suppress(Exception):  # there is nowhere left to tell of it
+    with signals.suppress(Exception):  # there is nowhere left to report a failure
         for encoding in {"utf-8", *_encodings(logger)}:
             text = encodable(text, encoding)
         logger.log(level, text)
 
 
 def report(logger_name: str, text: str) -> None:
-    """To Lightning's logger, which shows it. A script that has not imported Lightning gets it on standard error."""
+    """Log a report through Lightning's logger, or print it to stderr if the script has not imported Lightning."""
     if logger_name.partition(".")[0] in sys.modules:
         write(logger_name, logging.INFO, text)
         return

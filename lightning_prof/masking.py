@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 MASK = "***"
-_LONGEST_SOURCE = 160
-_LONGEST_READ = 4000  # of a line; far more than is kept, so that the cut leaves no half of a secret
-_SHORTEST_VALUE = 8  # of a variable that is looked for in other text
+_MAX_SOURCE_CHARS = 160
+_MAX_SCANNED_CHARS = 4000  # far more than is shown, so that truncating leaves no half of a secret
+_MIN_SECRET_CHARS = 8  # shorter values of variables are not searched for in other text
 
 _TOKENS = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -30,9 +30,11 @@ _IN_URL = re.compile(r"""(://[^\s/:@"']{0,200}:)(?!\d{1,5}/)([^\s"']{1,500})(?=@
 _NAME = r"(?<![\w-])(?P<name>[\w-]{1,80})"
 _LITERAL = r"""(?P<quote>\\?["'])(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n]))+)"""
 # name = "...", name: str = "...", ["name"] = "...", "name": "...", get("NAME", "..."), auth=("user", "...")
-_GIVEN = r"""(?:\\?["']\]?)?\s*(?::\s*[\w\[\]| ]{1,30}=|==?|:|(?<=["']),|(?<=login)\()\s*(?:\(["'][^"']*["'],\s*)?"""
-_GIVEN_A_LITERAL = re.compile(rf"{_NAME}(?P<how>{_GIVEN})[bfru]{{0,2}}(?:\"\"(?=\")|''(?='))?{_LITERAL}")
-_GIVEN_A_WORD = re.compile(rf"""{_NAME}(?P<how>=|: | (?!-))(?P<value>[^\s"'&;,)\\]+)""")
+_ASSIGNMENT = (
+    r"""(?:\\?["']\]?)?\s*(?::\s*[\w\[\]| ]{1,30}=|==?|:|(?<=["']),|(?<=login)\()\s*(?:\(["'][^"']*["'],\s*)?"""
+)
+_ASSIGNED_LITERAL = re.compile(rf"{_NAME}(?P<how>{_ASSIGNMENT})[bfru]{{0,2}}(?:\"\"(?=\")|''(?='))?{_LITERAL}")
+_ASSIGNED_WORD = re.compile(rf"""{_NAME}(?P<how>=|: | (?!-))(?P<value>[^\s"'&;,)\\]+)""")
 _ANY_LITERAL = re.compile(r"""(["'])(?:(?!\1)(?:\\.|[^\\]))*\1?|#.*""")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _IN_A_COMMAND = re.compile(r"""(\b(?:curl\b.{0,200}?\s(?:-u|--user)[ =]?[^\s:]+:|mysql\w*\b.{0,200}?\s-p))[^\s"'{$]+""")
@@ -50,25 +52,25 @@ _NO_SECRET_AFTER |= {"sort", "by", "image", "label", "text", "input", "target", 
 
 
 def masked(text: str) -> str:
-    """For an error's message, a command's output or a trace's header."""
-    for value in _known_values():
+    """Mask secrets in free text, such as an error message, a command's output or a trace's header."""
+    for value in _known_secrets():
         text = text.replace(value, MASK)
-    return _given(_GIVEN_A_WORD, _masked_by_form(text))
+    return _mask_assignments(_ASSIGNED_WORD, _masked_by_pattern(text))
 
 
 @functools.lru_cache(maxsize=4096)
 def masked_name(name: str) -> str:
-    """Of a range or an action, which may be timed in every step."""
-    return _given(_GIVEN_A_WORD, _masked_by_form(name[:_LONGEST_READ]))
+    """Mask secrets in the name of a range or an action. Cached, since it may be called in every step."""
+    return _mask_assignments(_ASSIGNED_WORD, _masked_by_pattern(name[:_MAX_SCANNED_CHARS]))
 
 
 def masked_source(line: str) -> str:
-    """Only literals and comments can hold a secret, so `key=len` stays as it is."""
-    return _ANY_LITERAL.sub(lambda literal: masked(literal[0]), _masked_by_form(line))
+    """Mask secrets in a line of code. Only literals and comments can hold one, so `key=len` stays as it is."""
+    return _ANY_LITERAL.sub(lambda literal: masked(literal[0]), _masked_by_pattern(line))
 
 
 def masked_within(data: Any) -> Any:
-    """Each text in plain data, of which it is not known which is source."""
+    """Mask every string in nested dicts and lists. Any of them may be source code, so all are treated as such."""
     if isinstance(data, dict):
         return {key: masked_within(value) for key, value in data.items()}
     if isinstance(data, (list, tuple)):
@@ -88,16 +90,22 @@ def masked_command(command: Sequence[str]) -> list[str]:
 
 
 def shown_source(text: str) -> str:
-    return masked_source(text.strip()[:_LONGEST_READ])[:_LONGEST_SOURCE]
+    """A line of code as reports show it: stripped, masked and truncated."""
+    return masked_source(text.strip()[:_MAX_SCANNED_CHARS])[:_MAX_SOURCE_CHARS]
 
 
-def _masked_by_form(text: str) -> str:
+def _masked_by_pattern(text: str) -> str:
     text = _IN_URL.sub(_masked_in_url, _TOKENS.sub(MASK, text))
-    return _given(_GIVEN_A_LITERAL, _RANDOM.sub(_masked_after_a_mention, _IN_A_COMMAND.sub(rf"\1{MASK}", text)))
+    return _mask_assignments(
+        _ASSIGNED_LITERAL, _RANDOM.sub(_masked_after_a_mention, _IN_A_COMMAND.sub(rf"\1{MASK}", text))
+    )
 
 
 def _masked_after_a_mention(word: re.Match[str]) -> str:
-    """For the many ways to pass a value, as in `getenv("TOKEN") or "..."` and "Invalid API key: ..."."""
+    """Mask a random-looking word if a secret's name comes shortly before it on the same line.
+
+    This covers the many ways to pass a value, as in `getenv("TOKEN") or "..."` and "Invalid API key: ...".
+    """
     before = word.string[max(0, word.start() - _NEARBY) : word.start()].rpartition("\n")[2]
     is_mentioned = any(_is_secret(name) or _HOLDS_A_TOKEN.search(name) for name in re.findall(r"[\w-]+", before))
     is_a_name = word.string.startswith("=", word.end()) or (word[0].isupper() and "_" in word[0])
@@ -108,18 +116,18 @@ def _masked_in_url(match: re.Match[str]) -> str:
     return match[0] if (match[2] or match[4]).startswith(("{", "$")) else (match[1] or match[3]) + MASK
 
 
-def _given(pattern: re.Pattern[str], text: str) -> str:
-    """Mask each value that is given to a secret's name. A value that is passed over may hold the next name."""
+def _mask_assignments(pattern: re.Pattern[str], text: str) -> str:
+    """Mask each value that is assigned to a secret's name. A value that is skipped may contain the next name."""
     start = 0
     while match := pattern.search(text, start):
         start = match.end("name")
-        if _is_given_a_secret(match["name"], match["how"], match["value"], is_quoted="quote" in pattern.groupindex):
+        if _assigns_a_secret(match["name"], match["how"], match["value"], is_quoted="quote" in pattern.groupindex):
             text = text[: match.start("value")] + MASK + text[match.end("value") :]
             start = match.start("value") + len(MASK)
     return text
 
 
-def _is_given_a_secret(name: str, how: str, value: str, is_quoted: bool) -> bool:
+def _assigns_a_secret(name: str, how: str, value: str, is_quoted: bool) -> bool:
     if not _is_secret(name) or re.fullmatch(r"\{[^}]*\}|\$\{?\w+\}?|None|True|False|Bearer|Basic", value):
         return False
     if how == " ":
@@ -142,9 +150,9 @@ def _takes_a_secret(argument: str) -> bool:
     return argument.startswith("-") and "=" not in argument and _is_secret(argument)
 
 
-def _known_values() -> Iterator[str]:
+def _known_secrets() -> Iterator[str]:
     """The secrets of this process's environment and arguments, which an error may repeat without their names."""
     given = [*os.environ.copy().items(), *(each.partition("=")[::2] for each in sys.argv)]
     given += [pair for pair in zip(sys.argv, sys.argv[1:], strict=False) if _takes_a_secret(pair[0])]
-    values = (value for name, value in given if len(value) >= _SHORTEST_VALUE and _is_secret(name))
+    values = (value for name, value in given if len(value) >= _MIN_SECRET_CHARS and _is_secret(name))
     return (value for value in values if not os.path.exists(value))

@@ -1,7 +1,7 @@
-"""Threads of the operating system, which the user's job does not see.
+"""OS threads, locks and events that are invisible to the user's job.
 
-`threading` will not do. gevent and eventlet turn its threads into greenlets and its identifiers into theirs, and a
-script that joins all of `threading.enumerate()` would wait for ours for ever.
+`threading` is unsuitable. gevent and eventlet turn its threads into greenlets and replace its thread ids, and a script
+that joins all of `threading.enumerate()` would wait for ours forever.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _first_thread = get_ident()
 
 
 def is_first_thread() -> bool:
-    """The one that imported this module, or has forked. Under `run` that is the main thread."""
+    """Whether this thread imported the module, or forked this process. Under `run` that is the main thread."""
     return get_ident() == _first_thread
 
 
@@ -81,7 +81,7 @@ class Event:
 
 
 class Thread:
-    """Python does not wait for it at exit."""
+    """A daemon thread that `threading.enumerate()` does not list."""
 
     def __init__(self, name: str, work: Callable[[], object]) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""The one way to put our code around someone else's, and to take it away again.
+"""Monkey-patch methods and functions, and undo it. All of the profiler's patching goes through here.
 
 Whatever pickles or copies a Trainer walks through the attributes of its loops, its strategy and its loggers. So a
 method is never patched by adding an attribute to its object. Its class gets a descriptor, which hands our wrapper to
@@ -24,7 +24,7 @@ def pickled_as(value: object) -> tuple[Any, ...]:
 
 
 class _Wrapper:
-    """Pickles, copies and compares as the method that it wraps.
+    """A patched method that pickles, copies and compares like the original.
 
     Others keep references to it: Lightning's fetcher does, and `self.log` wants an equal `strategy.reduce` each time.
     """
@@ -56,7 +56,7 @@ class _Wrapper:
 
 
 class _Builtin(_Wrapper):
-    """Unlike a Python function, it does not become a method in a class."""
+    """A patched builtin. Like a real one, it does not become a method when it is stored in a class."""
 
     __slots__ = ("_where",)
 
@@ -69,7 +69,7 @@ class _Builtin(_Wrapper):
 
 
 class _PatchedMethod:
-    """Stands in a class in place of a method, while any of its objects has that method patched."""
+    """A descriptor that replaces a method in its class while any instance has that method patched."""
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -95,10 +95,10 @@ class Patches:
         """
         method = getattr(owner, name)
         wrapper = _Wrapper(method, around(method))
-        self._undo.append(functools.partial(setattr, wrapper, "__call__", method))  # for those who kept it
-        home = next((cls for cls in type(owner).__mro__ if name in vars(cls)), None)
-        if home is not None and _comes_from(home, owner, name, method):
-            self._patch_class(home, name, owner, wrapper if kept else wrapper.__call__)
+        self._undo.append(functools.partial(setattr, wrapper, "__call__", method))  # for callers that keep a reference
+        defining_class = next((cls for cls in type(owner).__mro__ if name in vars(cls)), None)
+        if defining_class is not None and _is_defined_by(defining_class, owner, name, method):
+            self._patch_class(defining_class, name, owner, wrapper if kept else wrapper.__call__)
         elif name in getattr(owner, "__dict__", ()):  # the user has put a function there, and it pickles as theirs
             self._replace(owner, name, wrapper)
 
@@ -126,7 +126,7 @@ class Patches:
         self._replace(module, name, _Builtin(original, around(original), f"{module.__name__}:{name}"))
 
     def also(self, undo: Callable[[], object]) -> None:
-        """For a hook that is removed with them."""
+        """Register another cleanup, such as removing a hook, to run when the patches are removed."""
         self._undo.append(undo)
 
     def remove(self) -> None:
@@ -148,8 +148,8 @@ class Patches:
         self._undo.append(restore)
         setattr(owner, name, replacement)
 
-    def _patch_class(self, home: type, name: str, owner: object, wrapper: Function) -> None:
-        present = vars(home)[name]
+    def _patch_class(self, defining_class: type, name: str, owner: object, wrapper: Function) -> None:
+        present = vars(defining_class)[name]
         patched = present if isinstance(present, _PatchedMethod) else _PatchedMethod(present)
         earlier = patched.by_object_id.get(id(owner))  # two Trainers can share a logger
 
@@ -159,16 +159,16 @@ class Patches:
                     del patched.by_object_id[id(owner)]
                 else:
                     patched.by_object_id[id(owner)] = earlier
-            if not patched.by_object_id and vars(home).get(name) is patched:
-                setattr(home, name, patched.original)
+            if not patched.by_object_id and vars(defining_class).get(name) is patched:
+                setattr(defining_class, name, patched.original)
 
         self._undo.append(restore)
         patched.by_object_id[id(owner)] = wrapper
-        setattr(home, name, patched)
+        setattr(defining_class, name, patched)
 
 
-def _comes_from(home: type, owner: object, name: str, method: Function) -> bool:
+def _is_defined_by(defining_class: type, owner: object, name: str, method: Function) -> bool:
     # Not `name in vars(owner)`: from Python 3.11 asking for an object's dict slows all its attributes for good.
-    in_class = vars(home)[name]
+    in_class = vars(defining_class)[name]
     is_method = isinstance(in_class, (types.FunctionType, _PatchedMethod))
     return is_method and in_class.__get__(owner, type(owner)) == method

@@ -29,7 +29,10 @@ def allowed_cores() -> list[int]:
 
 
 def usable_cores() -> int:
-    """The least that the affinity and the quotas leave. Under SLURM or systemd a quota stands on an inner cgroup."""
+    """The number of cores that CPU affinity and cgroup quotas allow.
+
+    Under SLURM or systemd the quota is set on an inner cgroup.
+    """
     cores = len(allowed_cores())
     for group in own_cgroups():
         quota_us = cgroup_number(f"{group}/cpu.max", f"cpu/{group}/cpu.cfs_quota_us")
@@ -40,7 +43,7 @@ def usable_cores() -> int:
 
 
 def own_cgroups() -> set[Path]:
-    """Those that hold this process, with all around them, as paths from the root."""
+    """The cgroups of this process and all their ancestors, as paths from the cgroup root."""
     groups = {Path()}
     with signals.suppress(OSError):
         for line in _OWN_CGROUPS.read_text(errors="replace").splitlines():
@@ -51,7 +54,7 @@ def own_cgroups() -> set[Path]:
 
 @functools.cache
 def fast_types_of_cpu() -> list[str] | None:
-    """The half-precision types that it has instructions for. None where the system does not tell."""
+    """The half-precision types that the CPU has instructions for. None if the system does not report them."""
     with signals.suppress(OSError), open(_CPU_INFO, errors="replace") as lines:
         for line in lines:
             if line.startswith(("flags", "Features")):
@@ -60,13 +63,14 @@ def fast_types_of_cpu() -> list[str] | None:
 
 
 def runnable_ns(native_thread: int) -> int:
-    """For how long a thread has been on a core or waiting for one. Where that is not told, the process's CPU time."""
+    """The time a thread has been running or waiting for a core. Without schedstat, the process's CPU time."""
     with signals.suppress(OSError):
         return sum(map(int, Path(f"/proc/self/task/{native_thread}/schedstat").read_bytes().split()[:2]))
     return time.process_time_ns()
 
 
 def resident_gauge() -> Gauge:
+    """A function that returns this process's resident memory (RSS) in bytes."""
     process = psutil.Process()
     return lambda: process.memory_info().rss
 
@@ -76,9 +80,10 @@ class _MallocInfo(ctypes.Structure):
 
 
 def heap_gauge() -> Gauge | None:
-    """Bytes in use according to glibc. Unlike resident memory, it rises at once and not only when the heap is full.
+    """A function that returns the heap bytes in use according to glibc.
 
-    None with another C library, or where a reading is slow: it walks the free lists, which can be long.
+    Unlike RSS, this rises at once and not only when the heap is full. None with another C library, or if a reading is
+    slow: it walks the free lists, which can be long.
     """
     try:
         read = ctypes.PYFUNCTYPE(_MallocInfo)(("mallinfo2", ctypes.CDLL(None)))
@@ -97,7 +102,7 @@ def heap_gauge() -> Gauge | None:
 
 
 def cgroup_number(*names: str, field: int = 0) -> int | None:
-    """A container's limit, from cgroup v2 or v1; None if it has none."""
+    """Read a limit from the first of these cgroup files (v2 or v1) that exists. None if there is no limit."""
     for name in names:
         with signals.suppress(OSError, IndexError):
             text = (_CGROUP / name).read_text().split()[field]
@@ -106,7 +111,7 @@ def cgroup_number(*names: str, field: int = 0) -> int | None:
 
 
 def cgroup_counters(name: str) -> dict[str, int]:
-    """A file with a name and a number on each line. Empty if there is none."""
+    """Parse a cgroup file with a name and a number on each line. Empty if the file is missing."""
     with signals.suppress(OSError):
         return {key: int(number) for key, number in map(str.split, (_CGROUP / name).read_text().splitlines())}
     return {}

@@ -26,7 +26,7 @@ class Run(RunData):
         return None if self.folder is None else str(self.folder)
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures and the findings as plain data. Times are seconds; what was not measured is None."""
+        """The measurements and the findings as plain data. Times are seconds; what was not measured is None."""
         return data.report_of(self, self.thresholds).to_dict()
 
     def summary(self) -> str:

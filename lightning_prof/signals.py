@@ -1,7 +1,7 @@
-"""Never lose what a signal's handler raises.
+"""Make sure that an exception raised by a signal handler reaches the job.
 
-Python runs a handler in whatever frame comes next, which may be ours. There its exception must not be caught as a fault
-of our own, nor dropped, as Python drops those of a finaliser and of a callback of the collector.
+Python runs a handler in whatever frame comes next, which may be ours. There its exception must not be caught as an
+error of our own, nor dropped, as Python drops those raised in finalizers and gc callbacks.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_o
 
 
 def remember_handlers() -> None:
-    """A handler may take itself out before it raises, so as to run only once."""
+    """Record the installed signal handlers. A one-shot handler may uninstall itself before it raises."""
     _handlers.update(map(_code_of, filter(callable, map(_signal.getsignal, _SIGNALS))))
 
 
@@ -44,7 +44,10 @@ def running_handler() -> types.FrameType | None:
 
 
 def raise_if_from_a_handler(error: BaseException) -> None:
-    """The first thing to do with a caught error. A time limit raises TimeoutError, which is an OSError."""
+    """Re-raise `error` if a signal handler raised it. Call this first in every `except` block.
+
+    Even `except OSError` needs it: a timeout's handler raises TimeoutError, which is an OSError.
+    """
     if is_from_a_handler(error):
         raise error
 
@@ -58,7 +61,7 @@ def _code_of(handler: object) -> types.CodeType | None:
 
 
 class suppress:
-    """As `contextlib.suppress`, except for what a handler has raised."""
+    """Like `contextlib.suppress`, but lets through what a signal handler has raised."""
 
     def __init__(self, *kinds: type[BaseException]) -> None:
         self._kinds = kinds
@@ -70,19 +73,19 @@ class suppress:
         return isinstance(error, self._kinds) and not is_from_a_handler(error)
 
 
-def when_freed(thing: object, work: Callable[[], object]) -> None:
-    """As `weakref.finalize`, but what is raised meanwhile reaches the code that runs next, as a signal's error does.
+def when_freed(target: object, work: Callable[[], object]) -> None:
+    """Like `weakref.finalize`, but a signal handler's exception during `work` reaches the code that runs next.
 
-    A function would run a waiting handler before its `try` begins. A generator goes on from inside its `try`, and all
-    else here is a call into C.
+    A function would run a pending handler before its `try` begins. A generator resumes from inside its `try`, and
+    everything else here is a call into C.
     """
     key = object()
     steps = _catching(work, key)
     next(steps)
-    asks_for_truth = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p).value
-    callback = functools.partial(next, map(_add_pending_call, itertools.repeat(asks_for_truth), steps))
+    is_true_address = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p).value
+    callback = functools.partial(next, map(_add_pending_call, itertools.repeat(is_true_address), steps))
     # The callback lets go of the reference that it is called with. Only through `__call__` does a tuple hold that.
-    _watched[key] = weakref.ref(thing, callback.__call__)
+    _watched[key] = weakref.ref(target, callback.__call__)
 
 
 def _catching(work: Callable[[], object], key: object) -> Generator[_Raising | None, None, None]:
@@ -106,6 +109,8 @@ def _catching(work: Callable[[], object], key: object) -> Generator[_Raising | N
 
 
 class _Raising:
+    """Raises an error when its truth value is tested, which lets a pending call in C deliver that error."""
+
     def __init__(self, error: BaseException) -> None:
         self._errors = [error]
 
@@ -114,13 +119,13 @@ class _Raising:
 
 
 class _Items(itertools.chain):  # type: ignore[type-arg]
-    """Unlike a generator, it runs no Python when it is freed."""
+    """An iterator that, unlike a generator, runs no Python code when it is freed."""
 
     close: Callable[[], None]
 
 
 def closed_when_freed(generator: Generator[T, None, None]) -> Iterator[T]:
-    """For a generator that has work to do when its loop is left early."""
+    """Wrap a generator that cleans up when its loop is left early, so that no signal is lost in that cleanup."""
     items = _Items(generator)
     items.close = generator.close
     when_freed(items, generator.close)

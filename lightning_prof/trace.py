@@ -22,12 +22,12 @@ from lightning_prof.traces.decoding import NoTrace
 from lightning_prof.traces.figures import Measured, measure_file
 from lightning_prof.traces.ranks import across_ranks
 
-OnProgress = Callable[[int, int], object]  # gets the bytes that have been read, and those of all files
+OnProgress = Callable[[int, int], object]  # gets the bytes read so far, and the total size of all files
 
 
 @dataclass(repr=False)
 class Trace:
-    """One trace file, or those of a folder."""
+    """One torch.profiler trace file, or all those in a folder."""
 
     path: str
     _files: list[TraceFile]
@@ -39,7 +39,7 @@ class Trace:
         return trace_data.report_of(self._files, self._across, self._notes, self.thresholds)
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures and the findings as plain data. Times are seconds; what was not measured is None."""
+        """The measurements and the findings as plain data. Times are seconds; what was not measured is None."""
         return self._report().to_dict()
 
     def summary(self) -> str:
@@ -87,17 +87,17 @@ def open_trace(
 
 
 def _measure_all(files: list[Folder], problems: list[RunError], on_progress: OnProgress | None) -> list[Measured]:
-    """One file at a time, so that a folder needs no more memory than its largest."""
+    """Measure the files one at a time, so that a folder needs no more memory than its largest file."""
     sizes = [finding.size_bytes(file) if on_progress else 0 for file in files]
 
-    def tell(before_bytes: int, read_bytes: int) -> None:
+    def report_progress(before_bytes: int, read_bytes: int) -> None:
         if on_progress is not None:
             on_progress(before_bytes + read_bytes, sum(sizes))
 
     found = []
     for index, file in enumerate(files):
         try:
-            found.append(measure_file(file, functools.partial(tell, sum(sizes[:index]))))
+            found.append(measure_file(file, functools.partial(report_progress, sum(sizes[:index]))))
         except RunError as error:
             problems.append(error)
     return found

@@ -33,7 +33,7 @@ class TrainerCallback:
         self._block = None
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        """The Trainer calls each event of each callback."""
+        """Return a no-op for every other `on_*` event, since the Trainer calls all events on all callbacks."""
         if not name.startswith("on_"):
             raise AttributeError(name)
         return _ignore

@@ -1,4 +1,4 @@
-"""Containers that keep nothing alive. Those of `weakref` run Python in a finaliser, where a signal can be lost."""
+"""Weak containers. Those of `weakref` run Python in a finalizer, where a signal handler's exception can be lost."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class WeakValues(Generic[K, T]):
 
 
 class WeakObjects(WeakValues[int, T]):
-    """A set, by identity."""
+    """A weak set that compares by identity."""
 
     def add(self, value: T) -> None:
         self[id(value)] = value

@@ -1,4 +1,4 @@
-"""`AdvancedProfiler`: the account, and cProfile for each action."""
+"""`AdvancedProfiler`: the time breakdown, plus cProfile for each action."""
 
 import cProfile
 import functools
@@ -73,7 +73,7 @@ class AdvancedProfiler(Profiler):
     def _equip(self, stage: Stage) -> None:
         super()._equip(stage)
         self._by_action = ByAction(stage.faults)
-        # The user's actions from before the stage are part of its report, as they are in the account.
+        # The user's actions from before the stage are part of its report, as in the time breakdown.
         earlier = self._outside_stages.profiles
         self._by_action.profiles.update({name: profile for name, profile in earlier.items() if parse(name).is_users})
         earlier.clear()
@@ -103,7 +103,7 @@ class AdvancedProfiler(Profiler):
 
     @property
     def run(self) -> Run:
-        """Also holds the functions of actions that no finished stage has stored."""
+        """The run, including the cProfile results that no finished stage has stored yet."""
         run = super().run
         if self._running_stage is not None:
             unsaved = self._by_action.stats()

@@ -1,4 +1,4 @@
-"""`Profiler`: the core as a profiler that Lightning's Trainer accepts."""
+"""`Profiler`: `ProfilerCore` as a profiler that Lightning's Trainer accepts."""
 
 from lightning_prof import imports
 from lightning_prof.hosts.alone import AloneHost
@@ -8,10 +8,10 @@ from lightning_prof.hosts.lightning.profiler_base import AnyProfiler, is_lightni
 from lightning_prof.probes.system.garbage_collection import settle_imports
 from lightning_prof.profilers.core import ProfilerCore
 
-_LIGHTNINGS_HOST = "lightning_prof.hosts.lightning.host"
+_LIGHTNING_HOST_MODULE = "lightning_prof.hosts.lightning.host"
 
 if is_lightning_imported():  # now, and not at the start of a fit
-    imports.module(_LIGHTNINGS_HOST)
+    imports.module(_LIGHTNING_HOST_MODULE)
 settle_imports()
 
 
@@ -21,7 +21,7 @@ class Profiler(ProfilerCore, AnyProfiler):
     Args:
         dirpath: Where the run folder and the report go: a path or an fsspec URL. By default, the Trainer's log_dir.
         filename: Write the report to ``<stage>-<filename>[-<global rank>].txt`` instead of logging it.
-        captures: Windows in which a tool looks deeper.
+        captures: Windows of steps in which a tool, such as torch.profiler, records more detail.
         config: A YAML or JSON file with more captures, read again when it changes.
         hang_after_s: Write all stacks when nothing has progressed for this long. None turns it off.
         save: False keeps the run off the disk.
@@ -29,8 +29,8 @@ class Profiler(ProfilerCore, AnyProfiler):
     """
 
     _not_pickled = (*ProfilerCore._not_pickled, MODULE_OF_PROFILER)
-    # Lightning's tears down, which in a forked worker or at exit would end a stage that is not its own. This one does
-    # nothing, and does it in C, where no signal's handler can run.
+    # Lightning's `__del__` calls `teardown`, which in a forked worker or at exit would end a stage that is not its own.
+    # This is a no-op written in C, where no signal handler can run.
     __del__ = staticmethod(int)  # type: ignore[assignment]
 
     @property
@@ -40,7 +40,7 @@ class Profiler(ProfilerCore, AnyProfiler):
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         host: Host = AloneHost(local_rank)
         if is_lightning_imported():
-            lightning = imports.module(_LIGHTNINGS_HOST)
+            lightning = imports.module(_LIGHTNING_HOST_MODULE)
             if (trainer := lightning.running_trainer(self)) is not None:
                 host = lightning.LightningHost(trainer)
         self._begin(stage, host, local_rank, log_dir)

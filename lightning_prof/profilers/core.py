@@ -43,7 +43,7 @@ settle_imports()
 
 
 class _EnclosingStage(NamedTuple):
-    """What a profiler goes back to when a Trainer that ran inside another's stage is done."""
+    """The outer stage to restore when a Trainer that ran inside another Trainer's stage is done."""
 
     stage: Stage
     host: Host
@@ -55,9 +55,9 @@ class _EnclosingStage(NamedTuple):
 
 
 class ProfilerCore:
-    """`Profiler` describes the arguments. Under `lightning-prof run`, a script without Lightning gets this class."""
+    """A profiler that needs no Lightning, as `lightning-prof run` uses it. `Profiler` documents the arguments."""
 
-    # `_reset` makes them anew.
+    # `_reset` recreates these after unpickling.
     _not_pickled: tuple[str, ...] = (
         "_current",
         "_host_of_stage",
@@ -106,13 +106,13 @@ class ProfilerCore:
         self._reset()
 
     def _reset(self) -> None:
-        """Make all that belongs to this process and is left out of a pickle.
+        """Create the per-process state, which is not pickled.
 
         The names are long because users' subclasses have attributes such as `_host` and `_started` of their own.
         """
         self._current: Stage | None = None  # the stage that is running, or else the last one
         self._host_of_stage: Host = AloneHost()
-        self._guests: list[ProfilerCore] = []  # those of callbacks, which share the stage
+        self._guests: list[ProfilerCore] = []  # callbacks' profilers that share this stage
         self._enclosing: list[_EnclosingStage] = []
         self._block_host: LoopHost | None = None
         self._between_stages = BetweenStages(self._clock)
@@ -134,7 +134,7 @@ class ProfilerCore:
         self._reset()
 
     def _take_run_options(self, options: dict[str, Any], is_made_by_run: bool) -> None:
-        """Those of `lightning-prof run`, for a profiler that exists already. Its own folder stays."""
+        """Apply the options of `lightning-prof run` to an existing profiler. Its own `dirpath` takes precedence."""
         self.dirpath = self.dirpath or options.get("dirpath")
         self.hang_after_s = options.get("hang_after_s", self.hang_after_s)
         self._samples_lines &= options.get("lines", True)
@@ -164,10 +164,10 @@ class ProfilerCore:
     def stop(self, action_name: str) -> None:
         self._started_actions.stop(action_name, self._misuse)
 
-    def _misuse(self, problem: str, mended: str) -> None:
+    def _misuse(self, problem: str, recovery: str) -> None:
         if not self._host_of_stage.is_training:
             raise ValueError(problem)
-        self._session.faults.note(f"{problem} {mended}")
+        self._session.faults.note(f"{problem} {recovery}")
 
     # Stages
 
@@ -176,7 +176,7 @@ class ProfilerCore:
         return None if self._current is None or not self._current.is_running else self._current
 
     def _begin(self, kind: str, host: Host, local_rank: int | None = None, log_dir: str | None = None) -> None:
-        """Raises only a `Refusal`. After any other fault there is a warning, and the job runs without a stage."""
+        """Start a stage. Only a `Refusal` is raised: any other error warns, and the job runs without a stage."""
         if self._running_stage is not None and self._host_of_stage.is_training:
             self._enclosing.append(self._as_enclosing(self._running_stage))
         else:
@@ -198,8 +198,8 @@ class ProfilerCore:
     def _start_stage(self, kind: str, local_rank: int | None, log_dir: str | None, faults: Faults) -> None:
         host = self._host_of_stage
         with faults.guard("Finding the run folder"):
-            hosts_dir = host.prepare()
-            log_dir = log_dir or hosts_dir
+            host_log_dir = host.prepare()
+            log_dir = log_dir or host_log_dir
         self._name_stage(kind, local_rank, log_dir, host.report_logger)
         ranks = host.ranks()
         self._rank = ranks.rank if ranks.world_size > 1 or local_rank is not None else None
@@ -247,22 +247,22 @@ class ProfilerCore:
         self._has_had_a_stage = True
 
     def _enter_stage(self, stage: Stage) -> None:
-        self._point_parent_to(stage)
+        self._publish_folder_to_parent(stage)
         with self._refusable(stage):
             self._equip(stage)
         open_before = self._started_actions.names()
 
         def leave() -> None:
             self._record_in(self._between_stages.session)
-            self._host_of_stage = AloneHost()  # lets go of the Trainer
-            self._started_actions.forget_frameworks(except_for=open_before)
+            self._host_of_stage = AloneHost()  # releases the Trainer
+            self._started_actions.drop_framework_actions(except_for=open_before)
             self._between_stages.end_stage()
 
         stage.on_finish(leave)
         self._between_stages.begin_stage()
         self._record_in(stage.session)
 
-    def _point_parent_to(self, stage: Stage) -> None:
+    def _publish_folder_to_parent(self, stage: Stage) -> None:
         with stage.faults.guard("Telling the parent process where the run is"):
             self._child_run.clear()
             if stage.folder is not None:
@@ -270,7 +270,7 @@ class ProfilerCore:
 
     @contextlib.contextmanager
     def _refusable(self, stage: Stage) -> Iterator[None]:
-        """A tool or a port that cannot work ends the job before its first stage. Later it costs a warning."""
+        """Let a `Refusal` (an unusable tool or port) end the job before its first stage. Later it only warns."""
         try:
             yield
         except Refusal as refusal:
@@ -281,7 +281,7 @@ class ProfilerCore:
             stage.faults.fail("Setting up captures", error)
 
     def _equip(self, stage: Stage) -> None:
-        """Add what this profiler carries to a stage."""
+        """Add this profiler's captures and capture files to a stage."""
         for capture in self.captures:
             if missing := [rank for rank in capture.ranks or () if rank >= stage.world_size]:
                 stage.faults.warn(f"{capture} names rank {missing[0]}, but the job has {stage.world_size}.")
@@ -305,7 +305,7 @@ class ProfilerCore:
             self._running_stage.finish(error)
 
     def _end_stage(self, stage: Stage, error: BaseException | None) -> None:
-        """For a host that sees its stage end without a call of `describe`."""
+        """Finish a stage and write its report. Hosts call this when a stage ends without a call of `describe`."""
         if stage.is_running:
             with shared_deadline(), stage.faults.guard("Writing the report"):
                 stage.finish(error)
@@ -366,7 +366,7 @@ class ProfilerCore:
         return was_stopped
 
     def iterate(self, loader: Iterable[T], loop: str = "train") -> Iterator[T]:
-        """A loader's batches, each of which makes one step of `loop`: train, validate, test or predict."""
+        """Yield a loader's batches, and record each as one step of `loop`: train, validate, test or predict."""
         if loop not in WORKING_LOOPS:
             raise unknown("loop", loop, WORKING_LOOPS)
         if self._block_host is None:
@@ -382,7 +382,7 @@ class ProfilerCore:
 
     @property
     def run(self) -> Run:
-        """The stage that is running, or else the last one. After a spawned fit, the one that the children made."""
+        """The data of the running stage, or else of the last one. After a spawned fit, that of the children."""
         run = self._run_of_stage()
         if run is None:
             run = self._between_stages.run()
@@ -398,7 +398,7 @@ class ProfilerCore:
         return None if self._current is None else self._current.run()
 
     def summary(self) -> str:
-        with self._raising_only_alone():
+        with self._guard_unless_standalone():
             return Text(self._render(self.run))
         return "The report failed. The warning says why.\n"
 
@@ -409,16 +409,16 @@ class ProfilerCore:
         """Write the report. The Trainer calls this last; a call in mid-run does not end profiling."""
         is_last = True
         with shared_deadline():
-            with self._raising_only_alone():
+            with self._guard_unless_standalone():
                 is_last = self._running_stage is None or self._host_of_stage.is_last_report()
-                if not (is_last and self._pauses_its_stage()):
+                if not (is_last and self._pause_stage_if_short()):
                     self._report(is_last)
             if is_last:
-                with self._raising_only_alone():
+                with self._guard_unless_standalone():
                     self.teardown(stage=self._stage)
                 self._leave_host()
 
-    def _pauses_its_stage(self) -> bool:
+    def _pause_stage_if_short(self) -> bool:
         stage = self._running_stage
         if stage is None or not self._joins_short_stages or self._guests:
             return False
@@ -434,15 +434,15 @@ class ProfilerCore:
             if guest.filename:
                 guest.describe()
 
-    def _raising_only_alone(self) -> contextlib.AbstractContextManager[None]:
-        """Where a job may still have a stage to come, a report that fails must not end it."""
+    def _guard_unless_standalone(self) -> contextlib.AbstractContextManager[None]:
+        """Turn a report's error into a warning if a job may still have a stage to come. Standalone, it raises."""
         if self._has_had_a_stage or self._host_of_stage.is_training:
             return self._faults_to_report.guard("Writing the report")
         return contextlib.nullcontext()
 
     @property
     def _faults_to_report(self) -> Faults:
-        """Those that the next report discloses."""
+        """The notes and warnings that the next report will show."""
         return self._between_stages.session.faults if self._current is None else self._current.faults
 
     def _publish(self) -> None:

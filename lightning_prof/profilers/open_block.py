@@ -1,4 +1,4 @@
-"""`with profiler:` for those who see a block's start, and may never see its end."""
+"""`with profiler:` for callers that are told when training starts, but may never be told that it ended."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from lightning_prof.profilers.script_end import ScriptEnd
 
 
 class OpenBlock:
+    """Enters a profiler now, and exits it on `close` or else when the process ends."""
+
     def __init__(self, profiler: ProfilerCore) -> None:
         self._profiler: ProfilerCore | None = profiler.__enter__()
         self._pid = os.getpid()
@@ -25,5 +27,5 @@ class OpenBlock:
             profiler.__exit__(None, error, None)
 
     def close_after_the_script(self) -> None:
-        """Or after a notebook's cell."""
+        """Close the block with the error, if any, that ended the script or the notebook cell."""
         self.close(self._script_end.error())

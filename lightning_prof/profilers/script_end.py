@@ -1,4 +1,4 @@
-"""Learn what ended a script, after it has ended. This is imported before the script's first line."""
+"""Find out which exception ended a script, after it has ended. This is imported before the script's first line."""
 
 from __future__ import annotations
 
@@ -12,26 +12,27 @@ from typing import Any, NoReturn
 from lightning_prof import signals
 from lightning_prof.patching import Patches
 
-_STARTS_A_CHILD = "_bootstrap"  # of multiprocessing
+_CHILD_ENTRY_POINT = "_bootstrap"  # the function in which multiprocessing runs a child
 
 
 def make_exits_visible() -> None:
-    """Before Python 3.12, `sys.exit` makes no exception object unless something catches it."""
+    """Make `sys.exit` create an exception object. Before Python 3.12 it only does so if something catches it."""
     if sys.version_info < (3, 12) and isinstance(sys.exit, types.BuiltinFunctionType):
         Patches().builtin(sys, "exit", lambda _: _exit)
 
 
 def _exit(status: object = None, /) -> NoReturn:
     error = SystemExit(*(status if isinstance(status, tuple) else () if status is None else (status,)))
-    if handler := signals.running_handler():  # nor does it attach the traceback, which would show that
+    if handler := signals.running_handler():  # the traceback must show that a signal handler raised it
         error.__traceback__ = types.TracebackType(None, handler, handler.f_lasti, handler.f_lineno)
     raise error
 
 
 class ScriptEnd:
-    """Python keeps the error that ended a script, unless it is SystemExit, and has no hook for that.
+    """Finds the exception that ended a script, even a SystemExit.
 
-    But it reads the exception's `code` when no frame is left. So while this is open, a property stands there.
+    Python keeps any other in `sys.last_value`, and has no hook for SystemExit. But it reads that exception's `code`
+    when no frame is left. So until `close`, a property replaces `SystemExit.code`.
     """
 
     def __init__(self) -> None:
@@ -43,11 +44,11 @@ class ScriptEnd:
         _set_code_attribute(self._watching)
 
     def error(self) -> BaseException | None:
-        """Once the script, a notebook's cell or a child of multiprocessing is over."""
+        """The exception that ended the script, notebook cell or multiprocessing child. Call it after that end."""
         if self._exit is not None:
             return self._exit
         for frame, _ in traceback.walk_stack(None):
-            is_a_child = frame.f_code.co_name == _STARTS_A_CHILD and "multiprocessing" in frame.f_code.co_filename
+            is_a_child = frame.f_code.co_name == _CHILD_ENTRY_POINT and "multiprocessing" in frame.f_code.co_filename
             if is_a_child and (status := frame.f_locals.get("exitcode")):
                 return SystemExit(status)
         error = getattr(sys, "last_value", None)
@@ -60,7 +61,7 @@ class ScriptEnd:
 
     def _read_code(self, error: SystemExit) -> Any:
         reader = sys._getframe().f_back
-        if reader is None or reader.f_code.co_name == _STARTS_A_CHILD:
+        if reader is None or reader.f_code.co_name == _CHILD_ENTRY_POINT:
             self._exit = error
         return self._code.__get__(error)
 

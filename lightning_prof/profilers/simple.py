@@ -1,4 +1,4 @@
-"""`SimpleProfiler`: the account and the findings, with no capture of its own."""
+"""`SimpleProfiler`: the time breakdown and the findings, with no capture of its own."""
 
 import collections
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""The hot path, and the fold that turns its events into an account."""
+"""The hot path, which logs actions' start and stop events, and the fold, which aggregates them into totals."""

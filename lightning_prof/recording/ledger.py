@@ -1,4 +1,4 @@
-"""Fold events into exact totals and a row for each step."""
+"""Fold (aggregate) start and stop events into exact totals and a row for each step."""
 
 from __future__ import annotations
 
@@ -17,23 +17,26 @@ from lightning_prof.recording.nesting import MAX_KINDS, MAX_NODES, Closing, Nest
 from lightning_prof.store.state import ActionStats, LoopTotals, State, StoredNode
 from lightning_prof.store.table import Array, Table
 
-_LONGEST_SEQUENCE = 512
+_MAX_SEQUENCE_EVENTS = 512
 _RECENT = 64  # steps, or long intervals
 _LONG_INTERVAL_NS = 1_000_000
-_SLIGHT = 500  # in a step's row, an action with less than this part of it counts as the step's own time
-_NEVER_SLIGHT_NS = 100_000  # so that a stalled step keeps its other actions
+_NEGLIGIBLE_DIVISOR = 500  # in a step's row, an action below 1/500 of the step counts as the step's self time
+_MAX_NEGLIGIBLE_NS = 100_000  # so that a stalled step keeps its other actions
 _MAX_US = np.iinfo(np.uint32).max
 
 
 class Ledger:
-    """Times are nanoseconds from the start of the stage. Not thread-safe: the recorder holds a lock."""
+    """The totals of all events folded so far.
+
+    Times are nanoseconds from the start of the stage. Not thread-safe: the recorder holds a lock.
+    """
 
     def __init__(self, nesting: Nesting) -> None:
         self.nesting = nesting
         self.durations = Durations()
         self.loops: dict[str, LoopTotals] = {}
         self.typical_step_ns: dict[str, int] = {}
-        self.steps_folded = 0  # those without a batch included
+        self.steps_folded = 0  # including steps without a batch
         self.last_ns = 0
         self.last_progress_ns = 0
         self._state = nesting.start
@@ -51,21 +54,21 @@ class Ledger:
         self._spans = SpanKeeper()
 
     def copy(self) -> Ledger:
-        """One that can fold without changing this one. They share `nesting`, which only ever learns."""
-        twin = copy.copy(self)
-        twin.durations = self.durations.copy()
-        twin.loops = dict(self.loops)
-        twin.typical_step_ns = dict(self.typical_step_ns)
-        twin._self_ns = self._self_ns.copy()
-        twin._calls = self._calls.copy()
-        twin._recent_walls = {loop: walls.copy() for loop, walls in self._recent_walls.items()}
-        twin._long_intervals = self._long_intervals.copy()
-        twin._spans = self._spans.copy()
-        return twin
+        """A copy that can fold without changing this ledger. They share `nesting`, which is only ever added to."""
+        clone = copy.copy(self)
+        clone.durations = self.durations.copy()
+        clone.loops = dict(self.loops)
+        clone.typical_step_ns = dict(self.typical_step_ns)
+        clone._self_ns = self._self_ns.copy()
+        clone._calls = self._calls.copy()
+        clone._recent_walls = {loop: walls.copy() for loop, walls in self._recent_walls.items()}
+        clone._long_intervals = self._long_intervals.copy()
+        clone._spans = self._spans.copy()
+        return clone
 
     def fold(self, events: Array, times_ns: Array, marks: Marks) -> tuple[Table, Array]:
-        """Take in events. Returns the steps that they finished, and the node that owns the time up to each event."""
-        self._learn_kinds()
+        """Add events. Returns the steps that they finished, and the node that owns the time up to each event."""
+        self._register_new_kinds()
         elapsed = self._elapsed(times_ns)
         edges = np.flatnonzero(events <= self._last_batch_event)
         edges = edges[self._is_batch[events[edges]]]
@@ -98,7 +101,10 @@ class Ledger:
         return self._state.top
 
     def _elapsed(self, times_ns: Array) -> Array:
-        """The time up to each event. Another thread's pause can slip in between reading the clock and storing it."""
+        """The time from the previous event to each event, with `times_ns` made monotonic in place.
+
+        Events can be out of order: another thread's pause can be logged between reading the clock and storing it.
+        """
         elapsed = np.empty_like(times_ns)
         elapsed[0] = times_ns[0] - self.last_ns
         np.subtract(times_ns[1:], times_ns[:-1], out=elapsed[1:])
@@ -107,7 +113,7 @@ class Ledger:
         times_ns[:] = np.maximum.accumulate(np.maximum(times_ns, self.last_ns))
         return self._elapsed(times_ns)
 
-    def _learn_kinds(self) -> None:
+    def _register_new_kinds(self) -> None:
         for kind in self.nesting.kinds[self._known_kinds :]:
             both = slice(2 * self._known_kinds, 2 * self._known_kinds + 2)
             self._is_batch[both] = kind.action.is_batch
@@ -117,11 +123,11 @@ class Ledger:
             self._known_kinds += 1
 
     def _apply_plans(self, events: Array, times_ns: Array, edges: Array) -> tuple[Array, list[Array]]:
-        """The owner of the time up to each event; and the closings as columns, with times for their origins."""
+        """The node that owns the time up to each event, and the `Closing` columns with start times as origins."""
         cuts = [0, *(edges[events[edges] & 1 == 1] + 1).tolist(), len(events)]
-        if np.diff(cuts).max() > _LONGEST_SEQUENCE:
-            cuts = [cut for a, b in itertools.pairwise(cuts) for cut in range(a, b, _LONGEST_SEQUENCE)] + cuts[-1:]
-        runs, carried = self._follow(events.tobytes(), cuts, times_ns)
+        if np.diff(cuts).max() > _MAX_SEQUENCE_EVENTS:
+            cuts = [cut for a, b in itertools.pairwise(cuts) for cut in range(a, b, _MAX_SEQUENCE_EVENTS)] + cuts[-1:]
+        runs, carried = self._look_up_plans(events.tobytes(), cuts, times_ns)
         # Not zip(*runs): its thousand iterators would set off the user's garbage collector.
         columns: list[Array] = [
             np.frombuffer(b"".join([plan.closings[field] * times for plan, times in runs]), np.int16)
@@ -136,8 +142,8 @@ class Ledger:
             columns = [np.insert(column, places, more) for column, more in zip(columns, extra, strict=True)]
         return np.frombuffer(b"".join([plan.owners * times for plan, times in runs]), np.int16), columns
 
-    def _follow(self, raw: bytes, cuts: list[int], times_ns: Array) -> tuple[list[tuple[Plan, int]], list[Any]]:
-        """Each sequence's plan, with how often it repeats; and the closings of what was open before a sequence."""
+    def _look_up_plans(self, raw: bytes, cuts: list[int], times_ns: Array) -> tuple[list[tuple[Plan, int]], list[Any]]:
+        """Each sequence's plan with its repeat count, and the closings of actions that began before a sequence."""
         runs = []
         carried = []
         done = 0
@@ -161,7 +167,10 @@ class Ledger:
     def _step_rows(
         self, edges: Array, times_ns: Array, owners: Array, elapsed: Array, marks: Marks
     ) -> tuple[Table, Array]:
-        """The finished steps, and the edges, now starting with a step's start. Steps never nest, so they alternate."""
+        """The rows of the finished steps, and `edges` adjusted to begin with a step's start.
+
+        An edge is the index of an event that starts or stops a step. Steps never nest, so starts and stops alternate.
+        """
         edge_ns = times_ns[edges]
         if self._step_start_ns is not None:
             edges = np.append(-1, edges)
@@ -187,7 +196,7 @@ class Ledger:
         begins_ns = edge_ns[: 2 * finished : 2]
         # Two thirds of a step's actions are empty hooks, and their jitter would fill the disk.
         walls_ns = edge_ns[1::2] - begins_ns
-        matrix *= matrix >= np.minimum(walls_ns[:, None] // _SLIGHT, _NEVER_SLIGHT_NS)
+        matrix *= matrix >= np.minimum(walls_ns[:, None] // _NEGLIGIBLE_DIVISOR, _MAX_NEGLIGIBLE_NS)
         matrix[np.arange(finished), column[owners[edges[1::2]]]] += walls_ns - matrix.sum(axis=1)
         present = matrix > 0
         steps = Table.of(
@@ -204,10 +213,10 @@ class Ledger:
 
     def _count_steps(self, steps: Table) -> None:
         for index in set(steps["loop"].tolist()):
-            mine = steps["loop"] == index
+            in_loop = steps["loop"] == index
             loop = LOOPS[index]
-            walls = steps["wall_ns"][mine]
-            samples = steps["samples"][mine]
+            walls = steps["wall_ns"][in_loop]
+            samples = steps["samples"][in_loop]
             before = self.loops.get(loop) or LoopTotals()
             all_samples = None
             if before.samples is not None and samples.min() >= 0:
@@ -242,7 +251,7 @@ class Ledger:
         return totals
 
     def open_kinds(self) -> list[int]:
-        """What is open, outermost first."""
+        """The kinds of the open actions, outermost first."""
         return [entry.kind for entry in self._state.entries]
 
     def snapshot(self, now_ns: int) -> State:
@@ -262,14 +271,14 @@ class Ledger:
     def _open_ns(self, now_ns: int) -> dict[int, int]:
         open_ns: dict[int, int] = {}
         for kind, start_ns in zip(self.open_kinds(), self.opened_ns, strict=True):
-            open_ns.setdefault(self.nesting.kinds[kind].slot, now_ns - start_ns)  # of a recursion, the outermost
+            open_ns.setdefault(self.nesting.kinds[kind].slot, now_ns - start_ns)  # the outermost of recursive calls
         return open_ns
 
     def _actions(self, open_ns: dict[int, int]) -> list[ActionStats]:
         names = self.nesting.names
         return [
-            ActionStats(names[slot], figures.calls, figures.total_ns + open_ns.get(slot, 0), *figures.spread)
-            for slot, figures in enumerate(self.durations.by_action(len(names)))
+            ActionStats(names[slot], stats.calls, stats.total_ns + open_ns.get(slot, 0), *stats.spread)
+            for slot, stats in enumerate(self.durations.by_action(len(names)))
         ]
 
     def _nodes(self, now_ns: int) -> list[StoredNode]:

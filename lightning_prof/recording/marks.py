@@ -1,4 +1,4 @@
-"""What a step's row says besides its times. Most steps are like the one before, and then nothing is written."""
+"""Each step's metadata (loop, index, epoch, batch size, flags), written only when it differs from the last step's."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ _WIDTH = 1 + len(FIELDS)
 
 
 class Marks:
-    """The training thread adds, and whichever thread folds takes."""
+    """A log of changes in step metadata. The training thread adds to it, and whichever thread folds reads it."""
 
     def __init__(self) -> None:
         self._values: list[int] = []  # flat, since tuples that live on would set off the user's garbage collector
 
     def add(self, serial: int, loop: int, step: int, epoch: int, samples: int, flags: int) -> None:
-        """Describe the stage's step number `serial`, and with a rising `step` all that follow up to the next mark."""
+        """Record the metadata of the stage's step number `serial`.
+
+        It also applies to all steps up to the next mark, with `step` counting up.
+        """
         self._values.extend((serial, loop, step, epoch, samples, flags))
 
     def take(self, first: int, count: int) -> dict[str, Array]:

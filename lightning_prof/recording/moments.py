@@ -1,4 +1,4 @@
-"""Find out afterwards which action was running at a moment, so that the hot path need not keep track."""
+"""Find out afterwards which action was running at a timestamp, so that the hot path need not keep track."""
 
 from __future__ import annotations
 
@@ -10,24 +10,28 @@ import numpy as np
 from lightning_prof.store.table import Array
 
 
-class Moments:
-    """One thread appends readings of the clock to `asked`. A fold appends their nodes to `nodes`, in the same order."""
+class TimestampResolver:
+    """Maps timestamps to nodes of the call tree.
+
+    One thread appends clock readings to `asked`. A fold appends their nodes to `nodes`, in the same order.
+    """
 
     def __init__(self) -> None:
         self.asked: list[int] = []
         self.nodes: collections.deque[int] = collections.deque()
 
-    def place(self, times_ns: Array, owners: Array, origin_ns: int) -> None:
-        """Those up to the last of these events, whose times count from `origin_ns`."""
+    def resolve(self, times_ns: Array, owners: Array, origin_ns: int) -> None:
+        """Resolve the timestamps before the last of these events, whose times count from `origin_ns`."""
         count = bisect.bisect_left(self.asked, origin_ns + int(times_ns[-1]))
         if count:
             following = np.searchsorted(times_ns, np.array(self.asked[:count]) - origin_ns, "right")
-            self._answer(owners[following].tolist())
+            self._emit(owners[following].tolist())
 
-    def place_rest(self, node: int, until_ns: int) -> None:
-        self._answer([node] * bisect.bisect_right(self.asked, until_ns))
+    def resolve_rest(self, node: int, until_ns: int) -> None:
+        """Resolve all remaining timestamps up to `until_ns` to `node`."""
+        self._emit([node] * bisect.bisect_right(self.asked, until_ns))
 
-    def _answer(self, nodes: list[int]) -> None:
+    def _emit(self, nodes: list[int]) -> None:
         count = len(nodes)
-        self.nodes += nodes  # no call stands between these two lines, so Ctrl-C cannot part them
+        self.nodes += nodes  # no call between these two lines, so Ctrl-C cannot separate them
         del self.asked[:count]

@@ -1,4 +1,4 @@
-"""Make a tree of calls from a stream of starts and stops, mending it where it is not properly nested.
+"""Build a call tree from a stream of start and stop events, repairing it where it is not properly nested.
 
 This is plain Python and never sees a time. Training repeats the same few sequences of events, so each sequence is
 worked out once into a `Plan`, and the ledger applies plans to the times with numpy.
@@ -16,13 +16,13 @@ from lightning_prof.actions import Action, Role
 from lightning_prof.faults import Faults
 
 MAX_NAMES = 2000
-LONGEST_NAME = 1000
+MAX_NAME_CHARS = 1000
 MAX_OPEN_RANGES = 100
 _MAX_NODES = 8000
 _MAX_PLANS = 512
-_RESERVE = 1000  # names and nodes that users' ranges cannot take from Lightning's actions
-MAX_KINDS = MAX_NAMES + _RESERVE + len(actions.PHASES) + 1
-MAX_NODES = _MAX_NODES + _RESERVE
+_RESERVED_FOR_FRAMEWORK = 1000  # names and nodes that users' ranges cannot take from Lightning's actions
+MAX_KINDS = MAX_NAMES + _RESERVED_FOR_FRAMEWORK + len(actions.PHASES) + 1
+MAX_NODES = _MAX_NODES + _RESERVED_FOR_FRAMEWORK
 
 
 class Kind(NamedTuple):
@@ -34,33 +34,37 @@ class Kind(NamedTuple):
 
 
 class Node(NamedTuple):
+    """An action at one position in the call tree."""
+
     parent: int
     slot: int
     phase: str
-    loop: str  # the innermost one around it
+    loop: str  # the innermost loop around it
     validating: bool
 
 
-class Open(NamedTuple):
+class OpenEntry(NamedTuple):
     kind: int
     node: int
-    adrift: bool = False  # outlived the action that it began in: it is timed, but has no self time
+    orphaned: bool = False  # outlived the action that it began in: it is timed, but has no self time
 
 
 @dataclass
 class OpenActions:
-    """What is open, oldest first, and the plans that start from here."""
+    """The stack of open actions, oldest first, and the cached plans that start from this state."""
 
-    entries: tuple[Open, ...] = ()
+    entries: tuple[OpenEntry, ...] = ()
     skipped: tuple[tuple[int, int], ...] = ()  # for each kind, the starts past the limit whose stops are to come
     plans: dict[bytes, Plan] = field(default_factory=dict)
 
     @property
     def top(self) -> int:
-        return next((entry.node for entry in reversed(self.entries) if not entry.adrift), 0)
+        return next((entry.node for entry in reversed(self.entries) if not entry.orphaned), 0)
 
 
 class Closing(NamedTuple):
+    """One finished call of an action. `origin` locates its start event (see `Plan`), and `stop` its stop event."""
+
     origin: int
     stop: int
     series: int
@@ -69,17 +73,22 @@ class Closing(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """An origin is an event's offset in the sequence, or `~i` for entry `i` of the state before it."""
+    """The precomputed effect of one sequence of events on a stack of open actions.
+
+    An origin locates an action's start: an offset in the sequence, or `~i` for entry `i` of the stack before it.
+    """
 
     owners: bytes  # int16: the node that owns the time up to each event
     closings: tuple[bytes, ...]  # the columns of its Closings, as int16
     closed: int
-    carried: list[Closing]  # those whose origin is before the sequence
+    carried: list[Closing]  # the closings whose origin is before the sequence
     origins: list[int] | None  # of each entry of `after`; None if nothing changed
     after: OpenActions
 
 
 class Nesting:
+    """The call tree, the ids of its names, kinds and nodes, and the cache of plans."""
+
     def __init__(self, root_phase: str, faults: Faults) -> None:
         self.kinds: list[Kind] = []
         self.names: list[str] = []
@@ -95,7 +104,7 @@ class Nesting:
         self._states: dict[object, OpenActions] = {((), ()): self.start}
         self._planned = 0
 
-    # Ctrl-C can fall between any two statements here, so a thing is stored before the index that leads to it.
+    # Ctrl-C can fall between any two statements here, so an item is stored before the index that points to it.
 
     def kind(self, name: str, phase: str | None = None, is_range: bool = False) -> int:
         action = parse(name)
@@ -104,8 +113,11 @@ class Nesting:
         if key not in self._kind_ids:
             if is_range:  # spelled as one of Lightning's: it gets that phase, and nests as freely as any range
                 phase = phase or action.phase
-                action = Action.of_user(name)
-            if len(self.kinds) >= MAX_NAMES + (0 if action.is_users else _RESERVE) and name != TOO_MANY_NAMES:
+                action = Action.user_range(name)
+            if (
+                len(self.kinds) >= MAX_NAMES + (0 if action.is_users else _RESERVED_FOR_FRAMEWORK)
+                and name != TOO_MANY_NAMES
+            ):
                 self._faults.note(f"Names past the first {MAX_NAMES:,} are counted as {TOO_MANY_NAMES}.")
                 return self.kind(TOO_MANY_NAMES, phase)
             if name not in self._slots:
@@ -136,7 +148,10 @@ class Nesting:
         return self._node_ids[parent, kind_id]
 
     def series(self, slot: int, node: int) -> int:
-        """Durations are kept apart by loop: the sanity check must not blur the figures of validation."""
+        """The id of an action's durations in one loop.
+
+        Loops are separate so that the sanity check does not skew validation.
+        """
         key = (slot, self.nodes[node].loop)
         if key not in self._series_ids:
             self.slot_of_series.append(slot)
@@ -147,7 +162,7 @@ class Nesting:
         return self._series_ids.get((self.nodes[node].slot, self.nodes[node].loop))
 
     def plan(self, before: OpenActions, events: bytes) -> Plan:
-        """Work out a sequence of int16 events, and remember it in `before.plans`."""
+        """Compute the plan for a sequence of int16 events, and cache it in `before.plans`."""
         if self._planned >= _MAX_PLANS:
             for state in self._states.values():
                 state.plans.clear()
@@ -178,7 +193,7 @@ class Nesting:
 
 
 class _Walk:
-    """The rules of nesting, applied to one sequence."""
+    """Applies the nesting rules to one sequence of events."""
 
     def __init__(self, nesting: Nesting, faults: Faults, state: OpenActions) -> None:
         self._nesting = nesting
@@ -190,16 +205,16 @@ class _Walk:
         self.top = state.top
 
     def start(self, kind: int, offset: int) -> None:
-        if len(self.entries) >= MAX_OPEN_RANGES and not self._make_room(kind):
+        if len(self.entries) >= MAX_OPEN_RANGES and not self._free_stack_entry(kind):
             self.skipped[kind] = self.skipped.get(kind, 0) + 1
             return
         self.top = self._nesting.node(self.top, kind)
-        self.entries.append(Open(kind, self.top))
+        self.entries.append(OpenEntry(kind, self.top))
         self.origins.append(offset)
 
-    def _make_room(self, kind: int) -> bool:
+    def _free_stack_entry(self, kind: int) -> bool:
         for index, entry in enumerate(self.entries):
-            if entry.adrift:
+            if entry.orphaned:
                 self._faults.note(f"{self._action(entry.kind).name!r} was begun and never ended, and is not timed.")
                 del self.entries[index], self.origins[index]
                 return True
@@ -215,18 +230,18 @@ class _Walk:
         index = next((i for i in reversed(range(len(self.entries))) if self.entries[i].kind == kind), None)
         if index is None:
             return  # it was closed with the action around it
-        if self._encloses(self.entries[index]):
+        if self._nests_strictly(self.entries[index]):
             self._release_above(index, offset)
         self._close(index, offset)
         # Ranges that overlap the closed one move up to its place.
         self.top = OpenActions(tuple(self.entries[:index])).top
         for i in range(index, len(self.entries)):
-            if not self.entries[i].adrift:
+            if not self.entries[i].orphaned:
                 self.top = self._nesting.node(self.top, self.entries[i].kind)
-                self.entries[i] = Open(self.entries[i].kind, self.top)
+                self.entries[i] = OpenEntry(self.entries[i].kind, self.top)
 
-    def _encloses(self, entry: Open) -> bool:
-        """Lightning's actions nest strictly. Users' ranges, and pauses on other threads, may overlap anything."""
+    def _nests_strictly(self, entry: OpenEntry) -> bool:
+        """Whether the action nests strictly, as Lightning's do. User ranges and pauses may overlap anything."""
         action = self._action(entry.kind)
         return action.role not in (Role.USER, Role.PAUSE)
 
@@ -235,9 +250,9 @@ class _Walk:
             entry = self.entries[i]
             action = self._action(entry.kind)
             if action.is_users:
-                self.entries[i] = entry._replace(adrift=True)
+                self.entries[i] = entry._replace(orphaned=True)
                 self.skipped.clear()
-            elif self._encloses(entry):
+            elif self._nests_strictly(entry):
                 self._faults.note(
                     f"{action.name} was left open, and was closed with the action around it.", action.name
                 )
@@ -248,7 +263,7 @@ class _Walk:
         origin = self.origins.pop(index)
         kinds = self._nesting.kinds
         slot = kinds[entry.kind].slot
-        recursive = any(kinds[other.kind].slot == slot and not other.adrift for other in self.entries[:index])
+        recursive = any(kinds[other.kind].slot == slot and not other.orphaned for other in self.entries[:index])
         self.closings.append(Closing(origin, offset, self._nesting.series(slot, entry.node), entry.node, recursive))
 
     def _action(self, kind: int) -> Action:

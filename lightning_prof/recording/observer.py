@@ -1,4 +1,4 @@
-"""The base of all that listens to actions and steps as they happen."""
+"""The base class for callbacks on actions and steps."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ Hooks = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 def do_nothing(token: object = None) -> None:
-    """For either half of `Hooks`."""
+    """A no-op that can be either function of `Hooks`."""
 
 
 class Observer:
-    """Something that must act at the very moment of an action or a step. One that raises is dropped."""
+    """Is called synchronously when an action or a step starts and stops. An observer that raises is detached."""
 
     name = "An observer"
-    other_threads: tuple[str, ...] = ()  # the actions that it hears of from any thread
+    other_threads: tuple[str, ...] = ()  # the actions that it observes on every thread
     profiles_python = False  # whether it takes the interpreter's one slot for a profiler
 
     def watch(self, action: Action) -> Hooks | None:
-        """What to call at the action's start, and at its stop with what the first call returned."""
+        """The hooks to call at this action's start and stop, if any. The second gets the first one's result."""
         return None
 
     def begin_step(self, loop: str, step: int) -> None:

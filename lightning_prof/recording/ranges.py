@@ -1,4 +1,4 @@
-"""`record`: users' own ranges."""
+"""`record`: ranges that users time under their own names."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The stages that are being recorded, oldest first. A forked DataLoader worker starts with none.
 sessions: list[Session] = []
-in_worker: list[OtherThreads] = []  # one, in a worker of a stage that is being recorded
+in_worker: list[OtherThreads] = []  # has one item in a DataLoader worker of a recorded stage
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=in_worker.clear)
 
 
 def is_recording() -> bool:
-    """Whether a profiler is recording this process, so that `record` would be kept."""
+    """Whether a profiler is recording this process, so that `record` has an effect."""
     return not is_dynamo_compiling() and bool(sessions or in_worker)
 
 

@@ -1,4 +1,4 @@
-"""Hand out spans, tell observers, and pass the spans' events on to the ledger."""
+"""Create spans, notify observers, and pass the spans' events on to the ledger."""
 
 from __future__ import annotations
 
@@ -19,21 +19,21 @@ from lightning_prof.actions import Action, Role
 from lightning_prof.faults import Faults
 from lightning_prof.recording.ledger import Ledger
 from lightning_prof.recording.marks import Marks
-from lightning_prof.recording.moments import Moments
-from lightning_prof.recording.nesting import LONGEST_NAME, MAX_KINDS, Nesting
+from lightning_prof.recording.moments import TimestampResolver
+from lightning_prof.recording.nesting import MAX_KINDS, MAX_NAME_CHARS, Nesting
 from lightning_prof.recording.observer import Observer
 from lightning_prof.recording.span import (
-    NO_EDGES,
+    NO_OP_HANDLERS,
     TIME_BITS,
     Clock,
     ObservedSpan,
     PlainSpan,
     Span,
-    collector_callback,
-    edges_of_any_thread,
-    edges_of_one_thread,
+    any_thread_handlers,
+    gc_callback,
     new_events,
-    unchecked_edges,
+    training_thread_handlers,
+    unchecked_handlers,
 )
 from lightning_prof.recording.threads import OtherThreads
 from lightning_prof.store.state import State
@@ -47,7 +47,7 @@ class Source(enum.Enum):
 
     ACTION = enum.auto()  # `profile`, `start` and `stop`, where Lightning's names mean what they mean in Lightning
     RANGE = enum.auto()  # `record`, whose names are the user's own however they are spelled
-    WAIT = enum.auto()  # we, for a wait of the training thread that is noticed on another
+    WAIT = enum.auto()  # the profiler, for a wait of the training thread that another thread detects
 
 
 class Recorder:
@@ -58,7 +58,7 @@ class Recorder:
         self.origin_ns = origin_ns
         self.events = new_events()
         self.marks = Marks()
-        self.moments = Moments()
+        self.moments = TimestampResolver()
         self.finished_steps: list[Table] = []
         self.observers: tuple[Observer, ...] = ()
         self.ledger = Ledger(Nesting(root_phase, faults))
@@ -70,14 +70,14 @@ class Recorder:
         self._folding = False
         self._paused_at_ns: int | None = None
         self._folded_at_ns = clock() if origin_ns is None else origin_ns
-        self._any_thread_edges = edges_of_any_thread(self.events, clock, self.fold_unless_busy, self._folded_at_ns)
+        self._any_thread_handlers = any_thread_handlers(self.events, clock, self.fold_unless_busy, self._folded_at_ns)
         if origin_ns is None:  # outside a stage no thread is the training thread
-            self._edges = self._any_thread_edges
+            self._handlers = self._any_thread_handlers
         else:
-            self._edges = edges_of_one_thread(
+            self._handlers = training_thread_handlers(
                 self.events, clock, self.thread, self.other_threads, self.fold_unless_busy
             )
-        self._unchecked_edges = unchecked_edges(self.events, clock)
+        self._unchecked_handlers = unchecked_handlers(self.events, clock)
         self._parts_of_step: frozenset[str] = frozenset()
 
         # The cache is as fast as a dict's __getitem__, and it also takes Lightning's keyword `action_name`.
@@ -87,10 +87,11 @@ class Recorder:
                 return cast(Span, contextlib.nullcontext(action_name))
             if self.span.cache_info().currsize > 2 * MAX_KINDS:  # a name for each sample would fill the memory
                 self.span.cache_clear()
-            if not self.closed and os.getpid() == self._pid:  # in a forked worker a lost thread may hold the lock
+            # In a forked worker a thread that no longer exists may hold the lock.
+            if not self.closed and os.getpid() == self._pid:
                 with self.faults.guard("Recording an action"):
                     return self._make_span(action_name, phase, source)
-            return PlainSpan(self.span, action_name, phase, 0, NO_EDGES)
+            return PlainSpan(self.span, action_name, phase, 0, NO_OP_HANDLERS)
 
         self.span = span
 
@@ -102,17 +103,17 @@ class Recorder:
 
     def kind(self, name: str, phase: str | None = None, is_range: bool = False) -> int:
         with self.lock:
-            return self.ledger.nesting.kind(name[:LONGEST_NAME], phase, is_range)
+            return self.ledger.nesting.kind(name[:MAX_NAME_CHARS], phase, is_range)
 
     def plain_span(self, name: str) -> Span:
-        """A span of our own, for any thread, that no observer hears of."""
-        return PlainSpan(self.span, name, None, self.kind(name), self._any_thread_edges)
+        """A span for one of the profiler's own actions. It works on any thread, and observers are not notified."""
+        return PlainSpan(self.span, name, None, self.kind(name), self._any_thread_handlers)
 
     def callback_for_collector(self) -> Callable[..., object]:
-        return collector_callback(self.events, self.clock, self.plain_span(GC))
+        return gc_callback(self.events, self.clock, self.plain_span(GC))
 
     def start_and_stop(self, name: str) -> tuple[Callable[..., None], Callable[..., None]]:
-        """Two functions that ignore their arguments, for an action of every step that never nests in itself."""
+        """Start and stop functions for a per-step action that never nests in itself. They ignore their arguments."""
         plain = self.plain_span(name)
         events = self.events
         clock = self.clock
@@ -139,16 +140,16 @@ class Recorder:
         name = masking.masked_name("".join(str(action_name)))  # of exactly the type str, even for a subclass
         is_range = source is Source.RANGE
         if parse(name).is_batch or (is_range and parse(name).is_of_a_loop):
-            name = f"'{name}'"  # as it is, it would be taken for the edge of a step
+            name = f"'{name}'"  # as it is, it would be taken for the start or stop of a step
         kind = self.kind(name, phase, is_range)
         action = self.ledger.nesting.kinds[kind].action
         if source is Source.WAIT:
-            edges = self._any_thread_edges
+            handlers = self._any_thread_handlers
         elif source is Source.ACTION and name in self._parts_of_step:
-            edges = self._unchecked_edges
+            handlers = self._unchecked_handlers
         else:
-            edges = self._edges
-        span: Span = PlainSpan(self.span, action_name, phase, kind, edges)
+            handlers = self._handlers
+        span: Span = PlainSpan(self.span, action_name, phase, kind, handlers)
         for observer in self.observers:
             if hooks := self.notify(observer, observer.watch, action):
                 span = ObservedSpan(span, observer, hooks, self.thread, self.drop)
@@ -187,23 +188,23 @@ class Recorder:
         return self._paused_at_ns is not None
 
     def pause(self) -> None:
-        """No event may come until `resume`."""
+        """Stop the clock. No event may be recorded until `resume`."""
         with self.lock:
             self._paused_at_ns = self.clock()
 
     def resume(self) -> None:
-        """The origin and all that waits for a fold move on by the length of the pause, so no time has passed."""
+        """Restart the clock. The origin and all unfolded events shift by the pause, so that it does not count."""
         with self.lock:
             if self._paused_at_ns is None or self.origin_ns is None:
                 return
             pause_ns = self.clock() - self._paused_at_ns
             events = self.events[:]
             np.frombuffer(events, np.int64)[:] += pause_ns
-            moments = [min(ns, self._paused_at_ns) + pause_ns for ns in self.moments.asked]
-            count = len(moments)
+            timestamps = [min(ns, self._paused_at_ns) + pause_ns for ns in self.moments.asked]
+            count = len(timestamps)
             times_ns = (self.origin_ns + pause_ns, min(self._folded_at_ns, self._paused_at_ns) + pause_ns, None)
-            # No call stands between these lines, so Ctrl-C cannot part them.
-            self.events[:], self.moments.asked[:count] = events, moments
+            # No call between these lines, so Ctrl-C cannot separate them.
+            self.events[:], self.moments.asked[:count] = events, timestamps
             self.origin_ns, self._folded_at_ns, self._paused_at_ns = times_ns
 
     def fold_unless_busy(self) -> None:
@@ -218,7 +219,7 @@ class Recorder:
         try:
             # Ctrl-C arrives when a call returns. This way the answer is stored by then, and the lock is never lost.
             acquired.extend(map(self.lock.acquire, [wait]))
-            if acquired[0] and not self._folding:  # the collector can cut into a fold, and land here
+            if acquired[0] and not self._folding:  # the garbage collector can interrupt a fold, and re-enter here
                 self._fold_or_give_up()
         finally:
             if acquired and acquired[0]:
@@ -235,13 +236,16 @@ class Recorder:
             self._folding = False
 
     def _fold(self) -> None:
-        """Works on copies, and takes effect in one statement. After Ctrl-C the same events are simply folded again."""
+        """Aggregate the buffered events into the ledger.
+
+        It works on copies and commits in one statement, so after Ctrl-C the same events are simply folded again.
+        """
         now_ns = self.clock()
         taken = self.events[:]
         count = len(taken)
         if not count:
             self._folded_at_ns = now_ns
-            self.moments.place_rest(self.ledger.innermost, now_ns)
+            self.moments.resolve_rest(self.ledger.innermost, now_ns)
             return
         since_ns = self._folded_at_ns - _SLACK_NS
         times_ns = np.frombuffer(taken, np.int64)
@@ -257,15 +261,15 @@ class Recorder:
         finished = [*self.finished_steps, steps] if len(steps) else self.finished_steps
         self.ledger, self.finished_steps, self._folded_at_ns, self.events[:count] = ledger, finished, now_ns, taken[:0]
         self.marks.forget_before(ledger.steps_folded)
-        self.moments.place(times_ns, owners, self.origin_ns)
-        self.moments.place_rest(ledger.innermost, now_ns)
+        self.moments.resolve(times_ns, owners, self.origin_ns)
+        self.moments.resolve_rest(ledger.innermost, now_ns)
 
     def _stop_recording(self) -> None:
         self.closed = True
         self.span.cache_clear()
 
     def forked(self) -> None:
-        """In a forked worker, which keeps nothing and must not stay profiled."""
+        """Stop recording and detach all observers. Called in a forked worker, which must not stay profiled."""
         self._stop_recording()
         for observer in self.observers:
             self.detach(observer)
@@ -292,7 +296,11 @@ class Recorder:
             return [self.ledger.nesting.kinds[kind].action for kind in self.ledger.open_kinds()]
 
     def is_any_open(self, roles: Collection[Role]) -> bool:
-        """It spares a short stage the fold, where the events show that all such actions have stopped."""
+        """Whether an action with one of these roles is open.
+
+        If the event counts show that all such actions have stopped, the fold is skipped, which matters in a short
+        stage.
+        """
         with self.lock:
             kinds = self.ledger.nesting.kinds
             events = np.frombuffer(self.events[:], np.int64) - (self._folded_at_ns - _SLACK_NS) >> TIME_BITS

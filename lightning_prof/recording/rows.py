@@ -9,7 +9,7 @@ from lightning_prof.store.table import Table, extend_sample
 
 
 class Rows:
-    """Any thread may add. The rest needs the recorder's lock."""
+    """Buffers table rows until they are saved. Any thread may `add`; the other methods need the recorder's lock."""
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys(TABLES, 0)
@@ -21,7 +21,7 @@ class Rows:
         self._added[table].append(values)
 
     def collect(self, finished_steps: list[Table]) -> None:
-        """Take in what was added, and empty `finished_steps`."""
+        """Move the added rows and `finished_steps` into the samples and the unsaved tables, emptying both."""
         if steps := finished_steps[:]:
             self._take(Table.concat("steps", steps), finished_steps, len(steps))
         for name, added in self._added.items():

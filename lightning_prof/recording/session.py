@@ -21,40 +21,42 @@ from lightning_prof.store.state import Position, State, Status
 from lightning_prof.store.table import Table
 
 NEVER = 1 << 62
-_NO_USUAL = -2
-_KEPT_PASSES = 8
-_FOLD_BETWEEN_STEPS = 30_000  # events; there no action pays for it
+_ALWAYS_MARK = -2
+_MAX_PASSES = 8
+_FOLD_BETWEEN_STEPS = 30_000  # events; a fold between steps is not charged to any action
 
 
 @dataclass(slots=True)
 class Loop:
+    """The step counter of one loop, such as train or validate."""
+
     name: str
     index: int
     batch: Span
     count: int = 0
-    gate_at: int = NEVER  # the first step that the gate must hear of
+    gate_at: int = NEVER  # the first step for which the gate is called
     flags: int = 0
-    usual: int = _NO_USUAL  # a step of this many samples needs no mark
+    expected_samples: int = _ALWAYS_MARK  # a step of this many samples needs no mark
     # The count at the start of each of its latest passes.
-    pass_starts: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=_KEPT_PASSES))
+    pass_starts: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=_MAX_PASSES))
 
 
 class Gate(Protocol):
-    """Acts between steps. It sets `Loop.gate_at`, so that steps before that cost it nothing."""
+    """Runs between steps to open and close captures. It sets `Loop.gate_at`, so that earlier steps cost nothing."""
 
     def before_step(self, loop: Loop) -> bool:
-        """Whether the step is captured."""
+        """Called before a step. Returns whether the step is captured."""
 
     def after_step(self, loop: Loop, had_batch: bool) -> None: ...
 
 
 class Contributor(Protocol):
-    """Has fields of its own in the state."""
+    """An object, such as a probe, that fills in some fields of the stored `State`."""
 
     name: str  # for the warning if it fails
 
     def store(self, state: State) -> None:
-        """Set those fields to values that will not change later. Called for every snapshot, on any thread."""
+        """Set this object's fields to values that will not change later. Called for every snapshot, on any thread."""
 
 
 class Session:
@@ -82,7 +84,7 @@ class Session:
         self.status: Status = "running"
         self.error = ""
         self.epoch = 0
-        self.loop = self.loops["train"]  # the innermost one that is running
+        self.loop = self.loops["train"]  # the innermost running loop
         self.step: Loop | None = None  # the loop whose step is open
         self.step_started_ns = 0  # on the clock, not from the origin
         self.samples: int | None = None  # None until the open step has a batch
@@ -91,7 +93,7 @@ class Session:
         self._cut_short: dict[int, Position] = {}  # the last step that an error left, by the time of its start
         self._marked = self.loops["train"]  # the loop of the last mark
         self._marked_count = 0  # that loop's steps just after the mark
-        self._marked_serial = 0  # and the stage's
+        self._marked_serial = 0  # the stage's steps just after the mark
         self._process = this_process()
 
     @property
@@ -102,9 +104,9 @@ class Session:
         return native.get_ident() == self.thread
 
     def begin_pass(self, loop: Loop) -> None:
-        """The loop starts over on its data."""
+        """Record that the loop starts a new pass over its data, such as an epoch."""
         loop.flags |= FIRST_OF_PASS
-        loop.usual = _NO_USUAL
+        loop.expected_samples = _ALWAYS_MARK
         if loop.count not in loop.pass_starts:
             loop.pass_starts.append(loop.count)
 
@@ -137,13 +139,13 @@ class Session:
         self.step = None
         self._gated = False
         try:
-            if samples == loop.usual and not loop.flags:
+            if samples == loop.expected_samples and not loop.flags:
                 loop.count += 1
             else:
                 self._mark(loop, samples)
         except Exception as error:
             self.faults.fail("Recording a step", error)
-        finally:  # also after Ctrl-C: the ledger counts on steps' starts and stops taking turns
+        finally:  # also after Ctrl-C: the ledger needs steps' starts and stops to alternate
             recorder.events.append(stop)
         if gated and self.gate is not None:
             self.gate.after_step(loop, samples is not None)
@@ -152,14 +154,14 @@ class Session:
 
     def _mark(self, loop: Loop, samples: int | None) -> None:
         serial = self._marked_serial + self._marked.count - self._marked_count
-        self._marked.usual = _NO_USUAL
+        self._marked.expected_samples = _ALWAYS_MARK
         if samples is None:
             self.recorder.marks.add(serial, NO_BATCH, 0, 0, UNMEASURED, 0)
             loop.flags &= ~CAPTURED
         else:
             self.recorder.marks.add(serial, loop.index, loop.count, self.epoch, samples, loop.flags)
             loop.count += 1
-            loop.usual = _NO_USUAL if loop.flags else samples
+            loop.expected_samples = _ALWAYS_MARK if loop.flags else samples
             loop.flags = 0
         self._marked = loop
         self._marked_count = loop.count
@@ -168,13 +170,13 @@ class Session:
     def each_call_a_step(self, work: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function so that each call is a step of `self.loop`.
 
-        For a step that nobody listens to, `begin_step` and `end_step` are written out: 0.5% of a trivial step.
+        Without observers or a gate, `begin_step` and `end_step` are inlined, which saves 0.5% of a trivial step.
         """
         recorder = self.recorder
         events = self.recorder.events
         clock = self.recorder.clock
 
-        def with_listeners(*args: Any, **kwargs: Any) -> Any:
+        def slow_path(*args: Any, **kwargs: Any) -> Any:
             if not self.begin_step(self.loop):
                 return work(*args, **kwargs)
             try:
@@ -188,7 +190,7 @@ class Session:
         def call(*args: Any, **kwargs: Any) -> Any:
             loop = self.loop
             if self.step is not None or loop.count >= loop.gate_at or recorder.observers:
-                return with_listeners(*args, **kwargs)
+                return slow_path(*args, **kwargs)
             self.samples = None
             self.step_started_ns = now_ns = clock()
             self.step = loop
@@ -199,7 +201,7 @@ class Session:
                 self.note_error(error)
                 raise
             finally:
-                if self.samples == loop.usual and self.step is loop and len(events) < _FOLD_BETWEEN_STEPS:
+                if self.samples == loop.expected_samples and self.step is loop and len(events) < _FOLD_BETWEEN_STEPS:
                     now_ns = clock()  # Ctrl-C can follow any call, so none stands between the next three lines
                     self.step = None
                     loop.count += 1
@@ -210,14 +212,14 @@ class Session:
         return call
 
     def position(self) -> Position:
-        """Where training is. Between steps that is the last step of the first loop that has had any."""
+        """The current loop and step. Between steps, the last step of the first loop that has had any."""
         if (loop := self.step) is not None:
             return Position(loop.name, loop.count, in_step=True)
         loop = next((each for each in self.loops.values() if each.count), self.loops["train"])
         return Position(loop.name, loop.count - 1, in_step=False)
 
     def note_error(self, error: BaseException) -> None:
-        """An error is leaving the open step. By the time that it ends the stage, that step will have been closed."""
+        """Remember the open step as the position of `error`. It will be closed before the error ends the stage."""
         if (loop := self.step) is not None and not isinstance(error, StopIteration):
             self._cut_short = {self.step_started_ns: Position(loop.name, loop.count, in_step=True)}
 

@@ -1,7 +1,8 @@
 """The hot path: an action's start and stop each append one integer to an array.
 
-It is the clock's reading plus the event's number shifted above it. One append cannot be torn by a signal, the
-collector or another thread. A real step runs with cold caches, so what counts there is the memory that a span touches.
+The integer is the clock's reading plus the event's number in the high bits. One append cannot be torn by a signal, the
+garbage collector or another thread. A real step runs with cold CPU caches, so the cost is the memory that a span
+touches.
 """
 
 from __future__ import annotations
@@ -21,10 +22,10 @@ Fold = Callable[[], None]
 FindSpan = Callable[[str, "str | None"], "Span"]
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Events are told from times by the time of the last fold, which has to be less than 13 days (2**50 ns) back.
+# Separating an event's number from its time needs the last fold's time, which must be under 13 days (2**50 ns) ago.
 TIME_BITS = 50
 _FOLD_AFTER_NS = 1 << TIME_BITS - 2
-_FOLD_AT_ONCE = 34_000  # events; only code without steps gets this far
+_MAX_BUFFERED_EVENTS = 34_000  # events; only code without steps gets this far
 
 
 def new_events() -> array.array[int]:
@@ -32,8 +33,8 @@ def new_events() -> array.array[int]:
     return array.array("L" if array.array("L").itemsize == 8 else "Q")
 
 
-class Edges(NamedTuple):
-    """What entering and leaving a span do. All spans of a kind share them, so they stay in the processor's cache."""
+class SpanHandlers(NamedTuple):
+    """The functions that enter and leave a span. Many spans share them, so that they stay in the CPU cache."""
 
     enter: Callable[..., str]
     leave: Callable[..., None]
@@ -60,14 +61,17 @@ class Span:
     def __call__(self, function: F) -> F:
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            with self.find(self.name, self.phase):  # not `self`: an observer may have come since
+            with self.find(self.name, self.phase):  # not `self`: an observer may have been attached since
                 return function(*args, **kwargs)
 
         return cast(F, timed)
 
 
 class _SlotsAsMethods(type):
-    """ExitStack calls `type(span).__enter__(span)`, and would get a slot. `with` never looks here."""
+    """Makes spans work with ExitStack, which calls `type(span).__enter__(span)` and would get a slot.
+
+    A `with` statement never uses these properties.
+    """
 
     @property
     def __enter__(cls) -> Callable[[Span], str]:
@@ -79,21 +83,21 @@ class _SlotsAsMethods(type):
 
 
 class PlainSpan(Span, metaclass=_SlotsAsMethods):
-    """`with` finds its two methods in slots, ready bound. That saves a tenth of its cost."""
+    """A span without observers. Its `__enter__` and `__exit__` are pre-bound in slots, which saves 10% of its cost."""
 
     __slots__ = ("__enter__", "__exit__")
 
-    def __init__(self, find: FindSpan, name: str, phase: str | None, kind: int, edges: Edges) -> None:
+    def __init__(self, find: FindSpan, name: str, phase: str | None, kind: int, handlers: SpanHandlers) -> None:
         super().__init__(find, name, phase, kind)
-        twin = Span(find, name, phase, kind)  # bound to itself, it would outlive its use where the collector is off
-        self.__enter__ = MethodType(edges.enter, twin)  # type: ignore[method-assign]
-        self.__exit__ = MethodType(edges.leave, twin)  # type: ignore[method-assign]
+        target = Span(find, name, phase, kind)  # binding to `self` would make a cycle, which leaks if gc is disabled
+        self.__enter__ = MethodType(handlers.enter, target)  # type: ignore[method-assign]
+        self.__exit__ = MethodType(handlers.leave, target)  # type: ignore[method-assign]
 
 
-def edges_of_any_thread(events: array.array[int], clock: Clock, fold: Fold, folded_at_ns: int) -> Edges:
-    """For spans that go into the account whichever thread runs them, as the compiler's pauses do.
+def any_thread_handlers(events: array.array[int], clock: Clock, fold: Fold, folded_at_ns: int) -> SpanHandlers:
+    """Handlers for spans that count towards the stage's time on whichever thread they run, as compiling does.
 
-    Outside a stage all spans are such, and nothing else folds them in time.
+    Outside a stage all spans use these, and nothing else would fold their events in time.
     """
     due_ns = folded_at_ns + _FOLD_AFTER_NS
 
@@ -112,28 +116,31 @@ def edges_of_any_thread(events: array.array[int], clock: Clock, fold: Fold, fold
         if (now_ns := clock()) > due_ns:
             fold_when_due(now_ns)
         events.append(now_ns + span.stop)
-        if len(events) > _FOLD_AT_ONCE:
+        if len(events) > _MAX_BUFFERED_EVENTS:
             fold()
 
-    return Edges(enter, leave)
+    return SpanHandlers(enter, leave)
 
 
-def collector_callback(events: array.array[int], clock: Clock, span: Span) -> Callable[..., object]:
+def gc_callback(events: array.array[int], clock: Clock, span: Span) -> Callable[..., object]:
     """An entry for `gc.callbacks` that is made of calls into C alone.
 
     In a Python function there, the handler of a signal that came during the collection would run, and what it raised
-    would be dropped. The collector calls `getattr(edges, "start", info)` and then the same with "stop".
+    would be dropped. The collector calls `getattr(handlers, "start", info)` and then the same with "stop".
     """
 
     def appending(event: int) -> property:
         return property(functools.partial(next, map(events.append, map(event.__add__, iter(clock, None)))))
 
-    edges = type("Edges", (), {"start": appending(span.start), "stop": appending(span.stop)})
-    return functools.partial(getattr, edges())
+    handlers = type("Edges", (), {"start": appending(span.start), "stop": appending(span.stop)})
+    return functools.partial(getattr, handlers())
 
 
-def unchecked_edges(events: array.array[int], clock: Clock) -> Edges:
-    """For the actions that only the loop itself runs, which are most of a step's. It saves 0.5% of a trivial step."""
+def unchecked_handlers(events: array.array[int], clock: Clock) -> SpanHandlers:
+    """Handlers without a thread check, for actions that only the loop runs. It saves 0.5% of a trivial step.
+
+    Most of a step's actions are of this kind.
+    """
 
     def enter(span: Span) -> str:
         events.append(clock() + span.start)
@@ -142,14 +149,16 @@ def unchecked_edges(events: array.array[int], clock: Clock) -> Edges:
     def leave(span: Span, kind: Any, error: Any, traceback: Any) -> None:
         events.append(clock() + span.stop)
 
-    return Edges(enter, leave)
+    return SpanHandlers(enter, leave)
 
 
-def edges_of_one_thread(events: array.array[int], clock: Clock, thread: int, others: OtherThreads, fold: Fold) -> Edges:
-    """For all other actions, and for ranges.
+def training_thread_handlers(
+    events: array.array[int], clock: Clock, thread: int, others: OtherThreads, fold: Fold
+) -> SpanHandlers:
+    """The default handlers for actions and ranges, which check that they run on the training thread.
 
     Even Lightning's own actions run on other threads, when a checkpoint is saved or a batch is moved there. Those are
-    kept beside the account.
+    recorded in `others`, outside the stage's time breakdown.
     """
 
     def enter(span: Span) -> str:
@@ -162,12 +171,12 @@ def edges_of_one_thread(events: array.array[int], clock: Clock, thread: int, oth
     def leave(span: Span, kind: Any, error: Any, traceback: Any) -> None:
         if get_ident() == thread:
             events.append(clock() + span.stop)
-            if len(events) > _FOLD_AT_ONCE:
+            if len(events) > _MAX_BUFFERED_EVENTS:
                 fold()
         else:
             others.end(span.name)
 
-    return Edges(enter, leave)
+    return SpanHandlers(enter, leave)
 
 
 def _enter_nothing(span: Span) -> str:
@@ -178,7 +187,7 @@ def _leave_nothing(span: Span, kind: Any, error: Any, traceback: Any) -> None:
     pass
 
 
-NO_EDGES = Edges(_enter_nothing, _leave_nothing)
+NO_OP_HANDLERS = SpanHandlers(_enter_nothing, _leave_nothing)
 
 
 class ObservedSpan(Span):

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from lightning_prof.action_names import parse
 from lightning_prof.recording.span import Span
 
-Misuse = Callable[[str, str], None]  # hears what was wrong and how it will be mended, and may raise instead
+Misuse = Callable[[str, str], None]  # gets the problem and how it will be repaired, and may raise instead
 
 
 class StartedActions:
-    """The actions that were begun with `start` and have not met their `stop`."""
+    """The actions that were begun with `start` and have not been stopped yet."""
 
     def __init__(self) -> None:
         self._open: dict[str, Span] = {}
@@ -21,7 +21,7 @@ class StartedActions:
 
     @contextlib.contextmanager
     def recursion_allowed(self) -> Iterator[None]:
-        """For a subclass's `profile`, which goes through `start`, and may be used inside itself."""
+        """Allow starting an action that is already open. A subclass's `profile` calls `start`, and may recurse."""
         self._may_recurse = True
         try:
             yield
@@ -49,8 +49,8 @@ class StartedActions:
     def names(self) -> set[str]:
         return set(self._open)
 
-    def forget_frameworks(self, except_for: set[str]) -> None:
-        """What a stage left open must not make the next stage's start() look like a second one."""
+    def drop_framework_actions(self, except_for: set[str]) -> None:
+        """Drop the framework's actions that a stage left open, so that the next stage can start them again."""
         self._open = {
             name: span for name, span in self._open.items() if name in except_for or parse(str(name)).is_users
         }

@@ -1,4 +1,4 @@
-"""Ranges from other threads, and from workers. They run beside the account, so they are kept apart."""
+"""Ranges on other threads and in workers. They overlap the training thread's time, so they are totalled separately."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from lightning_prof import masking, native
 from lightning_prof.action_names import TOO_MANY_NAMES
-from lightning_prof.recording.nesting import LONGEST_NAME, MAX_NAMES
+from lightning_prof.recording.nesting import MAX_NAME_CHARS, MAX_NAMES
 from lightning_prof.store.state import SideAction, State, ThreadSpan
 
-_KEPT_SPANS = 100
+_MAX_SPANS = 100
 _MAX_OPEN = 1000
 
 
@@ -28,16 +28,16 @@ class OtherThreads:
         self._lock = native.RLock()
         self._open: collections.deque[_Opened] = collections.deque(maxlen=_MAX_OPEN)
         self._totals: dict[str, SideAction] = {}
-        self._latest: collections.deque[ThreadSpan] = collections.deque(maxlen=_KEPT_SPANS)
+        self._latest: collections.deque[ThreadSpan] = collections.deque(maxlen=_MAX_SPANS)
 
     def begin(self, name: str) -> None:
         with self._lock:
             self._open.append(
-                _Opened(native.get_ident(), masking.masked_name(str(name))[:LONGEST_NAME], self._now_ns())
+                _Opened(native.get_ident(), masking.masked_name(str(name))[:MAX_NAME_CHARS], self._now_ns())
             )
 
     def end(self, name: str) -> None:
-        name = masking.masked_name(str(name))[:LONGEST_NAME]
+        name = masking.masked_name(str(name))[:MAX_NAME_CHARS]
         now_ns = self._now_ns()
         thread = native.get_ident()
         with self._lock:
@@ -54,19 +54,17 @@ class OtherThreads:
         with self._lock:
             name = more.name if more.name in self._totals or len(self._totals) < MAX_NAMES else TOO_MANY_NAMES
             before = self._totals.get(name) or SideAction(name, 0, 0, 0)
-            longest_ns = max(before.max_ns or 0, more.max_ns or 0)
-            self._totals[name] = SideAction(
-                name, before.calls + more.calls, before.total_ns + more.total_ns, longest_ns
-            )
+            max_ns = max(before.max_ns or 0, more.max_ns or 0)
+            self._totals[name] = SideAction(name, before.calls + more.calls, before.total_ns + more.total_ns, max_ns)
 
     def totals(self) -> list[SideAction]:
         with self._lock:
             return list(self._totals.values())
 
-    def take_totals(self, most: int) -> list[SideAction]:
-        """Some of the totals, which then count from zero again."""
+    def take_totals(self, limit: int) -> list[SideAction]:
+        """Remove and return up to `limit` totals, which then count from zero again."""
         with self._lock:
-            return [self._totals.pop(name) for name in list(self._totals)[:most]]
+            return [self._totals.pop(name) for name in list(self._totals)[:limit]]
 
     def store(self, state: State) -> None:
         with self._lock:
