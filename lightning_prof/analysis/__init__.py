@@ -1,1 +1,1 @@
-"""From a stored run to the account, statistics, findings and comparisons. Nothing here imports torch."""
+"""Turns a stored run into a time breakdown, statistics, findings and comparisons. Nothing here imports torch."""

@@ -33,55 +33,62 @@ class ActionRow(Struct, frozen=True):
     where: str
 
 
-def phases(part: RankData) -> dict[str, float]:
+def phases(rank_data: RankData) -> dict[str, float]:
+    """Wall time in seconds for each phase."""
     totals_ns = dict.fromkeys(PHASES, 0)
-    for node in part.nodes:
+    for node in rank_data.nodes:
         totals_ns[node.phase] += node.self_ns
-    moved_s = device_time.moved_s(part)
-    moved_s[PHASES.index("communication")] = -moved_s.sum()
+    misattributed_s = device_time.misattributed_s(rank_data)
+    misattributed_s[PHASES.index("communication")] = -misattributed_s.sum()
     return {
-        phase: max(0.0, totals_ns[phase] / 1e9 + more_s) for phase, more_s in zip(PHASES, moved_s.tolist(), strict=True)
+        phase: max(0.0, totals_ns[phase] / 1e9 + more_s)
+        for phase, more_s in zip(PHASES, misattributed_s.tolist(), strict=True)
     }
 
 
-def phases_of_steps(part: RankData, rows: Table) -> Array:
-    """Seconds, with a row for each step and a column for each of PHASES."""
-    return device_time.with_kernels(part, rows.self_s(phase_of_node(part), len(PHASES)))
+def phases_of_steps(rank_data: RankData, rows: Table) -> Array:
+    """A matrix of seconds, with a row for each step and a column for each of PHASES."""
+    return device_time.with_kernels(rank_data, rows.self_s(phase_of_node(rank_data), len(PHASES)))
 
 
-def phase_of_node(part: RankData) -> Array:
-    """For `Table.self_s`: each node's index in PHASES."""
-    return np.array([PHASES.index(node.phase) for node in part.nodes])
+def phase_of_node(rank_data: RankData) -> Array:
+    """Each node's index in PHASES, as the grouping that `Table.self_s` takes."""
+    return np.array([PHASES.index(node.phase) for node in rank_data.nodes])
 
 
-def own_work_s(part: RankData) -> float:
-    """A rank's time in its loops without its waits for the others."""
-    device = device_time.timed(part)
+def own_work_s(rank_data: RankData) -> float:
+    """The time that a rank spends in its loops, excluding waits for other ranks."""
+    device = device_time.timed(rank_data)
     on_device = frozenset() if device is None else device_time.collectives(device)
-    own = [node for node in part.nodes if node.phase not in ("communication", "setup") or node.name in on_device]
+    own = [node for node in rank_data.nodes if node.phase not in ("communication", "setup") or node.name in on_device]
     own_ns: float = sum(node.self_ns for node in own)
     if device is not None:
-        own_ns -= 1e9 * device_time.in_collectives_s(device) * sum(loop.count for loop in part.state.loops.values())
+        own_ns -= (
+            1e9 * device_time.in_collectives_s(device) * sum(loop.count for loop in rank_data.state.loops.values())
+        )
     return max(0.0, own_ns / 1e9)
 
 
-def actions(part: RankData) -> list[ActionRow]:
-    """Every action, by falling total. Those that ran beside the stage's timeline have no share of it: self_s is 0."""
+def actions(rank_data: RankData) -> list[ActionRow]:
+    """A row for each action, by descending total time.
+
+    Actions on other threads, in workers or outside the stage take none of its wall time, so their self_s is 0.
+    """
     self_ns: dict[str, int] = collections.Counter()
-    for node in part.nodes[1:]:
+    for node in rank_data.nodes[1:]:
         self_ns[node.name] += node.self_ns
     rows = [
-        _row(stats, self_ns[stats.name], IN_STAGE, part.state.open_ns.get(stats.name, 0))
-        for stats in part.state.actions
+        _row(stats, self_ns[stats.name], IN_STAGE, rank_data.state.open_ns.get(stats.name, 0))
+        for stats in rank_data.state.actions
         if stats.calls or stats.total_ns
     ]
     rows.sort(key=attrgetter("total_s"), reverse=True)
-    beside = {
-        "other threads": part.state.thread_actions,
-        "workers": [] if part.state.workers is None else part.state.workers.ranges,
-        "outside the stage": part.outside_actions,
+    off_timeline = {
+        "other threads": rank_data.state.thread_actions,
+        "workers": [] if rank_data.state.workers is None else rank_data.state.workers.ranges,
+        "outside the stage": rank_data.outside_actions,
     }
-    for where, side_actions in beside.items():
+    for where, side_actions in off_timeline.items():
         for each in side_actions:
             name = f"{each.name} ({where})" if each.name in self_ns else each.name
             rows.append(_row(ActionStats(name, each.calls, each.total_ns, None, None, each.max_ns), 0, where))
@@ -89,9 +96,9 @@ def actions(part: RankData) -> list[ActionRow]:
 
 
 def _row(stats: ActionStats, self_ns: int, where: str, open_ns: int = 0) -> ActionRow:
-    """The total includes a call that has not ended, and the other figures do not."""
+    """One action's row. The total includes a call that is still running, and the other statistics do not."""
     mean_s = (stats.total_ns - open_ns) / 1e9 / stats.calls if stats.calls else None
-    if mean_s is not None and stats.max_ns is not None:  # runs of 0.1.0 do not say how much was open
+    if mean_s is not None and stats.max_ns is not None:  # version 0.1.0 did not store open_ns
         mean_s = min(mean_s, stats.max_ns / 1e9)
     return ActionRow(
         name=stats.name,
@@ -111,11 +118,11 @@ def seconds(nanoseconds: int | None) -> float | None:
 
 
 class Tree:
-    """Nodes are indices into `part.nodes`."""
+    """The call tree of a rank's actions. A node is identified by its index in `rank_data.nodes`."""
 
-    def __init__(self, part: RankData) -> None:
-        self.nodes = part.nodes
-        self._settings = part.settings
+    def __init__(self, rank_data: RankData) -> None:
+        self.nodes = rank_data.nodes
+        self._settings = rank_data.settings
         self.children: list[list[int]] = [[] for _ in self.nodes]
         self.loop: list[str | None] = [None] * len(self.nodes)  # the innermost loop around each node
         self.total_ns = [node.self_ns for node in self.nodes]
@@ -125,19 +132,19 @@ class Tree:
         for index in range(len(self.nodes) - 1, 0, -1):
             self.total_ns[self.nodes[index].parent] += self.total_ns[index]
 
-    def select(self, wanted: Callable[[Node], object], loop: str | None = None) -> list[int]:
-        return [i for i, node in enumerate(self.nodes) if wanted(node) and loop in (None, self.loop[i])]
+    def select(self, predicate: Callable[[Node], object], loop: str | None = None) -> list[int]:
+        return [i for i, node in enumerate(self.nodes) if predicate(node) and loop in (None, self.loop[i])]
 
-    def below(self, tops: Iterable[int]) -> list[int]:
-        """These nodes and all inside them, without the pauses that merely fell there."""
-        found = list(tops)
+    def below(self, roots: Iterable[int]) -> list[int]:
+        """These nodes and their descendants, except GC, compilation and communication, which only interrupt them."""
+        found = list(roots)
         for index in found:
             found += [i for i in self.children[index] if self.nodes[i].phase not in ("gc", "compile", "communication")]
         return list(dict.fromkeys(found))
 
-    def enclosing(self, index: int, wanted: Callable[[Node], object]) -> int | None:
-        """The nearest wanted node, from this one outwards."""
-        while index > 0 and not wanted(self.nodes[index]):
+    def enclosing(self, index: int, predicate: Callable[[Node], object]) -> int | None:
+        """The nearest node that matches `predicate`: this node or one of its ancestors, but never the root."""
+        while index > 0 and not predicate(self.nodes[index]):
             index = self.nodes[index].parent
         return index or None
 
@@ -145,20 +152,23 @@ class Tree:
         return sum(self.nodes[index].self_ns for index in nodes) / 1e9
 
     def calls(self, name: str) -> int:
-        """Of an action, wherever it ran; at least 1, so that one which never ended has a mean."""
+        """How often an action was called, anywhere in the tree.
+
+        It is at least 1, so that an action that never ended has a mean.
+        """
         return max(1, sum(node.calls for node in self.nodes if node.name == name))
 
     def largest(self, nodes: Iterable[int]) -> int:
         return max(nodes, key=lambda index: self.nodes[index].self_ns)
 
     def loader(self, loop: str | None) -> Loader:
-        """A loop's loader. Of several, the likeliest to be slow: the one with the fewest workers."""
+        """A loop's DataLoader. If there are several, the one with the fewest workers, as the likeliest to be slow."""
         loaders = self._settings.loaders
         found = loaders.get(loop or "") or loaders.get("validate" if loop == "sanity" else "train")
         return min(found or [_UNKNOWN_LOADER], key=lambda loader: loader.num_workers or 0)
 
     def own_name(self, index: int) -> str:
-        """A node in the user's own names."""
+        """A node's name in terms of the user's code, such as `MyDataset.__getitem__`."""
         action = self.nodes[index].action
         loader = self.loader(self.loop[index])
         if action.is_fetch and loader is not _UNKNOWN_LOADER:
@@ -170,6 +180,6 @@ class Tree:
         return action.short or "the Trainer's own set-up"
 
     def own_name_of(self, name: str) -> str:
-        """An action in the user's own names, at the place where it took longest."""
+        """An action's name in terms of the user's code, taken from the node in which it took longest."""
         nodes = self.select(lambda node: node.name == name)
         return self.own_name(self.largest(nodes)) if nodes else parse(name).short

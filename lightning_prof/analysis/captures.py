@@ -1,4 +1,4 @@
-"""Captures' results, put together."""
+"""Selects and combines the results of captures."""
 
 from __future__ import annotations
 
@@ -21,34 +21,37 @@ class Window(NamedTuple):
     tool: str
 
 
-def with_results(part: RankData, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, Result]]:
-    """Without those whose result cannot be read, which the part's damage discloses."""
+def with_results(rank_data: RankData, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, Result]]:
+    """Pairs each capture with its result. Unreadable results are skipped; the rank data records them as damage."""
     for entry in entries:
-        if (result := part.result(entry)) is not None:
+        if (result := rank_data.result(entry)) is not None:
             yield entry, result
 
 
-def traces(part: RankData) -> Iterator[tuple[CaptureEntry, TraceResult]]:
+def traces(rank_data: RankData) -> Iterator[tuple[CaptureEntry, TraceResult]]:
     """The first and the latest torch captures of each loop."""
-    return _traces(part, first_and_latest(_torch_entries(part)))
+    return _traces(rank_data, first_and_latest(_torch_entries(rank_data)))
 
 
 def first_with_captures(run: RunData, tool: str | None = None) -> RankData:
-    """The lowest rank that has any, or else the lead."""
-    return next((part for part in run.ranks if any(tool in (None, each.tool) for each in part.captures)), run.lead)
+    """The lowest rank that has a capture (by `tool`, if given), or else the lead rank."""
+    return next(
+        (rank_data for rank_data in run.ranks if any(tool in (None, each.tool) for each in rank_data.captures)),
+        run.lead,
+    )
 
 
-def windows(parts: Iterable[RankData], loop: str) -> list[Window]:
-    """Each window that any of these ranks had."""
-    entries = (entry for part in parts for entry in part.captures if entry.loop == loop)
+def windows(ranks: Iterable[RankData], loop: str) -> list[Window]:
+    """The distinct capture windows of a loop, over all these ranks."""
+    entries = (entry for rank_data in ranks for entry in rank_data.captures if entry.loop == loop)
     return sorted({Window(entry.start, entry.steps, entry.tool) for entry in entries})
 
 
 def modules(run: RunData) -> list[ModuleTotals]:
-    """The traced ones with their times, and what the latest memory capture found them to keep."""
+    """Each module's traced time, and the activations that it saved for backward in the latest memory capture."""
     timed = _timed_modules(run)
-    part = first_with_captures(run, "memory")
-    results = with_results(part, (entry for entry in reversed(part.captures) if entry.tool == "memory"))
+    rank_data = first_with_captures(run, "memory")
+    results = with_results(rank_data, (entry for entry in reversed(rank_data.captures) if entry.tool == "memory"))
     saved = next((each for _, each in results if isinstance(each, MemoryResult) and each.step is not None), None)
     if saved is None:
         return timed
@@ -66,17 +69,17 @@ def modules(run: RunData) -> list[ModuleTotals]:
 
 
 def _timed_modules(run: RunData) -> list[ModuleTotals]:
-    """Self time by module, summed over all traced steps of the stage's own loop, or else of the first traced loop."""
-    part = first_with_captures(run, "torch")
-    entries = _torch_entries(part)
+    """Self time by module, summed over all traced steps of the main loop, or else of the first traced loop."""
+    rank_data = first_with_captures(run, "torch")
+    entries = _torch_entries(rank_data)
     loops = [entry.loop for entry in entries]
     if not loops:
         return []
     loop = run.main_loop if run.main_loop in loops else loops[0]
     totals: list[ModuleTotals] = []
     later = []
-    for entry, result in _traces(part, (entry for entry in reversed(entries) if entry.loop == loop)):
-        if result.modules_so_far is not None:  # the latest has them all, except in a run of 0.1.0
+    for entry, result in _traces(rank_data, (entry for entry in reversed(entries) if entry.loop == loop)):
+        if result.modules_so_far is not None:  # running totals, which version 0.1.0 did not store
             totals = result.modules_so_far
             break
         later.append((entry, result))
@@ -85,9 +88,9 @@ def _timed_modules(run: RunData) -> list[ModuleTotals]:
     return sorted(totals, key=lambda module: -module.forward_s - module.backward_s)
 
 
-def _torch_entries(part: RankData) -> list[CaptureEntry]:
-    return [entry for entry in part.captures if entry.tool == "torch"]
+def _torch_entries(rank_data: RankData) -> list[CaptureEntry]:
+    return [entry for entry in rank_data.captures if entry.tool == "torch"]
 
 
-def _traces(part: RankData, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, TraceResult]]:
-    return ((entry, result) for entry, result in with_results(part, entries) if isinstance(result, TraceResult))
+def _traces(rank_data: RankData, entries: Iterable[CaptureEntry]) -> Iterator[tuple[CaptureEntry, TraceResult]]:
+    return ((entry, result) for entry, result in with_results(rank_data, entries) if isinstance(result, TraceResult))

@@ -1,4 +1,4 @@
-"""The list of rules, each with what a run must hold for its silence to mean anything."""
+"""The list of diagnosis rules, each with the conditions under which "no finding" means "no problem"."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lightning_prof.analysis.ranks import communication, stragglers
 from lightning_prof.analysis.system import garbage_collection
 
 Rule = Callable[[Job], Iterable[Finding]]
-Test = Callable[[Job], object]
+Predicate = Callable[[Job], object]
 
 
 def _always(job: Job) -> bool:
@@ -28,13 +28,15 @@ def _always(job: Job) -> bool:
 
 
 class Check(NamedTuple):
-    subject: str  # as a report lists it
+    """A group of rules that the report lists under one subject."""
+
+    subject: str  # the name under which the report lists it
     rules: list[Rule]
-    applies: Test = _always  # false if the job has no such thing, and then it is not listed at all
-    can_tell: Test = _always  # false if too little was measured, and then it is listed as not checked
+    applies: Predicate = _always  # if false, the job has nothing to check and the report omits the subject
+    can_tell: Predicate = _always  # if false, too little was measured and the report says "not checked"
 
 
-def _has_phase(phase: str) -> Test:
+def _has_phase(phase: str) -> Predicate:
     return lambda job: any(node.phase == phase for node in job.rank_data.nodes)
 
 
@@ -66,7 +68,7 @@ def _trains_a_model(job: Job) -> bool:
     return job.run.main_loop == "train" and _has_model_facts(job)
 
 
-def _knows_the_models_time(job: Job) -> bool:
+def _has_model_time(job: Job) -> bool:
     return model_time.steady_s(job, *model_time.MODEL) > 0
 
 
@@ -84,7 +86,7 @@ CHECKS = [
     Check("set-up", [setup.setup], _has_phase("setup")),
     Check("garbage collection", [garbage_collection.gc]),
     Check("recompiling", [compiling.recompile, compiling.compiling], _has_compiled),
-    Check("padding", [padding.padding], _has_tokens, _knows_the_models_time),
+    Check("padding", [padding.padding], _has_tokens, _has_model_time),
     Check(
         "settings",
         [
@@ -99,7 +101,7 @@ CHECKS = [
             updates.micro_batches,
         ],
         _has_model_facts,
-        _knows_the_models_time,
+        _has_model_time,
     ),
     Check("your lines", [hot_lines.hot_line], can_tell=hot_lines.can_tell),
     Check("modules", [modules.hotspot], can_tell=modules.can_tell),

@@ -1,4 +1,4 @@
-"""What a rule of diagnosis reads."""
+"""`Job`, the input of every diagnosis rule."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from lightning_prof.store.state import Call
 
 
 class Job:
-    """One rank of a run, with what several rules need worked out once."""
+    """One rank of a run, with cached results that several rules need."""
 
-    def __init__(self, run: RunData, part: RankData, limits: Thresholds) -> None:
+    def __init__(self, run: RunData, rank_data: RankData, thresholds: Thresholds) -> None:
         self.run = run
-        self.rank_data = part
-        self.state = part.state
-        self.limits = limits
-        self.settings = part.settings
+        self.rank_data = rank_data
+        self.state = rank_data.state
+        self.limits = thresholds
+        self.settings = rank_data.settings
         self.dialect = dialect_of(self.settings)
         self.model: str = self.settings.model or "the model"
-        self.wall_s = part.wall_s
-        self.rank = part.rank if run.world_size > 1 else None
+        self.wall_s = rank_data.wall_s
+        self.rank = rank_data.rank if run.world_size > 1 else None
 
     @functools.cached_property
     def tree(self) -> Tree:
@@ -39,13 +39,13 @@ class Job:
 
     @functools.cached_property
     def loops(self) -> dict[str, Steps]:
-        """The loops that are the job's real work."""
+        """The steps of each loop, except the sanity check and the Tuner's, which are not the job's real work."""
         found = step_statistics.of_each_loop(self.rank_data)
         return {loop: steps for loop, steps in found.items() if loop not in ("sanity", "tune") and len(steps.rows)}
 
     @functools.cached_property
     def stacks(self) -> list[Stack]:
-        """Sampled on the training thread."""
+        """The stacks sampled on the training thread."""
         return sampled.of_training(self.rank_data)
 
     @functools.cached_property
@@ -56,18 +56,21 @@ class Job:
         wanted = set(nodes)
         return [stack for stack in self.stacks if stack.node in wanted]
 
-    def blame_beside_model(self, nodes: Iterable[int], seconds: float) -> tuple[Call, ...]:
-        """The line that explains so many seconds in these nodes, unless it is only the model's hottest."""
+    def blame_non_model_line(self, nodes: Iterable[int], seconds: float) -> tuple[Call, ...]:
+        """The stack of the user's line that explains `seconds` in these nodes, ignoring the model's own compute."""
         stacks = self.stacks_in(nodes)
         in_loader = [stack for stack in stacks if stack.phase == "data"]
-        return sampled.blame(in_loader or work.besides_the_model(stacks), seconds)
+        return sampled.blame(in_loader or work.non_model_stacks(stacks), seconds)
 
     def waiting_line(self, action: str, waited_s: float) -> tuple[Call, ...]:
-        """The line that waits for a device. Launching takes next to no time, so it holds the wait's seconds."""
+        """The stack of the user's line that waits for the device in `action`.
+
+        Launching kernels takes almost no time, so that line holds the seconds of the wait.
+        """
         return sampled.blame(self.stacks_in(self.tree.select(lambda node: node.name == action)), 2 * waited_s)
 
     def with_source(self, frames: Iterable[tuple[str, int, str]]) -> tuple[Call, ...]:
-        """Frames that were not sampled, with their text if the sampler has seen it."""
+        """Converts frames to `Call`s, with the source text of each line that the sampler has also recorded."""
         sources = {(call.file, call.line): call.source for stack in self.stacks for call in stack.own}
         return tuple(Call("", name, file, line, sources.get((file, line), "")) for file, line, name in frames)
 
@@ -77,13 +80,13 @@ class Job:
 
     @property
     def steps_s(self) -> float:
-        """All steps of the main loop, at their steady pace."""
+        """The time of all steps of the main loop, at the steady-state step time."""
         steps = self.main_steps
         return 0.0 if steps is None else steps.mean(steps.wall_s) * steps.count
 
     @property
     def accumulation(self) -> int | None:
-        """The batches of an update, or None if the script's own code decides."""
+        """The number of batches per optimiser update, or None under manual optimisation."""
         settings = self.settings
         batches = (
             None if settings.manual_optimization else settings.batches_per_step or settings.accumulate_grad_batches
@@ -92,11 +95,12 @@ class Job:
 
     @functools.cached_property
     def working_s(self) -> float:
-        """Wall time without what happens once, or only while profiling: a long start must not hide a slow loop."""
+        """Wall time without set-up, compilation and the profiler's work, so that a long start hides no slow loop."""
         once = self.tree.select(lambda node: node.phase in ("setup", "compile") or node.action.is_profilers)
         return self.wall_s - self.tree.self_s(once)
 
     def matters(self, seconds: float, share: float | None = None) -> bool:
+        """Whether a saving is large enough to report, both in seconds and as a share of `working_s`."""
         share = self.limits.min_share if share is None else share
         return seconds >= self.limits.min_saving_s and seconds >= share * self.working_s
 
@@ -104,7 +108,7 @@ class Job:
         return f"{seconds / self.wall_s:.0%} of the run" if seconds >= 0.01 * self.wall_s else duration(seconds)
 
     def cost_s(self, nodes: Iterable[int]) -> float:
-        """Time in these nodes that held the job up. Host time while a device still works off its queue did not."""
+        """The time in these nodes that delayed the job. It excludes host time while the device had queued work."""
         seconds: dict[str, float] = collections.defaultdict(float)
         for index in nodes:
             seconds[self.tree.nodes[index].name] += self.tree.self_s([index])
@@ -128,6 +132,6 @@ class Job:
         return frozenset(self.tree.nodes[index].name for index in nodes)
 
     def python_capture(self, loop: str | None = "train", start: int = 10) -> str:
-        """The Capture that shows which functions take the time."""
+        """The source text of a `Capture` to suggest, which would show the slow Python functions."""
         where = "" if loop in ("train", None) else f', loop="{loop}"'
         return f'Capture("sample", start={min(start, self.rank_data.count(loop or "train") // 2)}, steps=20{where})'

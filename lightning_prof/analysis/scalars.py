@@ -11,11 +11,11 @@ from lightning_prof.actions import LOOPS, PHASES
 from lightning_prof.analysis.account import phases_of_steps
 from lightning_prof.store.run_data import RankData
 
-_MOST_POINTS = 2000
+_MAX_POINTS = 2000
 
 
 def of_interval(phases_s: Mapping[str, float], steps: float, samples: float, rss_bytes: float) -> dict[str, float]:
-    """Phase times are seconds for each step. What was not measured is left out."""
+    """The scalars for an interval of steps. Phase times are seconds per step, and unmeasured values are left out."""
     total_s = max(sum(phases_s.values()), 1e-9)
     values = {f"profile/phase/{phase}_s": phases_s.get(phase, 0.0) / steps for phase in PHASES if phase != "setup"}
     values |= {"profile/step_s": total_s / steps, "profile/steps_per_s": steps / total_s}
@@ -23,21 +23,21 @@ def of_interval(phases_s: Mapping[str, float], steps: float, samples: float, rss
     return values | {name: value for name, value in measured.items() if value > 0}
 
 
-def of_run(part: RankData, loop: str) -> Iterator[tuple[int, float, dict[str, float]]]:
-    """The step, the time from the start and the values, for each step or, in a long run, each group of steps."""
-    size = math.ceil(part.count(loop) / _MOST_POINTS)
-    sums = np.zeros((_MOST_POINTS, len(PHASES) + 2))
-    last = np.zeros((_MOST_POINTS, 2))
-    for chunk in part.rows("steps"):
+def of_run(rank_data: RankData, loop: str) -> Iterator[tuple[int, float, dict[str, float]]]:
+    """Yields (step, seconds since the start, scalars) for each step or, in a long run, each group of steps."""
+    size = math.ceil(rank_data.count(loop) / _MAX_POINTS)
+    sums = np.zeros((_MAX_POINTS, len(PHASES) + 2))
+    last = np.zeros((_MAX_POINTS, 2))
+    for chunk in rank_data.rows("steps"):
         rows = chunk.where(chunk["loop"] == LOOPS.index(loop))
         points = rows["step"] // max(size, 1)
         np.add.at(
             sums,
             points,
-            np.column_stack([phases_of_steps(part, rows), np.ones(len(rows)), rows["samples"].clip(0)]),
+            np.column_stack([phases_of_steps(rank_data, rows), np.ones(len(rows)), rows["samples"].clip(0)]),
         )
         last[points] = np.column_stack([rows["step"], rows["start_us"] / 1e6 + rows["wall_ns"] / 1e9])
-    system, _ = part.sample("system")
+    system, _ = rank_data.sample("system")
     for (*phases_s, steps, samples), (step, time_s) in zip(sums.tolist(), last.tolist(), strict=True):
         if steps:
             rss_bytes = np.interp(time_s * 1e9, system["time_ns"], system["rss_bytes"]) if len(system) else 0

@@ -1,4 +1,4 @@
-"""One loop's steps: warm-up apart from the steady state, and their statistics."""
+"""One loop's steps, split into warm-up and steady state, and their statistics."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from lightning_prof.store.format import CAPTURED
 from lightning_prof.store.run_data import RankData
 from lightning_prof.store.table import Array
 
-_MOST_WARM_UP = 50
-_STILL_WARMING = 1.5  # times the median
-_MOST_COLUMNS = 200
+_MAX_WARM_UP_STEPS = 50
+_WARM_UP_FACTOR = 1.5  # an early step is warm-up while it takes over this many times the median
+_MAX_COLUMNS = 200
 
 
 def quantile(values: Array, weights: Array, share: float) -> float:
@@ -40,16 +40,19 @@ class StepFigures(Struct):
 
 
 class Steps:
-    """The rows are a sample once a loop has many steps; `weights` says how many steps each stands for."""
+    """The steps of one loop on one rank.
 
-    def __init__(self, part: RankData, loop: str) -> None:
-        table, weights = part.sample("steps")
-        mine = table["loop"] == LOOPS.index(loop)
-        self.rank_data = part
+    In a long loop the rows are a sample, and `weights` says how many steps each row stands for.
+    """
+
+    def __init__(self, rank_data: RankData, loop: str) -> None:
+        table, weights = rank_data.sample("steps")
+        in_loop = table["loop"] == LOOPS.index(loop)
+        self.rank_data = rank_data
         self.loop = loop
-        self.count = part.count(loop)
-        self.rows = table.where(mine)
-        self.weights = weights[mine]
+        self.count = rank_data.count(loop)
+        self.rows = table.where(in_loop)
+        self.weights = weights[in_loop]
         self.index = self.rows["step"]
         self.wall_s = self.rows["wall_ns"] / 1e9
         self.captured = self.rows["flags"] & CAPTURED > 0
@@ -57,14 +60,17 @@ class Steps:
         self.steady = (self.index >= self.warm_up) & ~self.captured
 
     def _warm_up(self) -> int:
-        """The first steps while they are clearly slow, and all up to the update that makes the optimiser's state."""
-        plain_s = self.wall_s[1:][~self.captured[1:]]
-        if self.count < 3 or not len(plain_s):
+        """The number of warm-up steps: the first steps while they are clearly slow.
+
+        It includes all steps up to the first update, which allocates the optimiser's state.
+        """
+        uncaptured_s = self.wall_s[1:][~self.captured[1:]]
+        if self.count < 3 or not len(uncaptured_s):
             return int(self.count >= 3)
-        limit_s = _STILL_WARMING * np.median(plain_s)
+        threshold_s = _WARM_UP_FACTOR * np.median(uncaptured_s)
         count = 1
-        while count < min(_MOST_WARM_UP, len(self.wall_s) // 3) and self.index[count] == count:
-            if self.wall_s[count] <= limit_s or self.captured[count]:
+        while count < min(_MAX_WARM_UP_STEPS, len(self.wall_s) // 3) and self.index[count] == count:
+            if self.wall_s[count] <= threshold_s or self.captured[count]:
                 break
             count += 1
         return max(count, self._batches_to_first_update())
@@ -77,15 +83,15 @@ class Steps:
 
     @functools.cached_property
     def by_node(self) -> tuple[Array, Array]:
-        """The nodes that matter in these steps, and their self time in each row."""
+        """The nodes that take the most time in these steps, and a matrix of their self time in each row."""
         totals = np.bincount(self.rows["nodes"], self.rows["self_us"], len(self.rank_data.nodes))
-        nodes = np.argsort(-totals, kind="stable")[: min(_MOST_COLUMNS, np.count_nonzero(totals))]
+        nodes = np.argsort(-totals, kind="stable")[: min(_MAX_COLUMNS, np.count_nonzero(totals))]
         column = np.full(len(totals), len(nodes))
         column[nodes] = np.arange(len(nodes))
         return nodes, self.rows.self_s(column, len(nodes) + 1)[:, :-1]
 
     def time_in(self, nodes: list[int]) -> Array:
-        """Seconds of each row in these nodes."""
+        """The self time of these nodes in each row, in seconds."""
         group = np.zeros(len(self.rank_data.nodes), np.int64)
         group[nodes] = 1
         return self.rows.self_s(group, 2)[:, 1]
@@ -107,7 +113,7 @@ class Steps:
         return max(0.0, float((self.wall_s[self.captured] - usual_s) @ self.weights[self.captured]))
 
     def figures(self) -> StepFigures:
-        """Of the steady state. If every step was warm-up or captured there is none, and they are of all steps."""
+        """Statistics of the steady-state steps, or of all steps if every one was warm-up or captured."""
         figures = StepFigures(
             count=self.count,
             samples=self.rank_data.state.loops[self.loop].samples,
@@ -129,5 +135,5 @@ class Steps:
         return figures
 
 
-def of_each_loop(part: RankData) -> dict[str, Steps]:
-    return {loop: Steps(part, loop) for loop in LOOPS if part.count(loop)}
+def of_each_loop(rank_data: RankData) -> dict[str, Steps]:
+    return {loop: Steps(rank_data, loop) for loop in LOOPS if rank_data.count(loop)}

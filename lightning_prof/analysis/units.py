@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats durations, sizes, counts and lists for display."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def duration(seconds: float | None) -> str:
 
 
 def brief_duration(seconds: float | None) -> str:
-    """Six characters at most, for tables."""
+    """A duration in at most six characters, for tables."""
     return f"{_three_digits(seconds / 3600)}h" if seconds and seconds >= 3570 else duration(seconds).replace(" ", "")
 
 
@@ -55,6 +55,6 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{ending}"
 
 
-def listed(items: Sequence[object], most: int = 6) -> str:
-    shown = ", ".join(map(str, items[:most]))
-    return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
+def listed(items: Sequence[object], max_items: int = 6) -> str:
+    shown = ", ".join(map(str, items[:max_items]))
+    return shown + (f" and {len(items) - max_items:,} more" if len(items) > max_items else "")

@@ -11,12 +11,12 @@ from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.units import listed, plural
 from lightning_prof.remedies.records import Edit
 
-_MOST_STEPS = 0.8
-_LEAST_STEPS = 5
+_MIN_SYNCING_SHARE = 0.8
+_MIN_STEPS = 5
 
 
 def can_tell(job: Job) -> bool:
-    return job.state.rows.get("xla", 0) > _LEAST_STEPS
+    return job.state.rows.get("xla", 0) > _MIN_STEPS
 
 
 def host_sync(job: Job) -> Iterator[Finding]:
@@ -28,7 +28,7 @@ def host_sync(job: Job) -> Iterator[Finding]:
     steady = (rows["loop"] == LOOPS.index(steps.loop)) & (rows["step"] >= max(2, steps.warm_up))
     rows = rows.where(steady)
     weights = weights[steady]
-    if len(rows) < _LEAST_STEPS or ((rows["transfers"] > 0) | (rows["fallbacks"] > 0)).mean() < _MOST_STEPS:
+    if len(rows) < _MIN_STEPS or ((rows["transfers"] > 0) | (rows["fallbacks"] > 0)).mean() < _MIN_SYNCING_SHARE:
         return
     fallbacks = [name for name, _ in collections.Counter(figures.fallbacks).most_common()]
     transfers = figures.transfers

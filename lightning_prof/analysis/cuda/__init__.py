@@ -1,1 +1,1 @@
-"""Time as the GPU saw it, and why the GPU was idle."""
+"""Time measured on the GPU, and why the GPU was idle."""

@@ -22,16 +22,16 @@ def cuda(job: Job) -> Iterator[Finding]:
     device = job.state.cuda
     if not device or not device.wall_ns:
         return
-    limits = job.limits
+    thresholds = job.limits
     by_action = device.actions
     steps_s = sum(totals.wall_ns for totals in job.state.loops.values()) / 1e9
-    scale = steps_s / device.wall_ns  # from the nanoseconds of the timed steps to the seconds of all
+    scale = steps_s / device.wall_ns  # converts ns in the timed steps to seconds in all steps
     idle_s = sum(each.idle_ns for each in by_action.values()) * scale
     name, worst = max(by_action.items(), key=lambda item: item[1].waited_ns)
     if worst.syncs >= device.timed_steps / 2 and not is_launch_bound(device):
         # The wait itself is the device's work. What it costs is the idle time that a full queue would have hidden.
-        saving_s = idle_s * _share_within(job, worst.waited_ns / device.timed_steps)
-        if job.matters(saving_s, limits.host_sync_idle_share):
+        saving_s = idle_s * _hideable_idle_share(job, worst.waited_ns / device.timed_steps)
+        if job.matters(saving_s, thresholds.host_sync_idle_share):
             culprit = job.tree.own_name_of(name)
             evidence = (
                 f"{culprit} waits {duration(worst.waited_ns / worst.syncs / 1e9)} for the GPU in most steps. "
@@ -42,23 +42,23 @@ def cuda(job: Job) -> Iterator[Finding]:
             explains = Explained(saving_s, Specificity.CODE).within([name], "waiting for the device")
             yield Finding("host_sync", culprit, evidence, [remedy], explains, stack=stack)
             idle_s -= saving_s
-    if job.matters(idle_s, limits.device_idle_share):
+    if job.matters(idle_s, thresholds.device_idle_share):
         name, worst = max(by_action.items(), key=lambda item: item[1].idle_ns)
         culprit = job.tree.own_name_of(name)
         evidence = f"The GPU has nothing to do for {job.share(idle_s)}, mostly during {worst.phase}: {culprit}."
-        stack = job.blame_beside_model(job.tree.select(lambda node: node.name == name), worst.idle_ns * scale)
+        stack = job.blame_non_model_line(job.tree.select(lambda node: node.name == name), worst.idle_ns * scale)
         remedies = [
             Edit("Shorten that, or overlap it with the step.", stack, saving_s=idle_s),
             Inspect(f"{job.python_capture()} shows what the host does."),
         ]
         explains = Explained(worst.idle_ns * scale, Specificity.PHASE).within([name])
         yield Finding("device_idle", culprit, evidence, remedies, explains, stack=stack)
-    elif is_launch_bound(device) and device.timed_steps >= limits.trend_steps and job.matters(steps_s):
+    elif is_launch_bound(device) and device.timed_steps >= thresholds.trend_steps and job.matters(steps_s):
         yield from _small_batches(job, steps_s)
 
 
-def _share_within(job: Job, queue_ns: float) -> float:
-    """Of the idle time, what a queue of that length covers. A long gap in one step is mostly beyond it."""
+def _hideable_idle_share(job: Job, queue_ns: float) -> float:
+    """The share of idle time that a kernel queue of `queue_ns` would hide. Most of a long gap would remain."""
     rows, weights = job.rank_data.sample("cuda")
     return float(np.minimum(rows["idle_us"], queue_ns / 1000) @ weights / max(rows["idle_us"] @ weights, 1))
 

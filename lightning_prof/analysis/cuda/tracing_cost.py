@@ -17,9 +17,9 @@ from lightning_prof.remedies.records import Edit
 from lightning_prof.store.state import CaptureEntry
 from lightning_prof.store.table import Array
 
-_LEAST_STEPS = 8  # on each side
-_MOST_STEPS = 100
-_LEAST_RISE = 0.03
+_MIN_STEPS = 8  # both before and after the trace
+_MAX_STEPS = 100
+_MIN_SLOWDOWN = 0.03
 
 
 def _first_trace(job: Job) -> CaptureEntry | None:
@@ -30,28 +30,28 @@ def applies(job: Job) -> bool:
     return job.settings.device == "cuda" and _first_trace(job) is not None
 
 
-def _around(job: Job) -> tuple[Array, Array, int] | None:
-    """The steady steps just before the trace and just after it, and the number of all that follow."""
+def _steps_around_trace(job: Job) -> tuple[Array, Array, int] | None:
+    """The times of the steady steps just before and just after the trace, and the number of steps after it."""
     trace = _first_trace(job)
     if trace is None or (steps := job.main_steps) is None or trace.loop != steps.loop:
         return None
     end = trace.start + trace.steps
-    before_s = steps.wall_s[steps.steady & (steps.index < trace.start)][-_MOST_STEPS:]
-    after_s = steps.wall_s[steps.steady & (steps.index >= end) & (steps.index > trace.read_by_step)][:_MOST_STEPS]
-    return (before_s, after_s, steps.count - end) if min(len(before_s), len(after_s)) >= _LEAST_STEPS else None
+    before_s = steps.wall_s[steps.steady & (steps.index < trace.start)][-_MAX_STEPS:]
+    after_s = steps.wall_s[steps.steady & (steps.index >= end) & (steps.index > trace.read_by_step)][:_MAX_STEPS]
+    return (before_s, after_s, steps.count - end) if min(len(before_s), len(after_s)) >= _MIN_STEPS else None
 
 
 def can_tell(job: Job) -> bool:
-    return _around(job) is not None
+    return _steps_around_trace(job) is not None
 
 
 def lasting_cost(job: Job) -> Iterator[Finding]:
-    if not applies(job) or (around := _around(job)) is None:
+    if not applies(job) or (around := _steps_around_trace(job)) is None:
         return
     before_s, after_s, later_steps = around
     usual_s = float(np.median(before_s))
     rise_s = float(np.median(after_s)) - usual_s
-    if rise_s < _LEAST_RISE * usual_s or np.quantile(after_s, 0.25) <= np.quantile(before_s, 0.75):
+    if rise_s < _MIN_SLOWDOWN * usual_s or np.quantile(after_s, 0.25) <= np.quantile(before_s, 0.75):
         return
     evidence = (
         f"Steps took {duration(usual_s)} before the first torch capture and {duration(usual_s + rise_s)} after it, "

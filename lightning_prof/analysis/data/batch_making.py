@@ -1,4 +1,4 @@
-"""How one loop gets its batches: its waits, the starts of its loader, and the samples of whoever makes them."""
+"""How one loop gets its batches: its waits for data, its loader's start-ups, and the stacks sampled while loading."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lightning_prof.analysis.system import cores
 from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.table import Array
 
-_UNEVEN = 1.5  # workers that all begin at once are slower over their first batch
+_FIRST_BATCH_FACTOR = 1.5  # workers that all start at once take longer for their first batch
 
 
 class LoadingRow(Struct, frozen=True):
@@ -29,6 +29,8 @@ class LoadingRow(Struct, frozen=True):
 
 
 class BatchMaking:
+    """The data loading of one loop. A pass is one iteration over the loader, such as a training epoch."""
+
     def __init__(self, job: Job, steps: Steps) -> None:
         tree = job.tree
         self.job = job
@@ -43,21 +45,22 @@ class BatchMaking:
 
     @functools.cached_property
     def parts(self) -> dict[ItemPart, list[Stack]]:
-        """On the training thread and in workers together, the heaviest first."""
-        here = [stack for stack in self.job.stacks_in(self.fetches + self.starts) if stack.phase != "setup"]
+        """The sampled stacks of the training thread and the workers, grouped by loading stage, slowest first."""
+        in_main_process = [stack for stack in self.job.stacks_in(self.fetches + self.starts) if stack.phase != "setup"]
         in_workers = [stack for stack in self.job.worker_stacks if stack.loop == self.loop]
-        return item_parts.split(here + in_workers, self.loader)
+        return item_parts.split(in_main_process + in_workers, self.loader)
 
     def stacks(self, *kinds: Kind) -> list[Stack]:
-        return [stack for part, its in self.parts.items() if part.kind in kinds for stack in its]
+        return [stack for item_part, stacks in self.parts.items() if item_part.kind in kinds for stack in stacks]
 
     @property
     def item_stacks(self) -> list[Stack]:
-        """All that workers do, or could do."""
+        """The stacks of all the work that DataLoader workers do or could do, which excludes the sampler."""
         return self.stacks("read", "decode", "transform", "collate", "dataset")
 
     @property
     def usual_wait_s(self) -> float:
+        """The mean wait for a batch, excluding the first batch of each pass."""
         later = ~self.is_first
         return float(self.waits_s[later].mean()) if later.any() else 0.0
 
@@ -67,7 +70,7 @@ class BatchMaking:
 
     @functools.cached_property
     def waited_s(self) -> float:
-        """All the time that fetches held the job up, without the starts of passes."""
+        """The total time that the job waited for batches, excluding the start-up of each pass."""
         return max(0.0, self.job.cost_s(self.fetches) - self.start_wait_s)
 
     @functools.cached_property
@@ -76,12 +79,12 @@ class BatchMaking:
 
     @property
     def rest_s(self) -> float:
-        """A step without its wait."""
+        """The mean step time, excluding the wait for the batch."""
         return max(self.steps.mean(self.steps.wall_s - self.waits_s), 1e-9)
 
     @property
     def batch_s(self) -> float:
-        """What one process needs to make a batch."""
+        """The time that one process needs to make a batch."""
         workers = self.loader.num_workers
         if not workers:
             return self.mean_wait_s
@@ -92,11 +95,14 @@ class BatchMaking:
 
     @functools.cached_property
     def start_waits_s(self) -> Array:
-        """For each pass's first batch, the wait that making it does not explain: workers start, or a stream opens."""
+        """The start-up wait of each step, such as for starting workers or opening a stream.
+
+        It is the wait for a pass's first batch beyond the time to make that batch, and 0 in all other steps.
+        """
         usual_s = self.usual_wait_s
-        if self.loader.num_workers:  # nothing is prefetched yet, so the whole making of the batch shows
-            usual_s = max(usual_s, _UNEVEN * self.batch_s)
-        if self.loader.persistent_workers:  # they have started, and while they keep up a batch can take this long
+        if self.loader.num_workers:  # nothing is prefetched yet, so the loop waits for the whole batch
+            usual_s = max(usual_s, _FIRST_BATCH_FACTOR * self.batch_s)
+        if self.loader.persistent_workers:  # no start-up; workers that keep up may take this long for a batch
             usual_s = max(usual_s, (self.loader.num_workers or 0) * self.rest_s)
         beyond_s: Array = (self.waits_s - usual_s).clip(0) * self.is_first
         if self.is_first.all() and not self.loader.num_workers:
@@ -109,9 +115,9 @@ class BatchMaking:
 
     def rows(self) -> list[LoadingRow]:
         return [
-            LoadingRow(self.loop, part.kind, part.name, where, sampled.total_s(there))
-            for part, its in self.parts.items()
-            for where, there in sampled.grouped(its, lambda stack: stack.where).items()
+            LoadingRow(self.loop, item_part.kind, item_part.name, where, sampled.total_s(in_process))
+            for item_part, stacks in self.parts.items()
+            for where, in_process in sampled.grouped(stacks, lambda stack: stack.where).items()
         ]
 
 

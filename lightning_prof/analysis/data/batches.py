@@ -1,4 +1,4 @@
-"""What the sampled batches say of all: tokens, and padding."""
+"""Estimates token counts and padding from the sampled batches."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lightning_prof.analysis.steps import StepFigures
 from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Batches, BatchTensor
 
-_MOSTLY = 0.5  # of the sampled batches hold sequences
+_MIN_SEQUENCE_SHARE = 0.5  # tokens are reported if more than this share of sampled batches hold sequences
 
 
 class BatchFigures(Struct, frozen=True):
@@ -23,39 +23,42 @@ class BatchFigures(Struct, frozen=True):
 
 
 class Tokens:
-    """Means for one batch. Each count stands for the steps up to the next, in case lines are sorted by length."""
+    """Mean token counts per batch: `real` excludes padding, and `slots` includes it.
+
+    Each sampled batch is weighted by the steps until the next one, in case the sequences are sorted by length.
+    """
 
     def __init__(self, record: Batches, steps: int) -> None:
-        at, rows, width, longest, tokens = np.array(record.counts, float).T
-        weights = np.diff(at, append=max(steps, at[-1] + 1)).clip(1)
+        sampled_steps, rows, width, longest, tokens = np.array(record.counts, float).T
+        weights = np.diff(sampled_steps, append=max(steps, sampled_steps[-1] + 1)).clip(1)
         self.record = record
         self.real = float(np.average(tokens, weights=weights))
         self.slots = float(np.average(rows * width, weights=weights))
         self.slots_to_longest = float(np.average(rows * longest, weights=weights))
         self.rows = float(np.average(rows, weights=weights))
         self.has_one_width = bool(np.ptp(width) == 0)
-        spread = float(tokens.std())  # without the weights, or one count that stands for most steps would hide it
-        unseen_share = max(0.0, 1 - len(at) / weights.sum())
-        error = spread * math.sqrt(unseen_share * (weights @ weights)) / weights.sum()
-        self.estimate = Estimate(self.real, t_95(max(1, len(at) - 1)) * error)
+        spread = float(tokens.std())  # unweighted, or one batch that stands for most steps would hide the spread
+        unsampled_share = max(0.0, 1 - len(sampled_steps) / weights.sum())
+        error = spread * math.sqrt(unsampled_share * (weights @ weights)) / weights.sum()
+        self.estimate = Estimate(self.real, t_95(max(1, len(sampled_steps) - 1)) * error)
 
     @property
     def padding_share(self) -> float:
         return 1 - self.real / self.slots
 
 
-def tokens_of(part: RankData, loop: str) -> Tokens | None:
-    record = part.state.batches.get(loop)
-    if record is None or len(record.counts) <= _MOSTLY * record.sampled:
+def tokens_of(rank_data: RankData, loop: str) -> Tokens | None:
+    record = rank_data.state.batches.get(loop)
+    if record is None or len(record.counts) <= _MIN_SEQUENCE_SHARE * record.sampled:
         return None
-    found = Tokens(record, part.count(loop))
+    found = Tokens(record, rank_data.count(loop))
     return found if found.real else None
 
 
-def figures(part: RankData, steps: dict[str, StepFigures]) -> dict[str, BatchFigures]:
+def figures(rank_data: RankData, steps: dict[str, StepFigures]) -> dict[str, BatchFigures]:
     found = {}
-    for loop, record in part.state.batches.items():
-        tokens = tokens_of(part, loop)
+    for loop, record in rank_data.state.batches.items():
+        tokens = tokens_of(rank_data, loop)
         steps_per_s = steps[loop].steps_per_s if loop in steps else None
         found[loop] = BatchFigures(
             tensors=record.tensors,

@@ -20,12 +20,14 @@ _DECODES = re.compile(
 )
 _CONVERTS_AN_IMAGE = re.compile(r"PIL\.Image:(Image\.)?convert")  # ends a decode, unless a transform calls it
 _OPENS_AN_IMAGE = re.compile(r"PIL\.Image:open")
-_OF_TRANSFORMS = re.compile(r"transform|augment|albument|kornia|audiomentations")
-_HOLDS_TRANSFORMS = re.compile(r"\w*Compose|\w*Sequential|RandomApply|RandomChoice|RandomOrder|OneOf|SomeOf|Lambda")
-_BASE_OF_TRANSFORMS = re.compile(r"_?(Basic|Dual|ImageOnly|RandomApply)?Transform|Module")
+_TRANSFORM_MODULES = re.compile(r"transform|augment|albument|kornia|audiomentations")
+_TRANSFORM_CONTAINERS = re.compile(r"\w*Compose|\w*Sequential|RandomApply|RandomChoice|RandomOrder|OneOf|SomeOf|Lambda")
+_TRANSFORM_BASE_CLASSES = re.compile(r"_?(Basic|Dual|ImageOnly|RandomApply)?Transform|Module")
 
 
 class ItemPart(NamedTuple):
+    """One stage of making a batch, such as decoding or one transform."""
+
     kind: Kind
     name: str
 
@@ -41,21 +43,21 @@ def _class_of(call: Call) -> str:
     return call.function.rpartition(".")[0]
 
 
-def _after(calls: Sequence[Call], function: str) -> Sequence[Call] | None:
-    """The calls inside a method of torch's loader."""
+def _calls_inside(calls: Sequence[Call], function: str) -> Sequence[Call] | None:
+    """The frames inside the `torch.utils.data` method named `function`, or None if it is not on the stack."""
     for index, call in enumerate(calls):
         if call.module.startswith("torch.utils.data") and call.function.rpartition(".")[2] == function:
             return calls[index + 1 :]
     return None
 
 
-def part_of(stack: Stack, loader: Loader) -> ItemPart | None:
-    """None for time in which no batch was made, such as a wait for the workers."""
-    if (inside := _after(stack.calls, "_next_index")) is not None:
+def classify(stack: Stack, loader: Loader) -> ItemPart | None:
+    """The loading stage that a stack was in, or None if it made no batch, as in a wait for the workers."""
+    if (inside := _calls_inside(stack.calls, "_next_index")) is not None:
         named = [call for call in inside if call.is_own][:1] or [call for call in inside if "Sampler" in call.function]
         return ItemPart("sampler", _class_of(named[-1]) or named[-1].function if named else "Sampler")
-    inside = _after(stack.calls, "fetch")
-    if inside is None and loader.num_workers is None and stack.calls:  # no DataLoader: all is the dataset's
+    inside = _calls_inside(stack.calls, "fetch")
+    if inside is None and loader.num_workers is None and stack.calls:  # no DataLoader, so no fetch frame
         inside = stack.calls
     if inside is None:
         return None
@@ -71,9 +73,9 @@ def part_of(stack: Stack, loader: Loader) -> ItemPart | None:
         return ItemPart("decode", "PIL")
     for index, call in enumerate(inside):
         alone = stack._replace(calls=tuple(inside[index : index + 1]))
-        if not call.is_own and (work.of_stack(alone) is Work.FILES or _OPENS_AN_IMAGE.fullmatch(_full_name(call))):
+        if not call.is_own and (work.classify(alone) is Work.FILES or _OPENS_AN_IMAGE.fullmatch(_full_name(call))):
             return ItemPart("read", sampled.callee_name(call))
-    if work.of_stack(stack) is Work.FILES:
+    if work.classify(stack) is Work.FILES:
         return ItemPart("read", stack.own[-1].function if stack.own else "files")
     return ItemPart("dataset", f"{loader.dataset}.{loader.method}")
 
@@ -83,30 +85,33 @@ def _is_collate(call: Call, loader: Loader) -> bool:
 
 
 def _transform(inside: Sequence[Call]) -> str | None:
-    """The outermost that is no mere list of others: a library's by its module, the user's by how it is called."""
-    is_listed = False
-    is_in_a_base = False
+    """The name of the outermost transform that is not a container such as `Compose`.
+
+    A library's transform is recognised by its module, and the user's by how it is called.
+    """
+    is_in_container = False
+    is_in_base_class = False
     for call in inside:
         owner = _class_of(call)
-        if _HOLDS_TRANSFORMS.fullmatch(owner):
-            is_listed = True
-        elif _BASE_OF_TRANSFORMS.fullmatch(owner):  # which of them it is shows only in a frame further in
-            is_in_a_base = True
-        elif _is_a_transform(call, is_listed, is_in_a_base):
+        if _TRANSFORM_CONTAINERS.fullmatch(owner):
+            is_in_container = True
+        elif _TRANSFORM_BASE_CLASSES.fullmatch(owner):  # only a deeper frame names the subclass
+            is_in_base_class = True
+        elif _is_a_transform(call, is_in_container, is_in_base_class):
             return owner or call.function
-    return "other transforms" if is_listed or is_in_a_base else None
+    return "other transforms" if is_in_container or is_in_base_class else None
 
 
-def _is_a_transform(call: Call, is_listed: bool, is_in_a_base: bool) -> bool:
+def _is_a_transform(call: Call, is_in_container: bool, is_in_base_class: bool) -> bool:
     if call.is_own:
-        return is_listed or call.function.endswith((".__call__", ".forward"))
-    return bool(_OF_TRANSFORMS.search(call.module) and (_class_of(call) or not is_in_a_base))
+        return is_in_container or call.function.endswith((".__call__", ".forward"))
+    return bool(_TRANSFORM_MODULES.search(call.module) and (_class_of(call) or not is_in_base_class))
 
 
 def is_in_a_librarys_transform(stack: Stack) -> bool:
-    return any(_OF_TRANSFORMS.search(call.module) for call in stack.callees)
+    return any(_TRANSFORM_MODULES.search(call.module) for call in stack.callees)
 
 
 def split(stacks: Sequence[Stack], loader: Loader) -> dict[ItemPart, list[Stack]]:
-    """The heaviest part first."""
-    return sampled.grouped(stacks, lambda stack: part_of(stack, loader))
+    """Groups the stacks by loading stage, slowest first."""
+    return sampled.grouped(stacks, lambda stack: classify(stack, loader))

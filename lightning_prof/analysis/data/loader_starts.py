@@ -1,4 +1,4 @@
-"""Starting a loader, in each pass or only once."""
+"""Slow DataLoader start-up, in each pass or only once."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from lightning_prof.analysis.units import duration
 from lightning_prof.remedies import workers
 from lightning_prof.remedies.records import Edit, Remedy, Setting, Term
 
-_LEAST_START_S = 0.01
+_MIN_START_S = 0.01
 
 
 class _Restarts(NamedTuple):
-    """The starts of one loop's loader after its first, which no setting avoids."""
+    """The start-ups of one loop's loader, excluding the first, which no setting avoids."""
 
     making: BatchMaking
-    nodes: list[int]  # those that ran more than once
+    nodes: list[int]  # the start-up and fetch nodes that ran more than once
     total_s: float
 
     @property
@@ -33,8 +33,8 @@ class _Restarts(NamedTuple):
 
 def _restarts(job: Job, making: BatchMaking) -> _Restarts:
     tree = job.tree
-    tops = [index for index in making.starts if tree.nodes[index].action.role is Role.LOADER_START]
-    longest_s = max((job.longest_s(tree.nodes[index].name) for index in tops), default=0)
+    roots = [index for index in making.starts if tree.nodes[index].action.role is Role.LOADER_START]
+    longest_s = max((job.longest_s(tree.nodes[index].name) for index in roots), default=0)
     waits_s = making.start_waits_s * making.steps.weights
     total_s = max(0.0, tree.self_s(making.starts) - longest_s) + float(waits_s[1:].sum())
     return _Restarts(
@@ -45,7 +45,7 @@ def _restarts(job: Job, making: BatchMaking) -> _Restarts:
 def loader_startup(job: Job) -> Iterator[Finding]:
     tree = job.tree
     found = [_restarts(job, making) for making in batch_making.of_each_loop(job) if making.passes > 1]
-    found = [each for each in found if each.nodes and each.total_s >= each.times * _LEAST_START_S]
+    found = [each for each in found if each.nodes and each.total_s >= each.times * _MIN_START_S]
     saving_s = sum(each.total_s for each in found)
     if not found or not job.matters(saving_s):
         return
@@ -53,15 +53,15 @@ def loader_startup(job: Job) -> Iterator[Finding]:
     making = worst.making
     loader = making.loader
     hooks = [index for index in worst.nodes if tree.nodes[index].action.hook.endswith("_dataloader")]
-    is_built_anew = tree.self_s(hooks) >= worst.total_s / 2
-    culprit = tree.own_name(tree.largest(hooks)) if is_built_anew else loader.dataset
+    is_rebuilt = tree.self_s(hooks) >= worst.total_s / 2
+    culprit = tree.own_name(tree.largest(hooks)) if is_rebuilt else loader.dataset
     evidence = (
         f"Starting loaders again takes {job.share(saving_s)}: the {making.loop} loader ({culprit}) "
         f"started {making.passes:,} times, at {duration(worst.total_s / worst.times)} each."
     )
     stack = sampled.blame(job.stacks_in(index for index in worst.nodes if index in making.starts), worst.total_s)
     remedy: Remedy
-    if (making.loop == "train" or is_built_anew) and (every := job.settings.reload_dataloaders_every_n_epochs):
+    if (making.loop == "train" or is_rebuilt) and (every := job.settings.reload_dataloaders_every_n_epochs):
         remedy = Setting(
             {"reload_dataloaders_every_n_epochs": 0},
             {"reload_dataloaders_every_n_epochs": every},
@@ -80,7 +80,10 @@ def loader_startup(job: Job) -> Iterator[Finding]:
 
 
 def first_batch(job: Job) -> Iterator[Finding]:
-    """A loader that starts only once. Like set-up, that matters only when it is long as well as a large share."""
+    """Reports a loader that starts only once, but slowly.
+
+    As with set-up, the wait must be long in seconds as well as a large share of the run.
+    """
     tree = job.tree
     for making in batch_making.of_each_loop(job):
         if making.passes > 1:

@@ -1,4 +1,4 @@
-"""Getting batches: waiting for them, and moving them to the device."""
+"""Time spent waiting for batches and moving them to the device."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from lightning_prof.remedies import slow_loaders
 from lightning_prof.remedies.records import Edit, Inspect, Remedy
 from lightning_prof.remedies.workers import pin_memory
 
-_LEAST_SAMPLES = 20
-_NAMED_PARTS = 3
-_NAMED_FROM = 0.1  # of the time that making batches takes
+_MIN_SAMPLES = 20
+_MAX_LISTED_PARTS = 3
+_MIN_LISTED_SHARE = 0.1  # of the time that making batches takes
 
 
 def data(job: Job) -> Iterator[Finding]:
@@ -26,9 +26,11 @@ def data(job: Job) -> Iterator[Finding]:
         waited_s = making.waited_s
         if not job.matters(waited_s) or waited_s / count < job.limits.min_per_batch_s:
             continue
-        of_sampler = slow_loaders.for_slow_sampler(making)
-        remedies = slow_loaders.for_slow_items(making) if of_sampler is None else [of_sampler]
-        samplers = [part.name for part in making.parts if of_sampler is not None and part.kind == "sampler"]
+        sampler_remedy = slow_loaders.for_slow_sampler(making)
+        remedies = slow_loaders.for_slow_items(making) if sampler_remedy is None else [sampler_remedy]
+        samplers = [
+            item_part.name for item_part in making.parts if sampler_remedy is not None and item_part.kind == "sampler"
+        ]
         culprit = samplers[0] if samplers else _loader_name(job, making)
         workers = making.loader.num_workers
         what = "Loading data" if making.loop == job.run.main_loop else "Loading validation data"
@@ -39,25 +41,27 @@ def data(job: Job) -> Iterator[Finding]:
         evidence = (
             f"{what} takes {job.share(waited_s)}: {'the sampler ' if samplers else ''}{culprit}, {each}, {where}."
         )
-        edits = [each.stack for each in remedies if isinstance(each, Edit) and (each.stack or each is of_sampler)]
+        edits = [each.stack for each in remedies if isinstance(each, Edit) and (each.stack or each is sampler_remedy)]
         stack = edits[0] if edits else sampled.blame(making.item_stacks)
         explains = Explained(waited_s, Specificity.CODE).within(job.actions_of(making.fetches), "usual batches")
-        yield Finding("data", culprit, evidence + _main_parts(making), remedies, explains, stack=stack)
+        yield Finding("data", culprit, evidence + _slowest_parts_text(making), remedies, explains, stack=stack)
 
 
-def _main_parts(making: BatchMaking) -> str:
-    stacks = [stack for its in making.parts.values() for stack in its]
-    if sampled.sample_count(stacks) < _LEAST_SAMPLES:
+def _slowest_parts_text(making: BatchMaking) -> str:
+    stacks = [stack for group in making.parts.values() for stack in group]
+    if sampled.sample_count(stacks) < _MIN_SAMPLES:
         return ""
-    shares = {part: sampled.total_s(its) / sampled.total_s(stacks) for part, its in making.parts.items()}
-    named = [f"{part} {share:.0%}" for part, share in shares.items() if share >= _NAMED_FROM][:_NAMED_PARTS]
+    shares = {item_part: sampled.total_s(group) / sampled.total_s(stacks) for item_part, group in making.parts.items()}
+    named = [f"{item_part} {share:.0%}" for item_part, share in shares.items() if share >= _MIN_LISTED_SHARE][
+        :_MAX_LISTED_PARTS
+    ]
     if not named or (len(named) == 1 and next(iter(shares)).kind in ("dataset", "sampler", "collate")):
         return ""
     return f" Making a batch is mostly {', '.join(named)}."
 
 
 def data_in_step(job: Job) -> Iterator[Finding]:
-    """Ranges that the user marked as data, and that run outside the loader."""
+    """Reports slow ranges that the user marked as data loading and that run outside the loader."""
     tree = job.tree
     marked = tree.select(lambda node: node.action.is_users and node.phase == "data")
     nodes = [i for i in marked if tree.loop[i] and not tree.enclosing(i, lambda node: node.action.is_fetch)]
@@ -82,7 +86,7 @@ def _loader_name(job: Job, making: BatchMaking) -> str:
         return f"{tree.own_name(largest)} in {name}"
     if not loader.collate_fn:
         return name
-    if sampled.sample_count(making.item_stacks) < _LEAST_SAMPLES:
+    if sampled.sample_count(making.item_stacks) < _MIN_SAMPLES:
         return f"{name} or {loader.collate_fn}"
     is_mostly_collate = sampled.total_s(making.stacks("collate")) > sampled.total_s(making.item_stacks) / 2
     return loader.collate_fn if is_mostly_collate else name
@@ -110,7 +114,7 @@ def transfer(job: Job) -> Iterator[Finding]:
     elif unpinned:
         remedies = [pin_memory(seconds)]
     else:
-        look = Inspect(f"{job.python_capture(tree.loop[largest])} shows what is slow.")
-        remedies = [Edit("Send fewer and smaller tensors.", stack, saving_s=seconds), look]
+        inspect = Inspect(f"{job.python_capture(tree.loop[largest])} shows what is slow.")
+        remedies = [Edit("Send fewer and smaller tensors.", stack, saving_s=seconds), inspect]
     explains = Explained(seconds, Specificity.CODE).within(job.actions_of(nodes))
     yield Finding("transfer", culprit, evidence, remedies, explains, stack=stack)

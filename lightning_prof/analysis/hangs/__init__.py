@@ -1,1 +1,1 @@
-"""Stalled steps, and jobs that stop moving."""
+"""Stalled steps, and jobs that hang."""

@@ -16,16 +16,16 @@ from lightning_prof.remedies.records import Edit, Inspect, Remedy
 from lightning_prof.store.format import FIRST_OF_PASS
 from lightning_prof.store.run_data import Node, RankData
 
-_LEAST_STEPS = 8
-_RARE = 0.1  # of all steps
-_FEW = 3
-# Waiting for another rank is that rank's stall. Compiling and checkpoints are slow by nature, and have rules.
-_NOT_STALLS = ("communication", "compile", "checkpoint")
-_STEPS_QUEUED = 3  # the host may notice a slow step of the device this much later
+_MIN_STEPS = 8
+_RARE_SHARE = 0.1  # of all steps
+_MAX_ISOLATED_STALLS = 3
+# Waiting for another rank is that rank's stall. Compiling and checkpoints are always slow, and have their own rules.
+_EXCLUDED_PHASES = ("communication", "compile", "checkpoint")
+_STEPS_QUEUED = 3  # the host may notice a slow GPU step this many steps later
 
 
 def can_tell(job: Job) -> bool:
-    return any(steps.steady.sum() >= _LEAST_STEPS for steps in job.loops.values())
+    return any(steps.steady.sum() >= _MIN_STEPS for steps in job.loops.values())
 
 
 def stall(job: Job) -> Iterator[Finding]:
@@ -34,55 +34,57 @@ def stall(job: Job) -> Iterator[Finding]:
         explained |= {(steps.loop, step) for step in steps.index[_waits_for_others(job, steps)].tolist()}
         for node, rows, excess_s in _stalls(job, steps):
             seconds = float(excess_s @ steps.weights[rows])
-            limits = job.limits
-            enough = seconds >= limits.stalls_total_s and seconds >= limits.stalls_share * job.working_s
-            if enough or excess_s.max() >= limits.stall_always_s:
+            thresholds = job.limits
+            enough = seconds >= thresholds.stalls_total_s and seconds >= thresholds.stalls_share * job.working_s
+            if enough or excess_s.max() >= thresholds.stall_always_s:
                 explained |= {(steps.loop, step) for step in steps.index[rows].tolist()}
                 yield _stall(job, steps, node, rows, rows[excess_s.argmax()], seconds)
-    # A hang that ended is a stall wherever it fell, and whatever share of the run it was.
-    for seen in job.state.stalls:
-        waiting = location.innermost_phase(seen) in ("communication", "compile")
-        if seen.hang and not waiting and not (seen.in_step and (seen.loop, seen.step) in explained):
-            culprit = location.hook_of(job, seen)
-            seconds = seen.duration_ns / 1e9
-            when = location.position(seen)
-            evidence = f"Nothing moved for {duration(seconds)} {when}, in {culprit}, at {seen.where}."
-            stack = location.own_stack(job, seen)
-            remedy = Edit(f"Look at what {seen.where} waits for. The job then went on.", stack, saving_s=seconds)
-            explains = Explained(seconds, Specificity.ACTION).within(seen.actions[-1:], stack=stack)
+    # A hang that ended is a stall wherever it happened, and whatever share of the run it was.
+    for snapshot in job.state.stalls:
+        waiting = location.innermost_phase(snapshot) in ("communication", "compile")
+        if snapshot.hang and not waiting and not (snapshot.in_step and (snapshot.loop, snapshot.step) in explained):
+            culprit = location.innermost_hook(job, snapshot)
+            seconds = snapshot.duration_ns / 1e9
+            when = location.position(snapshot)
+            evidence = f"Nothing moved for {duration(seconds)} {when}, in {culprit}, at {snapshot.where}."
+            stack = location.own_stack(job, snapshot)
+            remedy = Edit(f"Look at what {snapshot.where} waits for. The job then went on.", stack, saving_s=seconds)
+            explains = Explained(seconds, Specificity.ACTION).within(snapshot.actions[-1:], stack=stack)
             yield Finding("stall", culprit, evidence, [remedy], explains, job.rank, stack)
 
 
 def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each node that stalled: the rows, and the time that it took beyond its usual."""
-    if steps.steady.sum() < _LEAST_STEPS:
+    """Yields each node that stalled, the rows of the stalled steps, and its excess over its median time in each."""
+    if steps.steady.sum() < _MIN_STEPS:
         return
     nodes, matrix = steps.by_node
-    own = np.array([job.tree.nodes[node].phase not in _NOT_STALLS for node in nodes])
+    own = np.array([job.tree.nodes[node].phase not in _EXCLUDED_PHASES for node in nodes])
     nodes = nodes[own]
     matrix = matrix[:, own]
     own_s = matrix.sum(axis=1)
     weights = steps.weights[steps.steady]
-    usual_s, upper_s = (quantile(own_s[steps.steady], weights, share) for share in (0.5, 1 - _RARE))
-    limit_s = max(job.limits.stall_factor * usual_s, 3 * upper_s, usual_s + job.limits.stall_s)
-    rows = np.flatnonzero(steps.steady & (own_s - _reading_s(steps) > limit_s) & ~_waits_for_others(job, steps))
+    usual_s, upper_s = (quantile(own_s[steps.steady], weights, share) for share in (0.5, 1 - _RARE_SHARE))
+    threshold_s = max(job.limits.stall_factor * usual_s, 3 * upper_s, usual_s + job.limits.stall_s)
+    rows = np.flatnonzero(
+        steps.steady & (own_s - _trace_reading_s(steps) > threshold_s) & ~_waits_for_others(job, steps)
+    )
     if not len(rows):
         return
     excess_s = matrix[rows] - np.median(matrix[steps.steady], axis=0)
     columns = excess_s.argmax(axis=1)
     for column in np.unique(columns):
-        mine = columns == column
+        in_column = columns == column
         node = job.tree.nodes[nodes[column]]
-        if node.phase == "optimizer" and _is_always_slow(node, excess_s[mine, column].max()):
+        if node.phase == "optimizer" and _is_always_slow(node, excess_s[in_column, column].max()):
             continue  # under accumulation the update is rare, and always this slow
         if node.action.is_fetch:  # a loader's start has a rule of its own
-            mine &= steps.rows["flags"][rows] & FIRST_OF_PASS == 0
-        if mine.any():
-            yield int(nodes[column]), rows[mine], excess_s[mine, column]
+            in_column &= steps.rows["flags"][rows] & FIRST_OF_PASS == 0
+        if in_column.any():
+            yield int(nodes[column]), rows[in_column], excess_s[in_column, column]
 
 
-def _reading_s(steps: Steps) -> np.ndarray:
-    """What each row may have lost to the thread that read a trace."""
+def _trace_reading_s(steps: Steps) -> np.ndarray:
+    """For each row, the time that it may have lost to the background thread that parses a trace."""
     seconds = np.zeros(len(steps.index))
     for each in steps.rank_data.captures:
         if each.reading_s and each.loop == steps.loop:
@@ -91,26 +93,31 @@ def _reading_s(steps: Steps) -> np.ndarray:
 
 
 def _waits_for_others(job: Job, steps: Steps) -> np.ndarray:
-    """The rows that were long only because the GPU stood in a collective. The host then waits wherever it syncs."""
+    """A mask of the steps that were slow only because the GPU waited in a collective.
+
+    The host then blocks wherever it next synchronises.
+    """
     if job.run.world_size == 1 or device_time.timed(job.rank_data) is None:
         return np.zeros(len(steps.index), bool)
-    own_s = device_time.own_s(steps, job.tree.select(lambda node: node.phase not in _NOT_STALLS))
+    own_s = device_time.own_s(steps, job.tree.select(lambda node: node.phase not in _EXCLUDED_PHASES))
     excess_s = own_s - np.median(own_s)
-    lately_s = np.convolve(excess_s.clip(0), np.ones(_STEPS_QUEUED))[: len(own_s)]
+    recent_excess_s = np.convolve(excess_s.clip(0), np.ones(_STEPS_QUEUED))[: len(own_s)]
     waited_s = steps.wall_s - np.median(steps.wall_s)
-    found: np.ndarray = (waited_s >= job.limits.stall_s) & (lately_s < waited_s / 2)
+    found: np.ndarray = (waited_s >= job.limits.stall_s) & (recent_excess_s < waited_s / 2)
     return found
 
 
 def unexplained_wait(job: Job, steps: Steps, on_other_ranks: Sequence[Finding]) -> Iterator[Finding]:
-    """A step that waited for the others, when none of them shows a stall of its own."""
+    """Reports a step that waited for other ranks, when none of them shows a stall of its own."""
     rows = np.flatnonzero(_waits_for_others(job, steps) & steps.steady)
     usual_s = float(np.median(steps.wall_s))
     seconds = float((steps.wall_s[rows] - usual_s).sum())
-    limits = job.limits
-    if not len(rows) or len(rows) > _FEW or on_other_ranks or not job.matters(seconds):
+    thresholds = job.limits
+    if not len(rows) or len(rows) > _MAX_ISOLATED_STALLS or on_other_ranks or not job.matters(seconds):
         return
-    if seconds < limits.stalls_total_s or any(_is_busy_alone(part, seconds) for part in job.run.ranks):
+    if seconds < thresholds.stalls_total_s or any(
+        _compiles_or_checkpoints(rank_data, seconds) for rank_data in job.run.ranks
+    ):
         return
     worst = rows[steps.wall_s[rows].argmax()]
     evidence = (
@@ -121,9 +128,9 @@ def unexplained_wait(job: Job, steps: Steps, on_other_ranks: Sequence[Finding]) 
     yield Finding("stall", "a collective", evidence, [Inspect(text, saving_s=seconds)])
 
 
-def _is_busy_alone(part: RankData, seconds: float) -> bool:
-    """With what is slow by nature."""
-    return sum(node.self_ns for node in part.nodes if node.phase in ("compile", "checkpoint")) / 1e9 >= seconds / 2
+def _compiles_or_checkpoints(rank_data: RankData, seconds: float) -> bool:
+    """Whether the rank's compilation and checkpoints, which are always slow, explain half of `seconds`."""
+    return sum(node.self_ns for node in rank_data.nodes if node.phase in ("compile", "checkpoint")) / 1e9 >= seconds / 2
 
 
 def _is_always_slow(node: Node, stall_s: float) -> bool:
@@ -136,11 +143,11 @@ def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seco
     usual = duration(float(np.median(steps.wall_s[steps.steady])))
     took = duration(steps.wall_s[worst])
     evidence = f"{steps.loop.capitalize()} step {step} took {took} against the usual {usual}, in {culprit}"
-    seen = [each for each in job.state.stalls if each.in_step and each.loop == steps.loop]
-    seen = [each for each in seen if each.step in steps.index[rows]]
-    seen.sort(key=lambda each: each.step != step)
-    where = seen[0].where if seen else None
-    stack = location.own_stack(job, seen[0]) if seen else job.blame_beside_model([node], seconds)
+    snapshots = [each for each in job.state.stalls if each.in_step and each.loop == steps.loop]
+    snapshots = [each for each in snapshots if each.step in steps.index[rows]]
+    snapshots.sort(key=lambda each: each.step != step)
+    where = snapshots[0].where if snapshots else None
+    stack = location.own_stack(job, snapshots[0]) if snapshots else job.blame_non_model_line([node], seconds)
     evidence += f", at {where}." if where else "."
     if len(rows) > 1:
         count = round(steps.weights[rows].sum())
@@ -152,8 +159,10 @@ def _stall(job: Job, steps: Steps, node: int, rows: np.ndarray, worst: int, seco
         capture = f'Capture("sample", start={step}, steps=1{loop})'
         remedies.append(Inspect(f"If it recurs at that step, {capture} shows the line."))
     # One slow call is a stall. A callback that is slow in every fiftieth step is better named as a slow callback.
-    is_a_habit = len(rows) > _FEW or (len(rows) > 1 and _is_always_slow(job.tree.nodes[node], seconds / len(rows)))
-    explains = Explained(seconds, Specificity.ACTION if is_a_habit else Specificity.OCCASION)
+    is_recurring = len(rows) > _MAX_ISOLATED_STALLS or (
+        len(rows) > 1 and _is_always_slow(job.tree.nodes[node], seconds / len(rows))
+    )
+    explains = Explained(seconds, Specificity.ACTION if is_recurring else Specificity.OCCASION)
     return Finding(
         "stall", culprit, evidence, remedies, explains.within(job.actions_of([node]), stack=stack), job.rank, stack
     )

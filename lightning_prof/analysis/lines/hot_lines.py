@@ -1,4 +1,4 @@
-"""Steady time in the step that is not the model's arithmetic."""
+"""Lines that take time in every step and are not the model's compute."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ from lightning_prof.remedies.slow_lines import SlowWork
 from lightning_prof.store.state import Call, CountedLine
 
 _IN_STEP = ("forward", "backward", "optimizer", "validation", "other")
-_LEAST_SAMPLES = 15
-_LEAST_STEPS = 5
-_STALLS = 2
-_BACKWARD_OF_FORWARD = 2.0  # at most
-_REMAINS = 0.15  # of a loop's time, once it is written with whole tensors
-_WITHOUT_TENSORS = 0.8  # of a loop's time is plain Python
+_MIN_SAMPLES = 15
+_MIN_STEPS = 5
+_IGNORED_STALLS = 2
+_MAX_BACKWARD_TO_FORWARD = 2.0
+_VECTORIZED_SHARE = 0.15  # the share of a loop's time that remains once it is vectorised
+_PURE_PYTHON_SHARE = 0.8  # a loop with this share of plain Python is taken to use no tensors
 
 
 class Waste(NamedTuple):
-    """Time of one kind, in one function."""
+    """The time that one function spends on one kind of avoidable work."""
 
     stacks: list[Stack]
     work: SlowWork
@@ -39,9 +39,12 @@ class Waste(NamedTuple):
 
 
 def can_tell(job: Job) -> bool:
-    """Without timing the device, a line that waits for it cannot be told from one that holds it up."""
+    """Whether there are enough samples, and device timings if there is a device.
+
+    Without those, a line that waits for the device looks the same as one that keeps it idle.
+    """
     knows_waits = job.settings.device in ("cpu", None) or idle.can_tell(job) or xla.can_tell(job)
-    return knows_waits and sampled.sample_count(job.stacks) >= _LEAST_SAMPLES
+    return knows_waits and sampled.sample_count(job.stacks) >= _MIN_SAMPLES
 
 
 def hot_line(job: Job) -> Iterator[Finding]:
@@ -52,7 +55,7 @@ def hot_line(job: Job) -> Iterator[Finding]:
         batches = tree.below(tree.select(lambda node: node.action.is_batch, loop))
         loading = tree.below(tree.select(lambda node: node.action.phase in ("data", "transfer"), loop))
         nodes = [i for i in batches if tree.nodes[i].phase in _IN_STEP and tree.loop[i] == loop and i not in loading]
-        if steps.steady.sum() < _LEAST_STEPS:
+        if steps.steady.sum() < _MIN_STEPS:
             continue
         for waste in wastes(job, steps, job.stacks_in(nodes)):
             seconds = _steady_s(job, steps, waste.stacks)
@@ -60,23 +63,23 @@ def hot_line(job: Job) -> Iterator[Finding]:
             backward_s = 0.0
             if waste.loop is not None:
                 backward_s = _backward_s(job, loop, waste.loop, seconds)
-                saving_s = (seconds + backward_s) * (1 - _REMAINS)
+                saving_s = (seconds + backward_s) * (1 - _VECTORIZED_SHARE)
             is_large = seconds + backward_s >= steps.count * job.limits.min_per_batch_s
-            if is_large and job.matters(seconds + backward_s, _least_share(job, waste)):
+            if is_large and job.matters(seconds + backward_s, _min_share(job, waste)):
                 yield _finding(job, steps, waste, seconds, backward_s, saving_s)
 
 
-def _least_share(job: Job, waste: Waste) -> float:
+def _min_share(job: Job, waste: Waste) -> float:
     if waste.work is slow_lines.SELF_LOG:
         return job.limits.self_log_share
     return job.limits.hot_line_share
 
 
 def wastes(job: Job, steps: Steps | None, stacks: Sequence[Stack]) -> list[Waste]:
-    """The heaviest first."""
+    """Groups the stacks that are not the model's compute by function and kind of work, slowest first."""
     found = []
     rest = []
-    kinds = {id(stack): kind for kind, its in work.by_kind(stacks).items() for stack in its}
+    kinds = {id(stack): kind for kind, group in work.by_kind(stacks).items() for stack in group}
     tiny = {} if steps is None else _tiny_loops(job, steps, stacks)
     in_loops: dict[tuple[str, str], list[Stack]] = {}
     for stack in stacks:
@@ -85,84 +88,92 @@ def wastes(job: Job, steps: Steps | None, stacks: Sequence[Stack]) -> list[Waste
             in_loops.setdefault((line.file, line.function), []).append(stack)
         elif stack.line is not None and kinds[id(stack)] is not Work.MODEL:
             rest.append(stack)
-    for its in in_loops.values():
-        busiest = max(tiny, key=lambda line: sampled.total_s(sampled.through(its, line)))
+    for group in in_loops.values():
+        busiest = max(tiny, key=lambda line: sampled.total_s(sampled.through(group, line)))
         # The loop's own line is to blame, and not what it calls.
-        cut = [stack._replace(calls=_down_to_loop(stack, tiny)) for stack in its]
-        found.append(Waste(cut, _about_loop(tiny[busiest], its), tiny[busiest]))
-    for of_function in sampled.grouped(rest, attrgetter("line.function")).values():
-        for kind, its in sampled.grouped(of_function, lambda stack: kinds[id(stack)]).items():
-            found.append(Waste(its, slow_lines.for_work(kind, its)))
-    found = [waste for waste in found if sampled.sample_count(waste.stacks) >= _LEAST_SAMPLES]
+        cut = [stack._replace(calls=_truncate_at_loop(stack, tiny)) for stack in group]
+        found.append(Waste(cut, _classify_loop(tiny[busiest], group), tiny[busiest]))
+    for function_stacks in sampled.grouped(rest, attrgetter("line.function")).values():
+        for kind, group in sampled.grouped(function_stacks, lambda stack: kinds[id(stack)]).items():
+            found.append(Waste(group, slow_lines.for_work(kind, group)))
+    found = [waste for waste in found if sampled.sample_count(waste.stacks) >= _MIN_SAMPLES]
     return sorted(found, key=lambda waste: -sampled.total_s(waste.stacks))
 
 
-def _about_loop(counted: CountedLine, stacks: list[Stack]) -> SlowWork:
+def _classify_loop(counted: CountedLine, stacks: list[Stack]) -> SlowWork:
     in_python_s = sampled.total_s(work.by_kind(stacks).get(Work.PYTHON, []))
-    if in_python_s >= _WITHOUT_TENSORS * sampled.total_s(stacks) and not counted.graph_nodes:
+    if in_python_s >= _PURE_PYTHON_SHARE * sampled.total_s(stacks) and not counted.graph_nodes:
         return slow_lines.IN_STEP[Work.PYTHON]._replace(what=slow_lines.TINY_LOOP.what)
     return slow_lines.TINY_RECURRENCE if counted.carried else slow_lines.TINY_LOOP
 
 
-def _down_to_loop(stack: Stack, tiny: dict[Call, CountedLine]) -> tuple[Call, ...]:
+def _truncate_at_loop(stack: Stack, tiny: dict[Call, CountedLine]) -> tuple[Call, ...]:
     last = max(index for index, call in enumerate(stack.calls) if call in tiny)
     return stack.calls[: last + 1]
 
 
 def _tiny_loops(job: Job, steps: Steps, stacks: Sequence[Stack]) -> dict[Call, CountedLine]:
     """The lines that run many times in a step, and so briefly that starting their operators is most of the cost."""
-    limits = job.limits
+    thresholds = job.limits
     counts = {(each.file, each.line): each for each in job.state.counted_lines if each.loop == steps.loop}
     found = {}
     for line in {call for stack in stacks for call in stack.own}:
         counted = counts.get((line.file, line.line))
         if counted is None:
             continue
-        its = sampled.through(stacks, line)
+        group = sampled.through(stacks, line)
         # A model's layers, or a sequence's time steps, each need the one before.
-        is_sequential = counted.carried or any("Cell." in call.function for stack in its for call in stack.calls)
-        is_models_own = is_sequential or _goes_through_modules(counted)
-        rounds = counted.runs / max(counted.entries, 1)
-        step_s = sampled.total_s(its) / steps.count
-        is_tiny = step_s <= max(counted.runs * limits.tiny_round_s, counted.graph_nodes * limits.tiny_operator_s)
-        if is_tiny and rounds >= (limits.sequential_rounds if is_models_own else limits.loop_rounds):
+        is_sequential = counted.carried or any("Cell." in call.function for stack in group for call in stack.calls)
+        is_model_structure = is_sequential or _iterates_over_modules(counted)
+        iterations = counted.runs / max(counted.entries, 1)
+        step_s = sampled.total_s(group) / steps.count
+        is_tiny = step_s <= max(
+            counted.runs * thresholds.tiny_round_s, counted.graph_nodes * thresholds.tiny_operator_s
+        )
+        if is_tiny and iterations >= (thresholds.sequential_rounds if is_model_structure else thresholds.loop_rounds):
             found[line] = counted
     return found
 
 
-def _goes_through_modules(counted: CountedLine) -> bool:
-    """Each round calls a module of its own, such as a table or an expert, and not the same one for another sample."""
+def _iterates_over_modules(counted: CountedLine) -> bool:
+    """Whether each iteration calls a different module, such as an embedding table or an expert.
+
+    The opposite is a loop that calls the same module for each sample.
+    """
     return 0 < counted.module_calls < 2 * counted.modules * max(counted.entries, 1)
 
 
 def _steady_s(job: Job, steps: Steps, stacks: Sequence[Stack]) -> float:
-    """Their time, less all that could be something else: warm-up, a stall or two, or a wait for a busy device."""
+    """The time of these stacks, minus warm-up, the slowest stalls, and waits for a busy device."""
     seconds = 0.0
-    for node, its in sampled.grouped(stacks, attrgetter("node")).items():
+    for node, group in sampled.grouped(stacks, attrgetter("node")).items():
         in_node_s = steps.time_in([node])
         is_warm = steps.index >= steps.warm_up
-        slowest_s = np.sort(in_node_s[is_warm])[-_STALLS - 1 :]
+        slowest_s = np.sort(in_node_s[is_warm])[-_IGNORED_STALLS - 1 :]
         warm_up_s = (in_node_s[~is_warm] - steps.mean(in_node_s.clip(0, slowest_s[0]))).clip(0).sum()
         stalled_s = (slowest_s - slowest_s[0]).sum()
         queued_s = job.tree.self_s([node]) - job.cost_s([node])
-        seconds += max(0.0, sampled.total_s(its) - float(warm_up_s + stalled_s) - queued_s)
+        seconds += max(0.0, sampled.total_s(group) - float(warm_up_s + stalled_s) - queued_s)
     return seconds
 
 
 def _backward_s(job: Job, loop: str, counted: CountedLine, seconds: float) -> float:
-    """Backward runs a tiny operator for each that forward ran, so it is divided as forward is."""
+    """Estimates the backward time of a loop that takes `seconds` in forward.
+
+    Backward runs a tiny operator for each one in forward, so the loop has the same share of both.
+    """
     if not counted.graph_nodes:
         return 0.0
     tree = job.tree
     forward_s = tree.self_s(tree.select(lambda node: node.phase == "forward", loop))
     backward_s = job.cost_s(tree.select(lambda node: node.phase == "backward", loop))
-    return min(backward_s * min(1, seconds / max(forward_s, 1e-9)), _BACKWARD_OF_FORWARD * seconds)
+    return min(backward_s * min(1, seconds / max(forward_s, 1e-9)), _MAX_BACKWARD_TO_FORWARD * seconds)
 
 
 def describe(waste: Waste) -> str:
     if waste.loop is not None:
-        rounds = f"{'over ' * waste.loop.cut_short}{number(waste.loop.runs)}"
-        return f"{waste.work.what} of {rounds} small rounds a step"
+        iterations = f"{'over ' * waste.loop.cut_short}{number(waste.loop.runs)}"
+        return f"{waste.work.what} of {iterations} small rounds a step"
     callee = sampled.main_callee(waste.stacks)
     return waste.work.what if callee in (None, "Python itself") else f"{waste.work.what} ({callee})"
 

@@ -1,4 +1,4 @@
-"""The sampled stacks of one rank, in seconds, and the lines of the user's that they name."""
+"""The sampled stacks of one rank, converted to seconds and attributed to lines of the user's code."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from lightning_prof.store.state import PLAIN_PYTHON, Call, Samples
 K = TypeVar("K", bound=Hashable)
 Where = Literal["training", "workers"]
 
-_LEAST_SAMPLES = 3  # for a line to be blamed
-_BLAMED_SHARE = 0.3
-_MOSTLY = 0.4
+_MIN_SAMPLES = 3  # for a line to be blamed
+_MIN_BLAMED_SHARE = 0.3
+_MAIN_CALLEE_SHARE = 0.4
 _IMPORTED_BY_NAME = ("torch.nn.functional", "torch.nn.init", "torchvision.transforms.functional", "PIL.Image")
 
 
@@ -42,12 +42,12 @@ class Stack(NamedTuple):
 
     @property
     def line(self) -> Call | None:
-        """The user's innermost."""
+        """The innermost frame in the user's code."""
         return next((call for call in reversed(self.calls) if call.is_own), None)
 
     @property
     def callees(self) -> tuple[Call, ...]:
-        """What that line calls, outermost first."""
+        """The library frames that the user's innermost line calls, outermost first."""
         start = max((index + 1 for index, call in enumerate(self.calls) if call.is_own), default=0)
         return self.calls[start:]
 
@@ -71,14 +71,14 @@ class LineRow(Struct, frozen=True):
     where: Where
     total_s: float
     source: str
-    calls: str | None  # what most of its time goes to
+    calls: str | None  # the library function that takes most of its time
     samples: int
 
 
-def of_training(part: RankData) -> list[Stack]:
-    """An action's time is known exactly, and its samples only divide it."""
-    samples = part.state.lines or Samples()
-    stored = [stack for stack in samples.stacks if stack.place < len(part.nodes) and stack.total_ns > 0]
+def of_training(rank_data: RankData) -> list[Stack]:
+    """The stacks of the training thread. Each action's measured time is split among its samples."""
+    samples = rank_data.state.lines or Samples()
+    stored = [stack for stack in samples.stacks if stack.place < len(rank_data.nodes) and stack.total_ns > 0]
     sampled_ns: collections.Counter[int] = collections.Counter()
     for stack in stored:
         sampled_ns[stack.place] += stack.total_ns
@@ -86,19 +86,19 @@ def of_training(part: RankData) -> list[Stack]:
         Stack(
             node=stack.place,
             loop=None,
-            phase=part.nodes[stack.place].phase,
+            phase=rank_data.nodes[stack.place].phase,
             calls=tuple(samples.calls[index] for index in stack.calls),
             samples=stack.samples,
-            seconds=part.nodes[stack.place].self_ns / 1e9 * stack.total_ns / sampled_ns[stack.place],
+            seconds=rank_data.nodes[stack.place].self_ns / 1e9 * stack.total_ns / sampled_ns[stack.place],
         )
         for stack in stored
-        if not part.nodes[stack.place].action.is_profilers
+        if not rank_data.nodes[stack.place].action.is_profilers
     ]
 
 
-def of_workers(part: RankData) -> list[Stack]:
-    """Seconds are summed over the workers."""
-    samples = Samples() if part.state.workers is None else part.state.workers.samples
+def of_workers(rank_data: RankData) -> list[Stack]:
+    """The stacks of the DataLoader workers, with seconds summed over the workers."""
+    samples = Samples() if rank_data.state.workers is None else rank_data.state.workers.samples
     return [
         Stack(None, LOOPS[place], "data", tuple(samples.calls[index] for index in calls), count, total_ns / 1e9)
         for place, calls, count, total_ns in samples.stacks
@@ -114,7 +114,7 @@ def sample_count(stacks: Iterable[Stack]) -> int:
 
 
 def grouped(stacks: Iterable[Stack], key: Callable[[Stack], K | None]) -> dict[K, list[Stack]]:
-    """The heaviest group first. Stacks whose key is None are left out."""
+    """Groups the stacks by `key`, slowest group first. Stacks whose key is None are left out."""
     groups: dict[K, list[Stack]] = collections.defaultdict(list)
     for stack in stacks:
         if (found := key(stack)) is not None:
@@ -122,20 +122,23 @@ def grouped(stacks: Iterable[Stack], key: Callable[[Stack], K | None]) -> dict[K
     return dict(sorted(groups.items(), key=lambda item: -total_s(item[1])))
 
 
-def rows(part: RankData) -> list[LineRow]:
-    stacks = of_training(part) + of_workers(part)
+def rows(rank_data: RankData) -> list[LineRow]:
+    stacks = of_training(rank_data) + of_workers(rank_data)
     found = []
-    for line, of_line in grouped(stacks, attrgetter("line")).items():
-        at = Place.of(line)
-        for (phase, where), its in grouped(of_line, attrgetter("phase", "where")).items():
-            figures = (total_s(its), at.source, main_callee(its), sample_count(its))
-            found.append(LineRow(at.file, at.line, at.function, phase, where, *figures))
+    for line, line_stacks in grouped(stacks, attrgetter("line")).items():
+        place = Place.of(line)
+        for (phase, where), group in grouped(line_stacks, attrgetter("phase", "where")).items():
+            figures = (total_s(group), place.source, main_callee(group), sample_count(group))
+            found.append(LineRow(place.file, place.line, place.function, phase, where, *figures))
     return sorted(found, key=attrgetter("total_s"), reverse=True)
 
 
 def blame(stacks: Sequence[Stack], whole_s: float | None = None) -> tuple[Call, ...]:
-    """The user's frames, innermost first, of the deepest line that holds a good part of the whole."""
-    least_s = _BLAMED_SHARE * (total_s(stacks) if whole_s is None else whole_s)
+    """The user's frames, innermost first, down to the deepest line that takes `_MIN_BLAMED_SHARE` of `whole_s`.
+
+    `whole_s` defaults to the total time of the stacks.
+    """
+    min_s = _MIN_BLAMED_SHARE * (total_s(stacks) if whole_s is None else whole_s)
     inside: dict[tuple[Call, ...], list[Stack]] = collections.defaultdict(list)
     for stack in stacks:
         own = stack.own
@@ -144,25 +147,26 @@ def blame(stacks: Sequence[Stack], whole_s: float | None = None) -> tuple[Call, 
     blamed: tuple[Call, ...] = ()
     while deeper := [path for path in inside if path[:-1] == blamed]:
         heaviest = max(deeper, key=lambda path: total_s(inside[path]))
-        if total_s(inside[heaviest]) < least_s or sample_count(inside[heaviest]) < _LEAST_SAMPLES:
+        if total_s(inside[heaviest]) < min_s or sample_count(inside[heaviest]) < _MIN_SAMPLES:
             break
         blamed = heaviest
     return blamed[::-1]
 
 
 def through(stacks: Iterable[Stack], line: Call) -> list[Stack]:
+    """The stacks that contain `line`."""
     return [stack for stack in stacks if line in stack.calls]
 
 
 def main_callee(stacks: Sequence[Stack]) -> str | None:
-    """The library's function in which these stacks mostly are, if there is one."""
+    """The library function in which these stacks spend the most time, if its share is large enough."""
     groups = grouped(stacks, lambda stack: callee_name(stack.callees[0]) if stack.callees else None)
     name = next(iter(groups), None)
-    return name if name is not None and total_s(groups[name]) >= _MOSTLY * total_s(stacks) else None
+    return name if name is not None and total_s(groups[name]) >= _MAIN_CALLEE_SHARE * total_s(stacks) else None
 
 
 def callee_name(call: Call) -> str:
-    """As a user would look it up: `numpy.load`, `Image.convert`, `sorted`, `.item`."""
+    """A function's name as a user would look it up: `numpy.load`, `Image.convert`, `sorted`, `.item`."""
     if call == PLAIN_PYTHON:
         return "Python itself"
     if call.module == "builtins" or "." in call.function:

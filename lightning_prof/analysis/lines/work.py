@@ -1,4 +1,4 @@
-"""What kind of work a sampled stack was doing. Without evidence to the contrary, it is the model's arithmetic."""
+"""Classifies the work that a sampled stack was doing. Without evidence to the contrary, it is the model's compute."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lightning_prof.store.state import Call
 
 class Work(enum.Enum):
     MODEL = enum.auto()
-    BUILDING = enum.auto()  # a module, a tokenizer or the like
+    BUILDING = enum.auto()  # constructing a module, a tokenizer or the like
     COPY = enum.auto()
     ARRAYS = enum.auto()  # NumPy, and the libraries that are built on it
     FILES = enum.auto()
@@ -63,9 +63,9 @@ _PATTERNS = {
 _COMPILED = {work: re.compile("|".join(patterns)) for work, patterns in _PATTERNS.items()}
 _BUILDS = re.compile(r"torch\.nn\.modules\..*\.__init__|torch\.(nn\.init|hub):.*|.*[:.]from_pretrained")
 _READS_A_FILE = re.compile(r"\bcsv\.|\bopen\(")  # a line's text, since iterating over a file calls nothing by name
-# They only pass a call on, or happen once.
+# These modules only forward a call.
 _TRANSPARENT = ("functools", "typing", "abc", "contextlib", "operator", "_operator")
-_ONCE = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
+_IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external")  # runs only once
 _TAKES_A_TENSOR = ("float", "int", "bool", "abs", "pow")  # that is arithmetic, or a wait for the device
 
 
@@ -73,9 +73,9 @@ def _package(call: Call) -> str:
     return call.module.partition(".")[0]
 
 
-def of_stack(stack: Stack) -> Work:
+def classify(stack: Stack) -> Work:
     callees = [call for call in stack.callees if _package(call) not in _TRANSPARENT]
-    if not callees or any(_package(call) in _ONCE for call in callees):
+    if not callees or any(_package(call) in _IMPORT_MACHINERY for call in callees):
         return Work.MODEL
     if any(_BUILDS.fullmatch(f"{call.module}:{call.function}") for call in callees):
         return Work.BUILDING
@@ -92,20 +92,23 @@ def of_stack(stack: Stack) -> Work:
 
 
 def by_kind(stacks: Sequence[Stack]) -> dict[Work, list[Stack]]:
-    """The heaviest kind first. An operator such as `a @ b` names nobody, and goes with the calls on its line."""
+    """Groups the stacks by kind of work, slowest first.
+
+    An operator such as `a @ b` has no named callee, so it is classified like the other calls on its line.
+    """
     on_arrays: set[Call | None] = set()
-    for line, its in sampled.grouped(stacks, attrgetter("line")).items():
-        named = {of_stack(stack) for stack in its if stack.callees} - {Work.PYTHON}
+    for line, group in sampled.grouped(stacks, attrgetter("line")).items():
+        named = {classify(stack) for stack in group if stack.callees} - {Work.PYTHON}
         if re.search(r"\b(np|numpy)\.", line.source):
             named.add(Work.ARRAYS)
         if named == {Work.ARRAYS} and "torch" not in line.source:
             on_arrays.add(line)
 
     def kind(stack: Stack) -> Work:
-        return Work.ARRAYS if not stack.callees and stack.line in on_arrays else of_stack(stack)
+        return Work.ARRAYS if not stack.callees and stack.line in on_arrays else classify(stack)
 
     return sampled.grouped(stacks, kind)
 
 
-def besides_the_model(stacks: Sequence[Stack]) -> list[Stack]:
-    return [stack for work, its in by_kind(stacks).items() if work is not Work.MODEL for stack in its]
+def non_model_stacks(stacks: Sequence[Stack]) -> list[Stack]:
+    return [stack for work, group in by_kind(stacks).items() if work is not Work.MODEL for stack in group]

@@ -13,7 +13,7 @@ from lightning_prof.analysis.units import duration, plural
 from lightning_prof.remedies.records import Edit, Inspect, Remedy, Setting
 from lightning_prof.store.state import Call
 
-_UNEVEN = 5  # times the mean
+_OUTLIER_FACTOR = 5  # the longest call is mentioned if it takes this many times the mean
 _LESS_OFTEN = "Failing that, run it less often, if you can do without it in between."
 
 
@@ -34,18 +34,18 @@ def callback(job: Job) -> Iterator[Finding]:
             continue
         culprit = tree.own_name(hook) + (f" ({tree.own_name(largest)})" if largest != hook else "")
         evidence = f"{culprit} takes {job.share(seconds)}: {plural(calls, 'call')} of {duration(seconds / calls)}"
-        if (longest_s := job.longest_s(name)) > _UNEVEN * seconds / calls:
+        if (longest_s := job.longest_s(name)) > _OUTLIER_FACTOR * seconds / calls:
             evidence += f" on average, and of up to {duration(longest_s)}"
         stack = sampled.blame(job.stacks_in(nodes))
-        what, remedies = _about_hook(job, hook, nodes, stack)
+        what, remedies = _diagnose_hook(job, hook, nodes, stack)
         evidence += f", mostly on {what}." if what else "."
         remedies[0] = remedies[0].saving(seconds)
         explains = Explained(seconds, Specificity.CODE).within(job.actions_of(nodes))
         yield Finding("callback", culprit, evidence, remedies, explains, stack=stack)
 
 
-def _about_hook(job: Job, hook: int, nodes: list[int], stack: tuple[Call, ...]) -> tuple[str, list[Remedy]]:
-    """What it spends its time on, if that is known, and what to do."""
+def _diagnose_hook(job: Job, hook: int, nodes: list[int], stack: tuple[Call, ...]) -> tuple[str, list[Remedy]]:
+    """Returns what the hook spends its time on ("" if unknown), and the remedies."""
     tree = job.tree
     action = job.tree.nodes[hook].action
     if action.owner.endswith(("ProgressBar", "ProgressCallback")):

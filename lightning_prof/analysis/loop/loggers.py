@@ -12,7 +12,7 @@ from lightning_prof.analysis.units import duration, plural
 from lightning_prof.remedies import frequency
 from lightning_prof.remedies.records import Edit
 
-_MOST = 0.75  # of a logger's time, for one interval to be the remedy
+_MAIN_CALLER_SHARE = 0.75  # one caller must take this share of logging for its interval to be the first remedy
 
 
 def logging(job: Job) -> Iterator[Finding]:
@@ -29,7 +29,7 @@ def logging(job: Job) -> Iterator[Finding]:
     evidence = f"Logging takes {job.share(seconds)}: {action.short}, {each}."
     stack = sampled.blame(job.stacks_in(nodes))
     remedies = [frequency.log_less(job, seconds, calls, caller, stack, by_logger=action.role is Role.LOGGER)]
-    if (share := tree.self_s(i for i in nodes if tree.nodes[i].parent == caller) / seconds) < _MOST:
+    if (share := tree.self_s(i for i in nodes if tree.nodes[i].parent == caller) / seconds) < _MAIN_CALLER_SHARE:
         in_background = Edit("Have the logger send from another thread.", stack, saving_s=seconds)
         remedies = [in_background, remedies[0].saving(share * (remedies[0].saving_s or 0))]
     explains = Explained(seconds, Specificity.CODE).within(job.actions_of(nodes))

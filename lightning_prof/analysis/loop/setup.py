@@ -1,4 +1,4 @@
-"""A slow start."""
+"""Slow set-up before the first step."""
 
 from __future__ import annotations
 
@@ -12,24 +12,23 @@ from lightning_prof.analysis.units import duration
 from lightning_prof.remedies.records import Edit, Inspect, Remedy
 from lightning_prof.store.run_data import Node
 
-_PART_OF_SETUP = 0.1  # for a hook to be named
+_MIN_HOOK_SHARE = 0.1  # a hook is named if it takes this share of set-up
 
 
 def setup(job: Job) -> Iterator[Finding]:
     tree = job.tree
-    limits = job.limits
+    thresholds = job.limits
     nodes = [index for index in tree.select(lambda node: node.phase == "setup") if not _reloads(tree.nodes[index])]
     seconds = tree.self_s(nodes)
-    scans = [stack for stack in job.stacks_in(nodes) if _reads_an_item(stack)]
-    least_s = (
-        limits.min_saving_s if sampled.total_s(scans) >= seconds / 2 else limits.setup_s
-    )  # that grows with the data
-    if seconds < least_s or seconds < limits.setup_share * job.wall_s:
+    scans = [stack for stack in job.stacks_in(nodes) if _getitem_depth(stack)]
+    # A scan of the dataset grows with the data, so it has the lower threshold.
+    min_s = thresholds.min_saving_s if sampled.total_s(scans) >= seconds / 2 else thresholds.setup_s
+    if seconds < min_s or seconds < thresholds.setup_share * job.wall_s:
         return
-    # Node 0 is the Trainer's own work, which has a floor of its own.
-    slow = [i for i in nodes if tree.self_s([i]) >= (seconds * _PART_OF_SETUP if i else limits.framework_setup_s)]
+    # Node 0 is the Trainer's own work, which has a separate threshold.
+    slow = [i for i in nodes if tree.self_s([i]) >= (seconds * _MIN_HOOK_SHARE if i else thresholds.framework_setup_s)]
     slow.sort(key=lambda index: -tree.nodes[index].self_ns)
-    if (saving_s := tree.self_s(slow)) < least_s * 2 / 3:
+    if (saving_s := tree.self_s(slow)) < min_s * 2 / 3:
         return
     parts = "; ".join(f"{tree.own_name(index)}, {duration(tree.self_s([index]))}" for index in slow)
     evidence = f"Setting up takes {job.share(seconds)}: {parts}."
@@ -38,7 +37,7 @@ def setup(job: Job) -> Iterator[Finding]:
         text = "Do this after the job."
     stack = sampled.blame(job.stacks_in(slow))
     if sampled.total_s(scans) >= seconds / 2:
-        stack = sampled.blame([each._replace(calls=each.calls[: _reads_an_item(each)]) for each in scans])
+        stack = sampled.blame([each._replace(calls=each.calls[: _getitem_depth(each)]) for each in scans])
         text = (
             "This line loads the dataset's items, one after another. If it needs only their labels or lengths, take "
             "those from the dataset's own list, such as .targets. Or work them out once, and keep them in a file."
@@ -50,11 +49,11 @@ def setup(job: Job) -> Iterator[Finding]:
     yield Finding("setup", tree.own_name(slow[0]), evidence, remedies, explains, stack=stack)
 
 
-def _reads_an_item(stack: Stack) -> int:
-    """The depth at which a dataset is asked for an item, or 0."""
+def _getitem_depth(stack: Stack) -> int:
+    """The depth of a dataset's `__getitem__` in the stack, or 0 if there is none."""
     for depth, call in enumerate(stack.calls):
-        is_of_a_dataset = call.is_own or "dataset" in call.module
-        if is_of_a_dataset and call.function.endswith("__getitem__"):
+        is_dataset_code = call.is_own or "dataset" in call.module
+        if is_dataset_code and call.function.endswith("__getitem__"):
             return depth
     return 0
 

@@ -18,23 +18,26 @@ from lightning_prof.store.state import ForwardHooks
 from lightning_prof.store.table import Array
 
 _BLOCKS = 8
-_PARTS_OF_PASS = 4
-_MOST_RISES = 0.8  # of the changes from one part of a pass to the next
-_GROWN = 0.5  # of an early step
+_BLOCKS_PER_PASS = 4
+_MIN_RISING_SHARE = 0.8  # the share of block-to-block changes within a pass that must be increases
+_MIN_GROWTH_SHARE = 0.5  # of the time of a step early in the pass
 _MANY_HOOKS = 20
-_HOOKS_KEEP_RISING = 3  # counts
-_ONE_HOOK = "Register the hook once, or keep the handle that register_forward_hook returns and call its remove()."
+_MIN_HOOK_RISES = 3  # how often the hook count must have reached a new maximum
+_HOOK_ADVICE = "Register the hook once, or keep the handle that register_forward_hook returns and call its remove()."
 
 
-def _middle(rows: Array) -> Array:
-    """The mean without the outer fifths. A median would jump between the two kinds of steps that alternate."""
+def _trimmed_mean(rows: Array) -> Array:
+    """The mean without the lowest and highest fifths. A median would jump when two kinds of step alternate."""
     cut = len(rows) // 5
     mean: Array = np.sort(rows, axis=0)[cut : len(rows) - cut].mean(axis=0)
     return mean
 
 
 def batches_grew(job: Job) -> bool:
-    """As when they are sorted by size. Time and memory then grow with them, and that is no fault."""
+    """Whether batches grow over the run, as when they are sorted by size.
+
+    Time and memory then grow with them, which is no fault.
+    """
     steps = job.main_steps
     if steps is None or len(steps.rows) < _BLOCKS:
         return False
@@ -49,7 +52,7 @@ def can_tell(job: Job) -> bool:
 
 def slowdown(job: Job) -> Iterator[Finding]:
     steps = job.main_steps
-    limits = job.limits
+    thresholds = job.limits
     if steps is None or not can_tell(job):
         return
     nodes, matrix = steps.by_node
@@ -58,7 +61,7 @@ def slowdown(job: Job) -> Iterator[Finding]:
     rows = steps.steady & (steps.weights == steps.weights.max())
     nodes = nodes[own]
     matrix = matrix[rows][:, own]
-    blocks = np.array([_middle(block) for block in np.array_split(matrix, _BLOCKS)])
+    blocks = np.array([_trimmed_mean(block) for block in np.array_split(matrix, _BLOCKS)])
     totals = blocks.sum(axis=1)
     # A machine that gets busy slows all actions alike, and at once. A real cause is in one action, or is gradual.
     rests = totals[:, None] - blocks
@@ -68,12 +71,12 @@ def slowdown(job: Job) -> Iterator[Finding]:
     if totals[-1] >= 2 * totals[0] and (np.diff(totals) > 0.04 * totals[1:]).sum() >= _BLOCKS - 2:
         column = int((blocks[-1] - blocks[0]).argmax())
         grown = matrix.sum(axis=1)
-    elif beyond_rest_s[column] >= max((limits.slowdown_factor - 1) * totals[0], blocks[0, column] / 2):
+    elif beyond_rest_s[column] >= max((thresholds.slowdown_factor - 1) * totals[0], blocks[0, column] / 2):
         grown = matrix[:, column]
     else:
         return
-    usual_s = [_middle(block) for block in np.array_split(grown, _BLOCKS)]
-    start_s = min(float(_middle(grown[: max(5, len(grown) // 20)])), float(usual_s[0]))
+    usual_s = [_trimmed_mean(block) for block in np.array_split(grown, _BLOCKS)]
+    start_s = min(float(_trimmed_mean(grown[: max(5, len(grown) // 20)])), float(usual_s[0]))
     saving_s = float((np.mean(usual_s) - start_s) * steps.count)
     if not job.matters(saving_s):
         return
@@ -82,58 +85,62 @@ def slowdown(job: Job) -> Iterator[Finding]:
         f"Steps grow slower: {culprit} goes from {duration(blocks[0, column])} to {duration(blocks[-1, column])}, "
         f"and a whole step from {duration(totals[0])} to {duration(totals[-1])}."
     )
-    look = f'Compare Capture("sample", start=10, steps=10, every={max(10, steps.count - 20)}) early and late.'
-    yield _growth(job, int(nodes[column]), evidence, saving_s, look)
+    capture_hint = f'Compare Capture("sample", start=10, steps=10, every={max(10, steps.count - 20)}) early and late.'
+    yield _growth_finding(job, int(nodes[column]), evidence, saving_s, capture_hint)
 
 
 def within_passes(job: Job) -> Iterator[Finding]:
-    """Growth that starts over with each epoch, or each pass of validation, and so shows no trend over the run."""
+    """Reports a slowdown that resets with each epoch or validation pass, and so shows no trend over the run."""
     for steps in job.loops.values():
         passes = _growing_passes(job, steps)
         if not passes:
             continue
         nodes, matrix = steps.by_node
-        blocks = np.array([[_middle(matrix[rows]) for rows in np.array_split(each, _PARTS_OF_PASS)] for each in passes])
+        blocks = np.array(
+            [[_trimmed_mean(matrix[rows]) for rows in np.array_split(each, _BLOCKS_PER_PASS)] for each in passes]
+        )
         typical = np.median(blocks, axis=0)
         column = int((typical[-1] - typical[0]).argmax())
         node = int(nodes[column])
         growth = typical[:, column]
         rests = typical.sum(axis=1) - growth
         beyond_rest_s = growth[-1] - growth[0] * max(1, rests[-1] / max(rests[0], 1e-9))
-        is_gradual = (np.diff(blocks[:, :, column], axis=1) > 0).mean() >= _MOST_RISES
+        is_gradual = (np.diff(blocks[:, :, column], axis=1) > 0).mean() >= _MIN_RISING_SHARE
         if job.tree.nodes[node].phase in ("communication", "compile") or not is_gradual:
             continue
         start_s = float(np.median([np.median(matrix[each[: max(3, len(each) // 20)], column]) for each in passes]))
         saving_s = (float(growth.mean()) - min(start_s, growth[0])) * steps.count
-        if beyond_rest_s >= _GROWN * typical[0].sum() and job.matters(saving_s):
+        if beyond_rest_s >= _MIN_GROWTH_SHARE * typical[0].sum() and job.matters(saving_s):
             evidence = (
                 f"{steps.loop.capitalize()} steps grow slower within each pass: {job.tree.own_name(node)} goes from "
                 f"{duration(start_s)} to {duration(growth[-1])}."
             )
-            yield _growth(job, node, evidence, saving_s, f"{job.python_capture(steps.loop)} shows the functions.")
+            yield _growth_finding(
+                job, node, evidence, saving_s, f"{job.python_capture(steps.loop)} shows the functions."
+            )
 
 
 def _growing_passes(job: Job, steps: Steps) -> list[Array]:
-    """The steady rows of each pass that is long enough. None if batches grow too, as when they are sorted by size."""
+    """The steady rows of each pass that is long enough. Empty if batches grow too, as when sorted by size."""
     usable = steps.steady & (steps.weights == steps.weights.max())
     # The sample of a long run may lack a pass's first step, but then passes of training still differ by epoch.
     begins = (steps.rows["flags"] & FIRST_OF_PASS > 0) | (np.diff(steps.rows["epoch"], prepend=0) != 0)
     passes = [rows[usable[rows]] for rows in np.split(np.arange(len(usable)), np.flatnonzero(begins))]
-    passes = [rows for rows in passes if len(rows) >= 3 * _PARTS_OF_PASS]
+    passes = [rows for rows in passes if len(rows) >= 3 * _BLOCKS_PER_PASS]
     if len(passes) < (2 if steps is job.main_steps else 1):  # one pass of the main loop is the whole run
         return []
-    sizes = [steps.rows["samples"][part].mean() for part in np.array_split(passes[0], _PARTS_OF_PASS)]
+    sizes = [steps.rows["samples"][block].mean() for block in np.array_split(passes[0], _BLOCKS_PER_PASS)]
     return [] if sizes[-1] >= job.limits.slowdown_factor * sizes[0] > 0 else passes
 
 
-def _growth(job: Job, node: int, evidence: str, saving_s: float, look: str) -> Finding:
+def _growth_finding(job: Job, node: int, evidence: str, saving_s: float, capture_hint: str) -> Finding:
     stacks = job.stacks_in([node])
-    stack = job.blame_beside_model([node], 2 * saving_s) or sampled.blame(stacks, 2 * saving_s)
+    stack = job.blame_non_model_line([node], 2 * saving_s) or sampled.blame(stacks, 2 * saving_s)
     explains = Explained(saving_s, Specificity.OCCASION).within(job.actions_of([node]), stack=stack)
     if hooks := _many_more_hooks(job):
-        evidence += f" {_piling_up(hooks)}"
+        evidence += f" {_hook_growth_text(hooks)}"
         stack = (hooks.newest,) if hooks.newest else stack
-        remedy: Remedy = Edit(_ONE_HOOK, stack)
+        remedy: Remedy = Edit(_HOOK_ADVICE, stack)
     elif stack:
         remedy = Edit(
             "This line takes longer as something grows, such as a list of all batches so far. Keep a running result, "
@@ -142,7 +149,7 @@ def _growth(job: Job, node: int, evidence: str, saving_s: float, look: str) -> F
         )
     else:
         remedy = Inspect(
-            f"Look for something that grows there, such as a list, a cache or a graph that is kept. {look}"
+            f"Look for something that grows there, such as a list, a cache or a graph that is kept. {capture_hint}"
         )
     return Finding("slowdown", job.tree.own_name(node), evidence, [remedy.saving(saving_s)], explains, job.rank, stack)
 
@@ -152,28 +159,34 @@ def _many_more_hooks(job: Job) -> ForwardHooks | None:
     return hooks if hooks is not None and hooks.most >= max(2 * hooks.first, hooks.first + _MANY_HOOKS) else None
 
 
-def _piling_up(hooks: ForwardHooks) -> str:
+def _hook_growth_text(hooks: ForwardHooks) -> str:
     return f"Forward hooks pile up: the model had {hooks.first:,} early on, and later {hooks.most:,}."
 
 
 def piling_hooks(job: Job) -> Iterator[Finding]:
-    """They slow each step a little more, so they are a fault before any trend shows. Pruning adds many, but once."""
+    """Reports forward hooks that keep accumulating, even before steps are measurably slower.
+
+    Each one slows every step a little. Pruning also adds many hooks, but only once.
+    """
     hooks = _many_more_hooks(job)
-    if hooks is None or hooks.rises < _HOOKS_KEEP_RISING or any([*slowdown(job), *within_passes(job)]):
+    if hooks is None or hooks.rises < _MIN_HOOK_RISES or any([*slowdown(job), *within_passes(job)]):
         return
     inside = [stack for stack in job.stacks if any(Place.of(call).function == hooks.function for call in stack.own)]
-    evidence = f"{_piling_up(hooks)} Each step runs them all."
+    evidence = f"{_hook_growth_text(hooks)} Each step runs them all."
     stack = (hooks.newest,) if hooks.newest else ()
     culprit = hooks.function or job.model
     seconds = sampled.total_s(inside)
     actions = job.actions_of(each.node for each in inside if each.node is not None)
     explains = Explained(seconds, Specificity.MECHANISM).within(actions, stack=sampled.blame(inside))
-    remedy = Edit(_ONE_HOOK, stack, saving_s=seconds or None)
+    remedy = Edit(_HOOK_ADVICE, stack, saving_s=seconds or None)
     yield Finding("slowdown", culprit, evidence, [remedy], explains, job.rank, stack)
 
 
 def slow_spell(job: Job) -> Iterator[Finding]:
-    """Slow steps that came and went. Without a capture that they set off, this is too like a busy machine to report."""
+    """Reports a temporary slowdown that triggered a capture.
+
+    Without such a capture it looks too much like a busy machine to report.
+    """
     for capture in job.rank_data.captures:
         steps = job.loops.get(capture.loop)
         if capture.when != "slow" or steps is None:
@@ -194,7 +207,7 @@ def slow_spell(job: Job) -> Iterator[Finding]:
                 f"{duration(spell.sum())}, in {culprit}."
             )
             remedy = Inspect("The capture that they set off shows where the time went.", saving_s=saving_s)
-            stack = job.blame_beside_model([nodes[column]], saving_s)
+            stack = job.blame_non_model_line([nodes[column]], saving_s)
             explains = Explained(saving_s, Specificity.OCCASION).within(job.actions_of([nodes[column]]), stack=stack)
             yield Finding("slowdown", culprit, evidence, [remedy], explains, job.rank, stack)
             return

@@ -17,11 +17,11 @@ from lightning_prof.remedies.records import Edit
 from lightning_prof.store.table import Array
 
 # The norms of a healthy model's gradients lie within two or three powers of ten of each other.
-_VANISHED = 1e-4
-_EXPLODED_VALUE = 1e3  # the root mean square of one weight's gradient
-_GROWN = 100  # times, over the window
-_DEAD_SHARE = 0.99  # of an output is zero; a ReLU's usual share is a half, and up to 0.95 in a trained model
-_LEAST_LAYERS = 3
+_VANISHING_RATIO = 1e-4
+_EXPLODING_RMS = 1e3  # the root mean square of one weight's gradient
+_EXPLODING_GROWTH = 100  # the factor by which the gradient norm grows over the window
+_DEAD_SHARE = 0.99  # the share of zeros in an output; a ReLU usually has half, and up to 0.95 in a trained model
+_MIN_LAYERS = 3
 
 
 class _Fault(NamedTuple):
@@ -31,13 +31,13 @@ class _Fault(NamedTuple):
 
 
 def applies(job: Job) -> bool:
-    return any(tensors.entries_of(part) for part in job.run.ranks)
+    return any(tensors.capture_entries(rank_data) for rank_data in job.run.ranks)
 
 
 def layers(job: Job) -> Iterator[Finding]:
-    """Of the latest window of training that is still finite. After that, `not_finite` says more."""
-    part = captures.first_with_captures(job.run, "tensors")
-    trained = [each for each in tensors.windows(part) if each.entry.loop == "train"]
+    """Checks the latest training window whose values are still finite. After that, `not_finite` says more."""
+    rank_data = captures.first_with_captures(job.run, "tensors")
+    trained = [each for each in tensors.windows(rank_data) if each.entry.loop == "train"]
     window = next((each for each in reversed(trained) if _steps(each)), None)
     if window is None:
         return
@@ -47,7 +47,7 @@ def layers(job: Job) -> Iterator[Finding]:
     if fault is None and (norms := _norms(window)) is not None:
         fault = _exploding(norms) or (None if window.result.begins_at_zero else _vanishing(norms))
     if fault is not None:
-        rank = part.rank if job.run.world_size > 1 else None
+        rank = rank_data.rank if job.run.world_size > 1 else None
         evidence = f"{steps}, {fault.evidence}"
         remedy = Edit(fault.advice, effect="numerics")
         yield Finding("layers", fault.name, evidence, [remedy], rank=rank, capture=window.entry.path)
@@ -61,18 +61,21 @@ def _steps(window: TensorWindow) -> list[int]:
 
 
 def _norms(window: TensorWindow) -> Grid | None:
-    """Of the gradients of weights, in the steps in which all are finite. A bias may rightly get none."""
+    """The gradient norms of the weights, in the steps in which all are finite.
+
+    Biases are left out, since a bias may rightly get no gradient.
+    """
     grid = window.grid("gradient", "norm")
     rows = [row for row, facts in enumerate(grid.tensors) if facts.dimensions >= 2 or facts.is_shard]
     values = grid.values[rows]
     is_measured = grid.is_measured[rows]
     columns = np.flatnonzero((np.isfinite(values) == is_measured).all(axis=0) & is_measured.any(axis=0))
-    kept = np.flatnonzero(is_measured[:, columns].any(axis=1))
-    if not len(kept):
+    measured_rows = np.flatnonzero(is_measured[:, columns].any(axis=1))
+    if not len(measured_rows):
         return None
-    chosen = np.ix_(kept, columns)
+    chosen = np.ix_(measured_rows, columns)
     return Grid(
-        [grid.tensors[rows[row]] for row in kept],
+        [grid.tensors[rows[row]] for row in measured_rows],
         [grid.steps[each] for each in columns],
         values[chosen],
         is_measured[chosen],
@@ -84,7 +87,7 @@ def _modules(norms: Grid, rows: Array) -> list[str]:
 
 
 def _dead(window: TensorWindow) -> _Fault | None:
-    """One that turns a dense input into zeros. The output before it in the order of calls stands for its input."""
+    """Finds a layer that turns a dense input into zeros. The previous output in call order stands for its input."""
     grid = window.grid("output", "zero_share")
     lowest = np.where(grid.is_measured, grid.values, np.inf).min(axis=1, initial=np.inf)
     is_zero = (lowest >= _DEAD_SHARE) & (lowest <= 1)
@@ -93,7 +96,7 @@ def _dead(window: TensorWindow) -> _Fault | None:
         for row, facts in enumerate(grid.tensors)
         if is_zero[row] and facts.may_die and facts.dimensions >= 2 and not (row and is_zero[row - 1])
     ]
-    if window.result.begins_at_zero:  # a block with weights may be the one that does
+    if window.result.begins_at_zero:  # a block with weights may be zero-initialised on purpose
         names = [facts.name for facts in window.result.tensors]
         rows = [row for row in rows if not any(name.startswith(f"{grid.tensors[row].name}.") for name in names)]
     if not rows:
@@ -114,14 +117,14 @@ def _exploding(norms: Grid) -> _Fault | None:
     elements = np.array([facts.elements for facts in norms.tensors])
     values = np.nanmedian(norms.values, axis=1) / np.sqrt(elements)
     totals = np.sqrt(np.nansum(norms.values**2, axis=0))
-    early, late = (np.median(part) for part in (totals[: len(totals) // 3 or 1], totals[-(len(totals) // 3 or 1) :]))
-    if late >= _GROWN * max(early, 1):
+    early, late = (np.median(third) for third in (totals[: len(totals) // 3 or 1], totals[-(len(totals) // 3 or 1) :]))
+    if late >= _EXPLODING_GROWTH * max(early, 1):
         worst = int(np.nanargmax(norms.values[:, -1]))
         name = norms.tensors[worst].name
         evidence = f"gradients are exploding: their norm grows from {early:.3g} to {late:.3g}, most of it in {name}."
         return _Fault(name, evidence, "Lower the learning rate or warm it up, and clip the gradients.")
-    if values.max() >= _EXPLODED_VALUE:
-        rows = np.argsort(-values)[: (values >= _EXPLODED_VALUE).sum()]
+    if values.max() >= _EXPLODING_RMS:
+        rows = np.argsort(-values)[: (values >= _EXPLODING_RMS).sum()]
         names = _modules(norms, rows)
         evidence = f"gradients are exploding in {listed(names)}: a typical value is up to {values.max():.3g}."
         advice = "Check the scale of the initialisation, of the inputs and of the targets. Add normalisation layers."
@@ -130,11 +133,11 @@ def _exploding(norms: Grid) -> _Fault | None:
 
 
 def _vanishing(norms: Grid) -> _Fault | None:
-    """It has to reach the first layer. A residual branch with a small gradient is no fault."""
+    """Finds vanishing gradients that reach the first layer. A residual branch with a small gradient is no fault."""
     largest = np.nanmax(norms.values, axis=1)
-    is_small = largest < _VANISHED * largest.max()
+    is_small = largest < _VANISHING_RATIO * largest.max()
     first_third = is_small[: max(1, len(is_small) // 3)]
-    if len(largest) < _LEAST_LAYERS or not is_small[0] or (first_third.mean() < 0.5 and not is_small[1]):
+    if len(largest) < _MIN_LAYERS or not is_small[0] or (first_third.mean() < 0.5 and not is_small[1]):
         return None
     names = _modules(norms, np.flatnonzero(is_small))
     strongest = norms.tensors[int(largest.argmax())].name

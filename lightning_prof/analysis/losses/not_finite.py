@@ -16,9 +16,9 @@ from lightning_prof.remedies.records import Edit, Inspect, Remedy, Setting
 from lightning_prof.store.state import Losses, NotFinite
 
 _SHOWN_LOSSES = 6
-_RISEN = 10  # times the lowest of the recent losses
+_DIVERGENCE_FACTOR = 10  # the last losses, relative to the median of the earlier ones
 _HUGE_WEIGHT = 1e5
-# A gradient scaler skips a step that overflows, and goes on. It cannot mend so many in a row, or so large a share.
+# A gradient scaler skips a step that overflows, and goes on. That does not excuse this many in a row, or this share.
 _SKIPPED_IN_A_ROW = 10
 _SKIPPED_SHARE = 0.2
 
@@ -33,36 +33,41 @@ def can_tell(job: Job) -> bool:
 
 
 def not_finite(job: Job) -> Iterator[Finding]:
-    """One rank's gradients reach all others with the next update, so only the earliest says anything."""
-    ranks = [Job(job.run, part, job.limits) for part in job.run.ranks]
+    """Reports the earliest loss that was NaN or infinite on any rank.
+
+    One rank's gradients reach all others with the next update, so later ones say nothing.
+    """
+    ranks = [Job(job.run, rank_data, job.limits) for rank_data in job.run.ranks]
     found = [
-        (each, losses, seen)
+        (each, losses, event)
         for each in ranks
-        if (losses := each.rank_data.state.losses) and (seen := _fault(each, losses))
+        if (losses := each.rank_data.state.losses) and (event := _event_to_report(each, losses))
     ]
     if not found:
         return
-    first, losses, seen = min(found, key=lambda each: each[2].step)
-    origin = tensors.origin_of_not_finite(first.rank_data, seen.step)
-    when = location.position(seen) if seen.is_exact else f"by train step {seen.step}, as logged"
-    evidence = f"The loss was {seen.value} {when}"
+    first, losses, event = min(found, key=lambda each: each[2].step)
+    origin = tensors.origin_of_not_finite(first.rank_data, event.step)
+    when = location.position(event) if event.is_exact else f"by train step {event.step}, as logged"
+    evidence = f"The loss was {event.value} {when}"
     if first.rank is not None:
-        evidence += f" on rank {listed([each.rank for each, _, its in found if its.step == seen.step])}"
-    if not seen.has_ended:
-        evidence += ", and has not been finite since." if seen.count > 1 else "."
+        evidence += (
+            f" on rank {listed([each.rank for each, _, other_event in found if other_event.step == event.step])}"
+        )
+    if not event.has_ended:
+        evidence += ", and has not been finite since." if event.count > 1 else "."
     elif losses.latest is not None and not losses.latest.has_ended and losses.latest.count > 1:
         evidence += f". From step {losses.latest.step} on, none has been finite."
     else:
         evidence += f". Later ones were finite again; in all, {losses.not_finite:,} were not."
-    cause = _cause(first, seen, origin)
-    facts = (*_facts(seen), *([origin.evidence] if origin else []))
+    cause = _cause(first, event, origin)
+    facts = (*_facts(event), *([origin.evidence] if origin else []))
     remedies = [each if isinstance(each, Inspect) else replace(each, effect="numerics") for each in cause.remedies]
     yield Finding(
-        "not_finite", cause.culprit, evidence, remedies, rank=first.rank, step=seen.step, evidence_points=facts
+        "not_finite", cause.culprit, evidence, remedies, rank=first.rank, step=event.step, evidence_points=facts
     )
 
 
-def _fault(job: Job, losses: Losses) -> NotFinite | None:
+def _event_to_report(job: Job, losses: Losses) -> NotFinite | None:
     if not losses.has_scaler:
         return losses.first
     latest = losses.latest
@@ -74,44 +79,44 @@ def _fault(job: Job, losses: Losses) -> NotFinite | None:
     return losses.first if is_often else None
 
 
-def _facts(seen: NotFinite) -> Iterator[str]:
-    if seen.losses_before:
-        yield f"The losses before it: {', '.join(f'{loss:.4g}' for loss in seen.losses_before[-_SHOWN_LOSSES:])}."
-    for each in seen.batch or ():
+def _facts(event: NotFinite) -> Iterator[str]:
+    if event.losses_before:
+        yield f"The losses before it: {', '.join(f'{loss:.4g}' for loss in event.losses_before[-_SHOWN_LOSSES:])}."
+    for each in event.batch or ():
         if each.not_finite:
             yield f"The batch's tensor {each.name} was not finite, in {plural(each.not_finite, 'value')}."
         else:
             yield f"The batch's tensor {each.name} held only ignored labels."
-    if seen.batch == []:
+    if event.batch == []:
         yield "The batch was finite."
-    if seen.weights is None:
+    if event.weights is None:
         yield "Whether the weights were finite is not known."
-    elif seen.weights.not_finite:
-        count = plural(seen.weights.not_finite, "tensor")
-        yield f"The weights were already not finite: {count}, the first being {seen.weights.first_not_finite}."
+    elif event.weights.not_finite:
+        count = plural(event.weights.not_finite, "tensor")
+        yield f"The weights were already not finite: {count}, the first being {event.weights.first_not_finite}."
     else:
-        yield f"The weights were finite, and up to {seen.weights.largest:.3g} in size."
+        yield f"The weights were finite, and up to {event.weights.largest:.3g} in size."
 
 
-def _was_diverging(seen: NotFinite) -> bool:
-    if seen.weights is not None and seen.weights.largest >= _HUGE_WEIGHT:
+def _was_diverging(event: NotFinite) -> bool:
+    if event.weights is not None and event.weights.largest >= _HUGE_WEIGHT:
         return True
-    sizes = [abs(loss) for loss in seen.losses_before]
+    sizes = [abs(loss) for loss in event.losses_before]
     if len(sizes) < 2:
         return False
-    return max(sizes[-2:]) > _RISEN * max(statistics.median_low(sizes[: len(sizes) // 2]), 1.0)
+    return max(sizes[-2:]) > _DIVERGENCE_FACTOR * max(statistics.median_low(sizes[: len(sizes) // 2]), 1.0)
 
 
-def _cause(job: Job, seen: NotFinite, origin: tensors.Origin | None) -> _Cause:
+def _cause(job: Job, event: NotFinite, origin: tensors.Origin | None) -> _Cause:
     dataset = job.tree.loader("train").dataset
-    look = [] if origin else [_tensors_capture(seen)]
-    has_broken_weights = seen.weights is not None and seen.weights.not_finite
-    broken = [each.name for each in seen.batch or () if each.not_finite]
-    if _was_diverging(seen) and (has_broken_weights or not broken):
-        return _Cause("the learning rate", _against_divergence(job, seen))
-    if has_broken_weights and seen.weights is not None:
-        if seen.step == 0:
-            return _Cause(seen.weights.first_not_finite, [Edit("Check how the weights are initialised or loaded.")])
+    inspect = [] if origin else [_tensors_capture(event)]
+    has_broken_weights = event.weights is not None and event.weights.not_finite
+    broken = [each.name for each in event.batch or () if each.not_finite]
+    if _was_diverging(event) and (has_broken_weights or not broken):
+        return _Cause("the learning rate", _divergence_remedies(job, event))
+    if has_broken_weights and event.weights is not None:
+        if event.step == 0:
+            return _Cause(event.weights.first_not_finite, [Edit("Check how the weights are initialised or loaded.")])
         remedy: Remedy = Edit(
             "An earlier update wrote them, so a gradient was not finite although its loss was. Look for sqrt, log, "
             "pow, norm or a division at 0, also in the branch that torch.where does not take."
@@ -119,11 +124,11 @@ def _cause(job: Job, seen: NotFinite, origin: tensors.Origin | None) -> _Cause:
         if job.settings.precision == "16-true":
             remark = "An update wrote the weights, and in float16 an optimiser's eps rounds to 0."
             remedy = Setting({"precision": "16-mixed"}, remarks=(remark,))
-        return _Cause(origin.name if origin else seen.weights.first_not_finite, [remedy, *look])
+        return _Cause(origin.name if origin else event.weights.first_not_finite, [remedy, *inspect])
     if broken:
         advice = f"Find the samples of {dataset} that hold NaN or infinity, and drop or fill them (torch.nan_to_num)."
         return _Cause(dataset, [Edit(f"{advice} Look also at its normalisation, for a division by a spread of 0.")])
-    if seen.batch:
+    if event.batch:
         advice = (
             "A mean over no labels is 0/0. Drop the samples that have none, which truncation can cause, or use "
             'reduction="sum" and divide by the number of labels, at least 1.'
@@ -133,19 +138,19 @@ def _cause(job: Job, seen: NotFinite, origin: tensors.Origin | None) -> _Cause:
     remedies: list[Remedy] = [Edit(advice)]
     if job.settings.precision in ("16-mixed", "16-true"):
         remedies.append(Setting({"precision": "bf16-mixed"}, remarks=("float16 ends at 65,504, and bf16 does not.",)))
-    return _Cause(origin.name if origin else job.dialect.step_name(job.model), [*remedies, *look])
+    return _Cause(origin.name if origin else job.dialect.step_name(job.model), [*remedies, *inspect])
 
 
-def _against_divergence(job: Job, seen: NotFinite) -> list[Remedy]:
+def _divergence_remedies(job: Job, event: NotFinite) -> list[Remedy]:
     rate = "the learning rate"
-    if seen.learning_rates:
-        highest = max(seen.learning_rates)
+    if event.learning_rates:
+        highest = max(event.learning_rates)
         rate += f" (it is {highest:.3g}; try {highest / 10:.3g} or less)"
     lower = Edit(f"Training was diverging. Lower {rate}, or warm it up.")
     return [lower] if job.settings.clips_gradients else [lower, Setting({"gradient_clip_val": 1.0})]
 
 
-def _tensors_capture(seen: NotFinite) -> Inspect:
-    start = max(0, seen.step - 2)
-    capture = f'Capture("tensors", start={start}, steps={seen.step - start + 1})'
+def _tensors_capture(event: NotFinite) -> Inspect:
+    start = max(0, event.step - 2)
+    capture = f'Capture("tensors", start={start}, steps={event.step - start + 1})'
     return Inspect(f"With the same seed, {capture} names the module.")

@@ -34,62 +34,69 @@ class TensorWindow:
             self.columns[name] = self.columns[name].astype(np.int64)
 
     def grid(self, kind: TensorKind, statistic: str) -> Grid:
-        """From the model's input to its output."""
+        """One statistic for all tensors of a kind, ordered from the model's input to its output."""
         indices = [index for index, facts in enumerate(self.result.tensors) if facts.kind == kind]
         indices.sort(key=lambda index: self._depth(self.result.tensors[index]))
         row_of = np.full(len(self.result.tensors), -1)
         row_of[indices] = np.arange(len(indices))
         rows = row_of[self.columns["tensor"]]
-        mine = rows >= 0
-        steps, columns = np.unique(self.columns["step"][mine], return_inverse=True)
+        is_of_kind = rows >= 0
+        steps, columns = np.unique(self.columns["step"][is_of_kind], return_inverse=True)
         values = np.full((len(indices), len(steps)), np.nan)
-        values[rows[mine], columns] = self.columns[statistic][mine]
+        values[rows[is_of_kind], columns] = self.columns[statistic][is_of_kind]
         is_measured = np.zeros(values.shape, bool)
-        is_measured[rows[mine], columns] = True
+        is_measured[rows[is_of_kind], columns] = True
         return Grid([self.result.tensors[index] for index in indices], steps.tolist(), values, is_measured)
 
     def _depth(self, facts: TensorFacts) -> int:
-        """The place of its module's output, or of that of the nearest module around it."""
+        """The position in call order of the tensor's module, or of the nearest enclosing module with an output."""
         name = facts.name
-        while name and name not in self._order_of_calls:
+        while name and name not in self._call_order:
             name = name.rpartition(".")[0]
-        return self._order_of_calls.get(name, -1)
+        return self._call_order.get(name, -1)
 
     @functools.cached_property
-    def _order_of_calls(self) -> dict[str, int]:
+    def _call_order(self) -> dict[str, int]:
         return {facts.name: index for index, facts in enumerate(self.result.tensors) if facts.kind == "output"}
 
 
-def entries_of(part: RankData) -> list[CaptureEntry]:
-    return [entry for entry in part.captures if entry.tool == "tensors"]
+def capture_entries(rank_data: RankData) -> list[CaptureEntry]:
+    return [entry for entry in rank_data.captures if entry.tool == "tensors"]
 
 
-def windows(part: RankData, every_one: bool = False) -> Iterator[TensorWindow]:
-    """Reports read the first and the latest."""
-    entries = entries_of(part)
-    for entry, result in captures.with_results(part, entries if every_one else first_and_latest(entries)):
+def windows(rank_data: RankData, every_one: bool = False) -> Iterator[TensorWindow]:
+    """The first and the latest `tensors` captures, which reports read, or all of them if `every_one` is set."""
+    entries = capture_entries(rank_data)
+    for entry, result in captures.with_results(rank_data, entries if every_one else first_and_latest(entries)):
         if isinstance(result, TensorsResult):
             yield TensorWindow(entry, result)
 
 
 class Origin(NamedTuple):
+    """The module or weight in which NaN or infinity first appeared."""
+
     name: str
     evidence: str
 
 
-def origin_of_not_finite(part: RankData, step: int) -> Origin | None:
-    """If a window holds the step."""
-    around = [each for each in entries_of(part) if each.loop == "train" and 0 <= step - each.start < each.steps]
-    for entry, result in captures.with_results(part, around):
+def origin_of_not_finite(rank_data: RankData, step: int) -> Origin | None:
+    """Where NaN or infinity first appeared, or None if no `tensors` capture covers the step."""
+    around = [
+        each for each in capture_entries(rank_data) if each.loop == "train" and 0 <= step - each.start < each.steps
+    ]
+    for entry, result in captures.with_results(rank_data, around):
         if isinstance(result, TensorsResult):
             window = TensorWindow(entry, result)
-            return _broken_gradient(window, step) or _broken_output(window, step)
+            return _first_not_finite_gradient(window, step) or _first_not_finite_output(window, step)
     return None
 
 
-def _broken_gradient(window: TensorWindow, step: int) -> Origin | None:
-    """Backward runs from the output to the input, so the last layer that has one is where it began."""
-    if window.result.has_scaler:  # which skips such an update
+def _first_not_finite_gradient(window: TensorWindow, step: int) -> Origin | None:
+    """Finds a gradient that was not finite before `step`.
+
+    Backward runs from the output to the input, so it began in the last layer that has one.
+    """
+    if window.result.has_scaler:  # a gradient scaler skips such an update
         return None
     grid = window.grid("gradient", "not_finite")
     for column, earlier in enumerate(grid.steps):
@@ -101,7 +108,7 @@ def _broken_gradient(window: TensorWindow, step: int) -> Origin | None:
     return None
 
 
-def _broken_output(window: TensorWindow, step: int) -> Origin | None:
+def _first_not_finite_output(window: TensorWindow, step: int) -> Origin | None:
     if not any(facts.kind == "output" for facts in window.result.tensors):
         return None
     by_step = window.result.first_not_finite

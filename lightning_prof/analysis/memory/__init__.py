@@ -1,1 +1,1 @@
-"""Where memory goes, leaks, and running out of it."""
+"""Memory use, leaks, and out-of-memory (OOM) failures."""

@@ -21,17 +21,17 @@ from lightning_prof.remedies.records import Edit, Remedy, Setting
 from lightning_prof.store.state import Call, MemoryLimit
 from lightning_prof.store.table import Array
 
-_LEAST_SAMPLES = 8
-_LEAST_BATCHES = 20
-_UNEXPLAINED_COPIES = 4  # times the least leak
-# Backward frees what forward took, and the loop frees the batch.
-_GIVES_BACK_FOR = dict.fromkeys(("forward", "backward", "optimizer"), "step")
-_GIVES_BACK_FOR |= dict.fromkeys(("data", "transfer", "other"), "batch")
+_MIN_SAMPLES = 8
+_MIN_BATCHES = 20
+_UNEXPLAINED_COPY_FACTOR = 4  # times `leak_bytes`, if no container explains the copying
+# Phases that are netted together: backward frees what forward allocated, and the loop frees the batch.
+_ALLOCATION_GROUPS = dict.fromkeys(("forward", "backward", "optimizer"), "step")
+_ALLOCATION_GROUPS |= dict.fromkeys(("data", "transfer", "other"), "batch")
 
 
 class _Growth(NamedTuple):
-    whose: str
-    rate_bytes: float  # a batch
+    label: str
+    rate_bytes: float  # per batch
     used_bytes: int
     free_bytes: int
 
@@ -42,38 +42,38 @@ def can_tell(job: Job) -> bool:
 
 
 def worst_leaks(job: Job) -> list[Finding]:
-    """For each kind of leak, the first rank that has it."""
+    """For each kind of leak, the finding of the first rank that has it."""
     found: dict[object, Finding] = {}
-    for part in job.run.ranks:
+    for rank_data in job.run.ranks:
         for rule in (memory_leak, device_memory_leak, copy_on_write):
-            if rule not in found and (finding := next(rule(Job(job.run, part, job.limits)), None)):
+            if rule not in found and (finding := next(rule(Job(job.run, rank_data, job.limits)), None)):
                 found[rule] = finding
-        if part is not job.rank_data:
-            part.forget_samples()
+        if rank_data is not job.rank_data:
+            rank_data.forget_samples()
     return sorted(found.values(), key=attrgetter("evidence"))
 
 
 def _after_warm_up(progress: Array) -> Array | None:
-    """Which readings count, or None if they are too few for a trend."""
+    """A mask of the memory readings after warm-up, or None if they are too few for a trend."""
     after: Array = (progress >= max(5, progress.max(initial=0) / 10)) & (np.diff(progress, prepend=-1) > 0)
-    if after.sum() < _LEAST_SAMPLES or np.ptp(progress[after]) < _LEAST_BATCHES:
+    if after.sum() < _MIN_SAMPLES or np.ptp(progress[after]) < _MIN_BATCHES:
         return None
     return after
 
 
-def _steady_growth(progress: Array, used_bytes: Array, floor_bytes: float) -> float | None:
+def _steady_growth(progress: Array, used_bytes: Array, min_growth_bytes: float) -> float | None:
     """Bytes for each unit of progress, if memory grows all the way after warm-up and has not levelled off."""
     after = _after_warm_up(progress)
     if after is None:
         return None
     progress = progress[after]
     used_bytes = used_bytes[after]
-    # What is never given back: the least that is in use from each moment on. Peaks within a step drop out.
+    # Memory that is never freed: the minimum in use from each reading on. Peaks within a step drop out.
     floor = np.minimum.accumulate(used_bytes[::-1])[::-1].astype(float)
     progress = progress[:-1]
     floor = floor[:-1]
     growth = np.diff(np.interp(np.linspace(progress[0], progress[-1], 6), progress, floor))
-    if growth.sum() < floor_bytes or growth.min() < 0.25 * growth.mean() or growth[-1] < 0.5 * np.median(growth):
+    if growth.sum() < min_growth_bytes or growth.min() < 0.25 * growth.mean() or growth[-1] < 0.5 * np.median(growth):
         return None
     return float(growth.sum() / np.ptp(progress))
 
@@ -81,17 +81,17 @@ def _steady_growth(progress: Array, used_bytes: Array, floor_bytes: float) -> fl
 def memory_leak(job: Job) -> Iterator[Finding]:
     system, _ = job.rank_data.sample("system")
     batches = system["batches"]
-    for column, whose in (("rss_bytes", "Host memory"), ("workers_rss_bytes", "The DataLoader workers' memory")):
+    for column, label in (("rss_bytes", "Host memory"), ("workers_rss_bytes", "The DataLoader workers' memory")):
         alive = system[column] > 0
         rate = _steady_growth(batches[alive], system[column][alive], job.limits.leak_bytes)
         if rate is None or batches_grew(job):
             continue
         if column == "rss_bytes":
-            blame = retainers.growing(job.state, rate, on_device=False) or _who_keeps(job, rate)
+            blame = retainers.growing(job.state, rate, on_device=False) or _blame_action(job, rate)
         else:
             dataset = job.tree.loader(job.run.main_loop).dataset
             blame = Blame(dataset, "", f"Look for a cache or a list in {dataset} that grows with each sample.", ())
-        growth = _Growth(whose, rate, system[column][alive].max(), system["available_bytes"][-1])
+        growth = _Growth(label, rate, system[column][alive].max(), system["available_bytes"][-1])
         yield _leak(job, growth, job.state.memory_limit, blame)
         return
 
@@ -110,7 +110,11 @@ def device_memory_leak(job: Job) -> Iterator[Finding]:
 
 
 def copy_on_write(job: Job) -> Iterator[Finding]:
-    """Each worker also copies some tens of megabytes of Python's own, so less needs a large container to explain it."""
+    """Reports DataLoader workers that copy the main process's memory.
+
+    Each worker copies some tens of megabytes of Python's own, so a small amount is reported only if a large container
+    explains it.
+    """
     state = job.state
     workers = state.worker_memory
     if workers is None or workers.copied_bytes < job.limits.leak_bytes:
@@ -120,7 +124,7 @@ def copy_on_write(job: Job) -> Iterator[Finding]:
     container = max(containers, key=attrgetter("is_of_dataset", "python_bytes"), default=None)
     # When the parent first updates its weights, a lone worker is left with the old ones.
     weights_bytes = state.footprint.parameters_bytes if state.footprint and workers.workers == 1 else 0
-    if container is None and workers.copied_bytes - weights_bytes < _UNEXPLAINED_COPIES * job.limits.leak_bytes:
+    if container is None and workers.copied_bytes - weights_bytes < _UNEXPLAINED_COPY_FACTOR * job.limits.leak_bytes:
         return
     culprit = job.tree.loader(job.run.main_loop).dataset if container is None else container.name
     evidence = (
@@ -135,34 +139,34 @@ def copy_on_write(job: Job) -> Iterator[Finding]:
         )
         stack = () if container.line is None else (container.line,)
     if state.memory_limit is not None:
-        evidence += f" The job uses {memory_use.use_text(state.memory_limit)}."
+        evidence += f" The job uses {memory_use.usage_text(state.memory_limit)}."
     what = f"the lists and dicts of {culprit}" if container is None else culprit
     advice = f"Keep {what} in one NumPy array, tensor or Arrow table, not of the dtype object. Workers then share it."
     yield Finding("memory_leak", culprit, evidence, [Edit(advice, stack)], rank=job.rank, stack=stack)
 
 
-def _who_keeps(job: Job, rate_bytes: float) -> Blame:
+def _blame_action(job: Job, rate_bytes: float) -> Blame:
     advice = (
         "Look for tensors or outputs that are appended and never dropped, and for a sum of losses without detach(). "
         "If it is a cache, give it a limit."
     )
     for gains in (job.state.heap_gains, job.state.memory_gains):
-        if name := _who_takes(gains, rate_bytes):
+        if name := _leaking_action(gains, rate_bytes):
             culprit = job.tree.own_name_of(name)
             return Blame(culprit, f"It is taken in {culprit}.", advice, ())
     return Blame(f"{job.model} or a callback", "", advice, ())
 
 
-def _who_takes(changes_bytes: dict[str, float], rate_bytes: float) -> str | None:
-    """The action that takes as much as leaks, once that is netted with what others give back for it."""
-    partners = collections.defaultdict(list)
+def _leaking_action(changes_bytes: dict[str, float], rate_bytes: float) -> str | None:
+    """The action whose allocations match the leak rate, net of what the other actions in its group free."""
+    groups = collections.defaultdict(list)
     for name in changes_bytes:
-        partners[_GIVES_BACK_FOR.get(parse(name).phase or "forward", name)].append(name)
-    misfit, names = min(
-        ((abs(sum(map(changes_bytes.__getitem__, names)) / rate_bytes - 1), names) for names in partners.values()),
+        groups[_ALLOCATION_GROUPS.get(parse(name).phase or "forward", name)].append(name)
+    mismatch, names = min(
+        ((abs(sum(map(changes_bytes.__getitem__, names)) / rate_bytes - 1), names) for names in groups.values()),
         default=(1, []),
     )
-    return max(names, key=changes_bytes.__getitem__) if misfit < 0.6 else None
+    return max(names, key=changes_bytes.__getitem__) if mismatch < 0.6 else None
 
 
 def _leak(job: Job, growth: _Growth, memory_limit: MemoryLimit | None, blame: Blame) -> Finding:
@@ -170,10 +174,10 @@ def _leak(job: Job, growth: _Growth, memory_limit: MemoryLimit | None, blame: Bl
     per_s = growth.rate_bytes * batches / job.working_s
     free_bytes = max(growth.free_bytes, 0)
     evidence = (
-        f"{growth.whose} grows by {size(growth.rate_bytes)} a batch ({size(per_s * 60)} a minute), and has reached "
+        f"{growth.label} grows by {size(growth.rate_bytes)} a batch ({size(per_s * 60)} a minute), and has reached "
         f"{size(growth.used_bytes)}. {blame.evidence}"
     ).rstrip()
-    if oom_events.of_rank(job) is None:
+    if oom_events.find_event(job) is None:
         step = job.rank_data.count(job.run.main_loop) * (1 + free_bytes / growth.rate_bytes / batches)
         evidence += (
             f" At this rate it runs out in {duration(free_bytes / per_s)}, near {job.run.main_loop} step {number(step)}"

@@ -1,4 +1,4 @@
-"""Where one rank's memory goes, and which blocks of the model keep it for backward."""
+"""Where one rank's memory goes, and which blocks of the model save activations for backward."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lightning_prof.analysis.units import size
 from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Footprint, LimitKind, MemoryLimit, SavedActivations
 
-_NAMES_OF_LIMITS: dict[LimitKind, str] = {
+_LIMIT_DESCRIPTIONS: dict[LimitKind, str] = {
     "device": "of the device",
     "cgroup": "that the job's cgroup allows",
     "machine": "of the machine",
@@ -21,7 +21,7 @@ _NAMES_OF_LIMITS: dict[LimitKind, str] = {
 
 
 class MemoryFigures(Struct, frozen=True):
-    """Of the GPU if the job trains on one, and else of the host."""
+    """A breakdown of GPU memory if the job trains on a GPU, and otherwise of host memory."""
 
     peak_bytes: int | None = None
     parameters_bytes: int | None = None
@@ -31,14 +31,14 @@ class MemoryFigures(Struct, frozen=True):
     other_bytes: int | None = None  # the rest of the peak
     limit_bytes: int | None = None
     limit: LimitKind | None = None
-    used_bytes: int | None = None  # at the end, by the limit's own count
+    used_bytes: int | None = None  # at the end of the run, as the limit counts it
 
 
-def figures(part: RankData) -> MemoryFigures:
-    state = part.state
+def figures(rank_data: RankData) -> MemoryFigures:
+    state = rank_data.state
     memory_limit = state.device_memory_limit or state.memory_limit
-    if memory_limit is None:  # a run of 0.1.0
-        system, _ = part.sample("system")
+    if memory_limit is None:  # version 0.1.0 did not store it
+        system, _ = rank_data.sample("system")
         return MemoryFigures(peak_bytes=int(system["rss_bytes"].max(initial=0)) or None)
     footprint = state.footprint
     if footprint is None or not footprint.parameters_bytes:
@@ -48,7 +48,7 @@ def figures(part: RankData) -> MemoryFigures:
             limit=memory_limit.kind,
             used_bytes=memory_limit.used_bytes,
         )
-    is_in_the_peak = state.device_memory_limit is not None or part.settings.device == "cpu"
+    is_in_the_peak = state.device_memory_limit is not None or rank_data.settings.device == "cpu"
     return MemoryFigures(
         peak_bytes=memory_limit.peak_bytes,
         parameters_bytes=footprint.parameters_bytes,
@@ -63,7 +63,7 @@ def figures(part: RankData) -> MemoryFigures:
 
 
 def parts_of(footprint: Footprint) -> dict[str, int]:
-    """Those that were measured."""
+    """The bytes of parameters, gradients, optimiser state and activations, omitting any that were not measured."""
     parts = {
         "parameters": footprint.parameters_bytes,
         "gradients": footprint.gradients_bytes,
@@ -74,15 +74,18 @@ def parts_of(footprint: Footprint) -> dict[str, int]:
 
 
 def limit_text(limit: LimitKind, limit_bytes: int) -> str:
-    return f"the {size(limit_bytes)} {_NAMES_OF_LIMITS[limit]}"
+    return f"the {size(limit_bytes)} {_LIMIT_DESCRIPTIONS[limit]}"
 
 
-def use_text(memory_limit: MemoryLimit) -> str:
+def usage_text(memory_limit: MemoryLimit) -> str:
     return f"{size(memory_limit.used_bytes)} of {limit_text(memory_limit.kind, memory_limit.limit_bytes)}"
 
 
 def rolled_up(modules: Sequence[SavedActivations]) -> dict[str, SavedActivations]:
-    """Each module and each block around one, with all that is inside it. Its input is that of its first part."""
+    """The saved activations of each module and each enclosing block, including its submodules.
+
+    A block's input is that of its first submodule.
+    """
     blocks: dict[str, SavedActivations] = {}
     for each in modules:
         path = each.module.split(".")
@@ -99,7 +102,10 @@ class Checkpointing(NamedTuple):
 
 
 def best_checkpointing(modules: Sequence[SavedActivations]) -> Checkpointing | None:
-    """The siblings that free most. Each still keeps its input, and backward holds one of them whole at a time."""
+    """The sibling blocks for which activation checkpointing frees the most memory.
+
+    Each block still saves its input, and backward holds all activations of one block at a time.
+    """
     siblings = collections.defaultdict(list)
     for name, block in rolled_up(modules).items():
         if name and block.saved_bytes > block.input_bytes:

@@ -1,4 +1,4 @@
-"""A job that ended for want of memory."""
+"""Explains an out-of-memory (OOM) failure, and suggests remedies."""
 
 from __future__ import annotations
 
@@ -18,21 +18,24 @@ from lightning_prof.store.state import Call, Loader, OutOfMemoryEvent
 
 _NO_SHARED_MEMORY = re.compile(r"Bus error|insufficient shared memory|allocate shared memory|file </torch_")
 _TOO_LARGE = "That one tensor is larger than the limit, so check its shape, and any broadcasting."
-_LARGE_BATCH = 1.25  # times the usual one
-_HOLDS_MUCH = 0.25  # of the process's memory
-_NEGLIGIBLE = 0.02
-_FRAGMENTED = 0.1  # of the device
+_LARGE_BATCH_RATIO = 1.25  # relative to the median batch
+_LARGE_SHARE = 0.25  # of the process's memory
+_NEGLIGIBLE_SHARE = 0.02
+_FRAGMENTED_SHARE = 0.1  # of the device's memory
 
 
 def out_of_memory(job: Job) -> Iterator[Finding]:
-    """A kill of one rank takes the others along, and those that share its limit were as near to it."""
-    ranks = [Job(job.run, part, job.limits) for part in job.run.ranks]
-    if without := [each for each in ranks if _NO_SHARED_MEMORY.search(each.rank_data.state.error)]:
-        yield _shared_memory(without[0])
+    """Reports one rank only: preferably one whose allocation failed, and then the one that used the most memory.
+
+    A kill of one rank takes the others along, and ranks that share its limit were just as near to it.
+    """
+    ranks = [Job(job.run, rank_data, job.limits) for rank_data in job.run.ranks]
+    if out_of_shm := [each for each in ranks if _NO_SHARED_MEMORY.search(each.rank_data.state.error)]:
+        yield _shared_memory(out_of_shm[0])
         return
-    short = [(each, oom_event) for each in ranks if (oom_event := oom_events.of_rank(each)) is not None]
-    if short:
-        yield _finding(*max(short, key=lambda pair: (pair[1].has_failed, pair[1].memory_limit.own_bytes)))
+    oom_ranks = [(each, oom_event) for each in ranks if (oom_event := oom_events.find_event(each)) is not None]
+    if oom_ranks:
+        yield _finding(*max(oom_ranks, key=lambda pair: (pair[1].has_failed, pair[1].memory_limit.own_bytes)))
 
 
 def _shared_memory(job: Job) -> Finding:
@@ -50,13 +53,13 @@ def _fewer_workers(job: Job, loader: Loader) -> Iterator[Remedy]:
 
 
 def _finding(job: Job, oom_event: OutOfMemoryEvent) -> Finding:
-    need = oom_events.need_of(job, oom_event)
+    need = oom_events.estimate_need(job, oom_event)
     stack = location.own_stack(job, oom_event.at)
     culprit = stack[0].function if stack else job.model
     facts = [*_breakdown(job, oom_event, need), *_batch(job, oom_event)]
     leak = next(_leaks(job, oom_event), None)
-    much_bytes = _HOLDS_MUCH * (oom_event.memory_limit.own_bytes or float("inf"))
-    retainer = retainers.largest(job.state, much_bytes, on_device=oom_event.memory_limit.kind == "device")
+    large_bytes = _LARGE_SHARE * (oom_event.memory_limit.own_bytes or float("inf"))
+    retainer = retainers.largest(job.state, large_bytes, on_device=oom_event.memory_limit.kind == "device")
     remedies: Sequence[Remedy]
     if leak is not None:
         facts.append("Memory had been growing over the run, as the next finding shows.")
@@ -65,11 +68,11 @@ def _finding(job: Job, oom_event: OutOfMemoryEvent) -> Finding:
     elif retainer is not None:
         facts.append(retainer.evidence)
         culprit, remedies, stack = retainer.culprit, [retainer.edit], retainer.stack or stack
-    elif need is not None and _is_the_models(job, oom_event, need):
-        shortfall, remedies = _for_the_step(oom_event, need, memory_savers.changes(job, oom_event, need), stack)
+    elif need is not None and _is_caused_by_model(job, oom_event, need):
+        shortfall, remedies = _model_remedies(oom_event, need, memory_savers.changes(job, oom_event, need), stack)
         facts += shortfall
     else:
-        remedies = _beside_the_model(job, oom_event, stack)
+        remedies = _non_model_remedies(job, oom_event, stack)
     return Finding(
         "out_of_memory",
         culprit,
@@ -98,23 +101,23 @@ def _what_happened(job: Job, oom_event: OutOfMemoryEvent) -> str:
         who = "The job" if job.rank_data.status == "died" else "A DataLoader worker"
         # That limit kills nobody, but code in C often crashes when an allocation fails.
         why = "was killed or crashed, perhaps" if memory_limit.kind == "address space" else "was killed, most likely"
-        return f"{who} {why} for want of memory: {memory_use.use_text(memory_limit)} were in use {where}."
+        return f"{who} {why} for want of memory: {memory_use.usage_text(memory_limit)} were in use {where}."
     what = (
         "An allocation" if oom_event.requested_bytes is None else f"An allocation of {size(oom_event.requested_bytes)}"
     )
     if not memory_limit.limit_bytes:
         return f"{what} on the device failed {where}."
-    return f"{what} failed {where}, with {memory_use.use_text(memory_limit)} in use."
+    return f"{what} failed {where}, with {memory_use.usage_text(memory_limit)} in use."
 
 
-def _is_on_this_side(job: Job, oom_event: OutOfMemoryEvent) -> bool:
+def _is_model_memory(job: Job, oom_event: OutOfMemoryEvent) -> bool:
     """Whether the memory that ran out is the one that holds the model."""
     return (oom_event.memory_limit.kind == "device") == (job.settings.device not in ("cpu", None))
 
 
 def _breakdown(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed | None) -> Iterator[str]:
     memory_limit = oom_event.memory_limit
-    if need is not None and _is_on_this_side(job, oom_event):
+    if need is not None and _is_model_memory(job, oom_event):
         parts = [f"{name} {size(count)}" for name, count in need.held.items()]
         if memory_limit.limit_bytes:
             rest = "all else, used or only mapped," if memory_limit.kind == "address space" else "all else"
@@ -129,7 +132,7 @@ def _breakdown(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed | None) -
         and (others := memory_limit.used_bytes - memory_limit.own_bytes - oom_event.unused_bytes) > 0
     ):
         yield f"Outside this process's tensors: {size(others)}, for other processes and CUDA itself."
-    if oom_event.unused_bytes >= max(_FRAGMENTED * memory_limit.limit_bytes, oom_event.requested_bytes or 1):
+    if oom_event.unused_bytes >= max(_FRAGMENTED_SHARE * memory_limit.limit_bytes, oom_event.requested_bytes or 1):
         yield (
             f"torch has reserved another {size(oom_event.unused_bytes)} in pieces that are too small, which "
             "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True avoids."
@@ -143,7 +146,7 @@ def _batch(job: Job, oom_event: OutOfMemoryEvent) -> Iterator[str]:
     ratio = oom_events.batch_ratio(job, oom_event)
     if ratio is None:
         yield f"The batch was {shapes}."
-    elif ratio >= _LARGE_BATCH:
+    elif ratio >= _LARGE_BATCH_RATIO:
         yield (
             f"This batch was unusually large, {ratio:.1f} times the usual one: {shapes}. A limit on the size of a "
             "sample, or on the total of a batch, may be all that is needed."
@@ -152,26 +155,26 @@ def _batch(job: Job, oom_event: OutOfMemoryEvent) -> Iterator[str]:
         yield f"This batch was no larger than usual: {shapes}."
 
 
-def _is_the_models(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed) -> bool:
-    if not _is_on_this_side(job, oom_event):
+def _is_caused_by_model(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed) -> bool:
+    if not _is_model_memory(job, oom_event):
         return False
     if oom_event.has_failed:
-        is_in_step = oom_event.phase in oom_events.IN_THE_MODEL or (not oom_event.phase and oom_event.at.in_step)
-        of_step_bytes = sum(memory_use.parts_of(need.whole).values()) + (oom_event.requested_bytes or 0)
-        return is_in_step and of_step_bytes >= _NEGLIGIBLE * oom_event.memory_limit.own_bytes
-    return sum(need.held.values()) >= _HOLDS_MUCH * oom_event.memory_limit.own_bytes
+        is_in_step = oom_event.phase in oom_events.MODEL_PHASES or (not oom_event.phase and oom_event.at.in_step)
+        step_bytes = sum(memory_use.parts_of(need.whole).values()) + (oom_event.requested_bytes or 0)
+        return is_in_step and step_bytes >= _NEGLIGIBLE_SHARE * oom_event.memory_limit.own_bytes
+    return sum(need.held.values()) >= _LARGE_SHARE * oom_event.memory_limit.own_bytes
 
 
-def _for_the_step(
+def _model_remedies(
     oom_event: OutOfMemoryEvent, need: MemoryNeed, savers: list[MemorySaver], stack: tuple[Call, ...]
 ) -> tuple[list[str], list[Remedy]]:
-    """A sentence on how much is missing, if that is known, and the remedies."""
+    """Returns a sentence on how much memory is missing, if that is known, and the remedies."""
     is_too_large = (oom_event.requested_bytes or 0) > oom_event.memory_limit.limit_bytes > 0
     has_enough = bool(savers) and savers[0].is_enough(need)
     if is_too_large and not has_enough:
         return [], [Edit(_TOO_LARGE, stack)]
-    is_graph_unseen = oom_event.held is None or oom_event.held.activations is None
-    if is_graph_unseen and oom_event.phase in ("forward", "backward") and not has_enough:
+    is_graph_unmeasured = oom_event.held is None or oom_event.held.activations is None
+    if is_graph_unmeasured and oom_event.phase in ("forward", "backward") and not has_enough:
         need = need._replace(missing_bytes=None)  # it also counts what the step already held, so it is too high
     remedies: list[Remedy] = []
     for saver in savers:
@@ -187,7 +190,7 @@ def _for_the_step(
     return [f"A whole step needs about {size(need.missing_bytes)} more{how}"], remedies
 
 
-def _beside_the_model(job: Job, oom_event: OutOfMemoryEvent, stack: tuple[Call, ...]) -> list[Remedy]:
+def _non_model_remedies(job: Job, oom_event: OutOfMemoryEvent, stack: tuple[Call, ...]) -> list[Remedy]:
     loader = job.tree.loader(oom_event.at.loop)
     in_workers = job.state.worker_memory
     if loader.num_workers and in_workers is not None and in_workers.private_bytes >= oom_event.memory_limit.own_bytes:

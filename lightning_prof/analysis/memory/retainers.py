@@ -1,4 +1,4 @@
-"""Which attribute of the user's holds the memory that grows."""
+"""Finds the attribute in the user's objects that retains leaked memory."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from lightning_prof.store.state import Call, Retainer, State
 
 _MANY_GRAPHS = 8
 _LONG_GRAPH_STEPS = 4  # a recurrent model may carry its state over a step or two on purpose
-_OF_THE_GROWTH = 0.3
-_GRAPHS_COUNT_AS = 0.6  # of the growth
+_MIN_GROWTH_SHARE = 0.3
+_ASSUMED_GRAPH_SHARE = 0.6  # the share of a leak that retained autograd graphs are assumed to explain
 
 
 class Blame(NamedTuple):
@@ -26,7 +26,10 @@ class Blame(NamedTuple):
 
 
 def growing(state: State, rate_bytes: float, on_device: bool) -> Blame | None:
-    """The one that explains a leak of so many bytes a batch. What a graph holds is not known, so it may be the rest."""
+    """Blames the retainer that explains a leak of `rate_bytes` per batch.
+
+    The size of an autograd graph is unknown, so retained graphs may explain whatever else does not.
+    """
     if not state.retainers:
         return None
     first = state.retainers[0]
@@ -41,18 +44,18 @@ def growing(state: State, rate_bytes: float, on_device: bool) -> Blame | None:
         share = gained_bytes / (rate_bytes * max(steps, 1)) if may_grow and retainer.items > 1 else 0
         has_more_graphs = _has_many_graphs(retainer) and (earlier is None or retainer.graphs > earlier.graphs)
         is_suspect = has_more_graphs or retainer.graph_steps >= _LONG_GRAPH_STEPS
-        scores.append(max(share, _GRAPHS_COUNT_AS * is_suspect))
-    if not scores or max(scores) < _OF_THE_GROWTH:
+        scores.append(max(share, _ASSUMED_GRAPH_SHARE * is_suspect))
+    if not scores or max(scores) < _MIN_GROWTH_SHARE:
         return None
     return _blame(last.found[scores.index(max(scores))])
 
 
-def largest(state: State, least_bytes: float, on_device: bool) -> Blame | None:
-    """One that holds so much from before this step, or keeps old graphs, whose size is not known."""
+def largest(state: State, min_bytes: float, on_device: bool) -> Blame | None:
+    """Blames a retainer that holds `min_bytes` from earlier steps, or old autograd graphs, whose size is unknown."""
     for each in state.retainers[-1].found if state.retainers else []:
         if _has_many_graphs(each) or each.graph_steps >= _LONG_GRAPH_STEPS:
             return _blame(each)
-        if not each.graphs and _bytes(each, on_device) >= least_bytes:
+        if not each.graphs and _bytes(each, on_device) >= min_bytes:
             return _blame(each)
     return None
 
@@ -62,7 +65,10 @@ def _bytes(retainer: Retainer, on_device: bool) -> int:
 
 
 def _has_many_graphs(retainer: Retainer) -> bool:
-    """And not only this step's, such as each layer's features for a loss."""
+    """Whether it retains many autograd graphs, some from earlier steps.
+
+    Graphs of the current step alone are normal, such as each layer's features for a loss.
+    """
     return retainer.graphs >= _MANY_GRAPHS and retainer.oldest_graph_steps >= _LONG_GRAPH_STEPS
 
 

@@ -1,4 +1,4 @@
-"""Number types and kernels that do not suit the hardware."""
+"""Dtypes and kernels that do not suit the hardware."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from lightning_prof.analysis.model import model_time
 from lightning_prof.remedies import kernels, precision
 from lightning_prof.remedies.records import Remedy
 
-_MOSTLY = 0.5
-_BUSY = 0.6  # of the run is the GPU's arithmetic
+_MIN_CUDNN_COMPUTE_SHARE = 0.5
+_GPU_BOUND_SHARE = 0.6  # the share of the run that must be GPU compute
 
 
 def _finding(job: Job, culprit: str, evidence: str, remedies: Sequence[Remedy]) -> Finding:
@@ -54,16 +54,20 @@ def float32_on_gpu(job: Job) -> Iterator[Finding]:
     settings = job.settings
     if model is None or settings.device != "cuda" or not (settings.precision or "").startswith("32"):
         return  # a plain loop may use autocast, which we do not see
-    if settings.tf32 or not model.fast_types or not job.matters(model_time.arithmetic_s(job), _BUSY):
+    if settings.tf32 or not model.fast_types or not job.matters(model_time.arithmetic_s(job), _GPU_BOUND_SHARE):
         return
     if (remedies := list(precision.for_float32(job, model))) and _saves_much(job, remedies[0]):
         yield _finding(job, "precision", "The GPU is busy with float32, and its Tensor Cores are idle.", remedies)
 
 
 def cudnn_benchmark(job: Job) -> Iterator[Finding]:
-    """Its search takes seconds, so a short run gains nothing."""
+    """Suggests `cudnn.benchmark` for long runs only, since its search for kernels takes seconds."""
     seconds = model_time.arithmetic_s(job)
-    if job.state.model is not None and seconds >= job.limits.cudnn_search_s and job.matters(seconds, _MOSTLY):
+    if (
+        job.state.model is not None
+        and seconds >= job.limits.cudnn_search_s
+        and job.matters(seconds, _MIN_CUDNN_COMPUTE_SHARE)
+    ):
         for remedy in kernels.cudnn_benchmark(job, job.state.model):
             yield _finding(
                 job, "cudnn.benchmark", "The model is mostly convolutions, on batches of one shape.", [remedy]

@@ -1,4 +1,4 @@
-"""Compiling that a run does not repay, and compiling again."""
+"""Compilation that does not pay off within the run, and recompilation."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STEPS_TO_COMPARE = 5
 
 
 def compiling(job: Job) -> Iterator[Finding]:
-    """Compiling once is wanted, and matters only if the run is too short for it. On XLA there is no choice."""
+    """Reports a run that is too short to pay for compiling once. XLA always compiles, so it is exempt."""
     steps = job.main_steps
     seconds = job.tree.self_s(job.tree.select(lambda node: node.phase == "compile"))
     if steps is None or job.settings.device == "xla" or not steps.steady.any():

@@ -1,4 +1,4 @@
-"""The time that the model and its optimiser hold a job up, and how much of it is arithmetic."""
+"""The time that the model and its optimiser take, and how much of it is arithmetic."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ from lightning_prof.store.state import Cuda, ModelFacts
 
 MODEL = ("forward", "backward")
 # Starting a layer's operators, forward and backward, costs about this much whatever their size.
-_LAYER_S = 60e-6
-_MOST_STEPS = 0.8
-# On a CPU, for each batch: writing a parameter's gradient and adding it up, and all that a layer costs beside its size.
+_LAYER_OVERHEAD_S = 60e-6
+_MIN_DRAINED_SHARE = 0.8
+# Costs per batch on a CPU: writing and accumulating one parameter's gradient, and a layer's whole fixed overhead.
 GRADIENT_S = 1.5e-9
-_BATCH_LAYER_S = 100e-6
-AT_MOST = 0.8  # of a phase can go
+_CPU_LAYER_OVERHEAD_S = 100e-6
+MAX_SAVING_SHARE = 0.8  # no remedy is assumed to remove more of a phase than this
 
 
 def is_launch_bound(device: Cuda) -> bool:
-    """The device has caught up at the end of nearly every forward and backward, so it is faster than the launches."""
+    """Whether the GPU runs kernels faster than the host launches them.
+
+    Its queue is then empty at the end of nearly every forward and backward.
+    """
     compute = [each for each in device.actions.values() if each.phase in MODEL]
-    return bool(compute) and all(each.drained >= _MOST_STEPS * each.stretches for each in compute)
+    return bool(compute) and all(each.drained >= _MIN_DRAINED_SHARE * each.stretches for each in compute)
 
 
 def nodes_of(job: Job, *phases: str) -> list[int]:
@@ -28,7 +31,7 @@ def nodes_of(job: Job, *phases: str) -> list[int]:
 
 
 def steady_s(job: Job, *phases: str) -> float:
-    """In all steps of the main loop, at their steady pace. On a GPU it is the device's time."""
+    """The time in these phases over all steps of the main loop, at steady state. On a GPU it is device time."""
     steps = job.main_steps
     device = job.state.cuda
     if steps is None:
@@ -42,20 +45,20 @@ def steady_s(job: Job, *phases: str) -> float:
 
 
 def own_s(job: Job) -> float:
-    """Forward and backward, without what the lines show to be something else."""
+    """The time in forward and backward, minus what the sampled stacks show is not the model's compute."""
     if job.state.cuda is not None:
         return steady_s(job, *MODEL)
-    beside_s = sampled.total_s(work.besides_the_model(job.stacks_in(nodes_of(job, *MODEL))))
-    return max(0.0, steady_s(job, *MODEL) - beside_s)
+    non_model_s = sampled.total_s(work.non_model_stacks(job.stacks_in(nodes_of(job, *MODEL))))
+    return max(0.0, steady_s(job, *MODEL) - non_model_s)
 
 
 def arithmetic_s(job: Job) -> float:
-    """The part of the model's time that smaller tensors or cheaper numbers would shorten."""
+    """The part of the model's time that smaller tensors or lower precision would shorten."""
     state = job.state
     if state.cuda is not None:
         return 0.0 if is_launch_bound(state.cuda) else own_s(job)
     layers = 0 if state.model is None else state.model.layers or state.model.trained_tensors
-    return max(0.0, own_s(job) - layers * _LAYER_S * job.rank_data.count(job.run.main_loop))
+    return max(0.0, own_s(job) - layers * _LAYER_OVERHEAD_S * job.rank_data.count(job.run.main_loop))
 
 
 def update_nodes(job: Job) -> list[int]:
@@ -63,7 +66,7 @@ def update_nodes(job: Job) -> list[int]:
 
 
 def updating_s(job: Job) -> float:
-    """In the optimiser's own step."""
+    """The total time in the optimiser's step."""
     steps = job.loops.get("train")
     if steps is None:
         return 0.0
@@ -73,16 +76,16 @@ def updating_s(job: Job) -> float:
 
 
 def cost_of_a_batch_s(job: Job) -> float:
-    """What all steps together would take with the smallest of batches."""
+    """The fixed cost per batch, summed over all steps: what they would take with the smallest batch size."""
     model = job.state.model
     steps = job.loops.get("train")
     if model is None or steps is None:
         return 0.0
     if (device := job.state.cuda) is not None:
         is_waiting = is_launch_bound(device)
-        return steps.mean(steps.time_in(nodes_of(job, *MODEL))) * steps.count * AT_MOST * is_waiting
-    fixed_s = (model.trained * GRADIENT_S + model.layers * _BATCH_LAYER_S) * steps.count
-    return min(fixed_s, AT_MOST * own_s(job)) + steady_s(job, "other")
+        return steps.mean(steps.time_in(nodes_of(job, *MODEL))) * steps.count * MAX_SAVING_SHARE * is_waiting
+    fixed_s = (model.trained * GRADIENT_S + model.layers * _CPU_LAYER_OVERHEAD_S) * steps.count
+    return min(fixed_s, MAX_SAVING_SHARE * own_s(job)) + steady_s(job, "other")
 
 
 def is_convolutional(model: ModelFacts) -> bool:

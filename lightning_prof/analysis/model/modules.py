@@ -17,10 +17,10 @@ from lightning_prof.store.state import Call, CaptureEntry
 
 # What an operator's arithmetic could explain, set low enough for the slowest CPU.
 _SLOWEST_FLOPS_PER_S = 0.5e9
-_MOST_S_PER_ELEMENT = 50e-9
+_MAX_S_PER_ELEMENT = 50e-9
 # A Python loop of this many operators, each this quick, is all overhead.
-_SWARM_OPERATORS = 300
-_SWARM_OPERATOR_S = 50e-6
+_MANY_OPERATORS = 300
+_TINY_OPERATOR_S = 50e-6
 
 
 def can_tell(job: Job) -> bool:
@@ -28,7 +28,7 @@ def can_tell(job: Job) -> bool:
 
 
 def hotspot(job: Job) -> Iterator[Finding]:
-    limits = job.limits
+    thresholds = job.limits
     named = set()
     for entry, result in captures.traces(job.rank_data):
         if not result.step_s or not _is_steady(job, entry):
@@ -37,7 +37,7 @@ def hotspot(job: Job) -> Iterator[Finding]:
         for module in result.modules:
             total_s = (module.forward_s + module.backward_s) / entry.steps
             excess_s = _excess_s(module, total_s, entry.steps)
-            if excess_s < max(limits.hotspot_s, limits.hotspot_share * result.step_s, total_s / 2):
+            if excess_s < max(thresholds.hotspot_s, thresholds.hotspot_share * result.step_s, total_s / 2):
                 continue
             # Tracing inflates a step, most of all one of many small operators.
             saving_s = excess_s * min(1, steps.mean(steps.wall_s) / result.step_s) * steps.count
@@ -56,9 +56,9 @@ def _excess_s(module: Module, total_s: float, steps: int) -> float:
     work = module.typical_step
     if work is None:
         return module.excess_s or 0.0
-    if module.operators > _SWARM_OPERATORS * module.calls and total_s * steps < _SWARM_OPERATOR_S * module.operators:
+    if module.operators > _MANY_OPERATORS * module.calls and total_s * steps < _TINY_OPERATOR_S * module.operators:
         return total_s
-    explained_s = work.countable_flops / _SLOWEST_FLOPS_PER_S + work.countable_elements * _MOST_S_PER_ELEMENT
+    explained_s = work.countable_flops / _SLOWEST_FLOPS_PER_S + work.countable_elements * _MAX_S_PER_ELEMENT
     return work.outside_operators_s + max(0.0, work.countable_s - explained_s)
 
 
@@ -74,9 +74,9 @@ def _finding(job: Job, entry: CaptureEntry, module: Module, step_s: float, savin
         f"mostly in {side}. Its arithmetic ({arithmetic}) does not explain that."
     )
     nodes = job.tree.select(lambda node: node.phase == side, entry.loop)
-    stack = job.blame_beside_model(nodes, saving_s)
+    stack = job.blame_non_model_line(nodes, saving_s)
     remedy: Remedy = Edit(f"Look in its {side} for Python work, I/O or a wait.", stack)
-    if operators > _SWARM_OPERATORS:
+    if operators > _MANY_OPERATORS:
         stack = _loop_in(job, entry.loop, module)
         text = "Replace its Python loop with operators on whole tensors, or torch.compile it."
         remedy = Edit(text, stack, effect=effects.of_reordering(job.state.dependence))

@@ -1,4 +1,4 @@
-"""Switches of torch that slow every step."""
+"""Global torch settings that slow every step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Costs that go with the size of the model, and not with that of the batch."""
+"""Costs that scale with the model's size and not with the batch size."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ from collections.abc import Iterator
 from lightning_prof.analysis.finding import Explained, Finding, Specificity
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.model import model_time
-from lightning_prof.analysis.model.model_time import AT_MOST, GRADIENT_S, update_nodes, updating_s
+from lightning_prof.analysis.model.model_time import GRADIENT_S, MAX_SAVING_SHARE, update_nodes, updating_s
 from lightning_prof.analysis.units import duration, listed, number, plural
 from lightning_prof.remedies import batch_size, effects, kernels
 from lightning_prof.remedies.records import Effect, Setting, Term, Text
 from lightning_prof.store.state import Embedding, ModelFacts
 
-_FEW_ROWS = 0.2  # of a table are used in an update
-_LEAST_UPDATE_S = 0.002  # less is mostly the framework's own
+_MAX_USED_ROW_SHARE = 0.2  # sparse gradients are suggested if an update uses at most this share of the rows
+_MIN_UPDATE_S = 0.002  # a shorter update is mostly framework overhead
 
 
 def dense_embedding(job: Job) -> Iterator[Finding]:
     model = job.state.model
     if model is None or job.run.main_loop != "train":
         return
-    tables = [each for each in model.embeddings if _used_share(job, each) <= _FEW_ROWS]
+    tables = [each for each in model.embeddings if _used_share(job, each) <= _MAX_USED_ROW_SHARE]
     if not tables:
         return
     elements = sum(each.rows * each.width for each in tables)
     seconds = updating_s(job) * elements / model.trained
     if job.settings.device == "cpu":
         filling_s = elements * GRADIENT_S * job.rank_data.count("train")
-        seconds += min(filling_s, AT_MOST * model_time.steady_s(job, "backward"))
-    seconds *= AT_MOST
+        seconds += min(filling_s, MAX_SAVING_SHARE * model_time.steady_s(job, "backward"))
+    seconds *= MAX_SAVING_SHARE
     if not job.matters(seconds, job.limits.setting_share):
         return
     table = tables[0]
@@ -39,12 +39,15 @@ def dense_embedding(job: Job) -> Iterator[Finding]:
         f"{'the largest' if tables[1:] else 'this'} embedding, and updates them all, though a batch uses few. "
         f"The optimiser takes {job.share(updating_s(job))}."
     )
-    explains = Explained(seconds / AT_MOST, Specificity.MECHANISM).within(job.actions_of(update_nodes(job)))
+    explains = Explained(seconds / MAX_SAVING_SHARE, Specificity.MECHANISM).within(job.actions_of(update_nodes(job)))
     yield Finding("setting", table.name, evidence, [_sparse_gradients(job, model, table).saving(seconds)], explains)
 
 
 def _used_share(job: Job, table: Embedding) -> float:
-    """Where the gradient was not seen, each integer of a batch could be an index."""
+    """The share of an embedding's rows that an update uses.
+
+    If the gradient was not measured, every integer in a batch is assumed to be an index.
+    """
     if table.touched_share is not None:
         return table.touched_share
     record = job.state.batches.get("train")
@@ -72,7 +75,7 @@ def unfused_optimizer(job: Job) -> Iterator[Finding]:
     nodes = update_nodes(job)
     each_s = updating_s(job) / max([1, *(job.tree.nodes[index].calls for index in nodes)])
     for remedy in kernels.fused_optimizer(job, model):
-        if each_s >= _LEAST_UPDATE_S and job.matters(remedy.saving_s or 0, job.limits.setting_share):
+        if each_s >= _MIN_UPDATE_S and job.matters(remedy.saving_s or 0, job.limits.setting_share):
             name = remedy.targets[0]
             evidence = (
                 f"{name} takes {job.share(updating_s(job))}: {duration(each_s)} for each update of "

@@ -10,7 +10,7 @@ from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
 from lightning_prof.store.run_data import RankData
 
-_SEARCHES = re.compile(r"_post_forward|_find_tensors|_DDPSink|_tree_(un)?flatten_with_rref")
+_UNUSED_PARAMETER_SEARCH = re.compile(r"_post_forward|_find_tensors|_DDPSink|_tree_(un)?flatten_with_rref")
 
 
 def nodes_of(job: Job, name: str | None = None) -> list[int]:
@@ -21,12 +21,15 @@ def nodes_of(job: Job, name: str | None = None) -> list[int]:
 
 
 def actions(job: Job) -> frozenset[str]:
-    """All in which a rank can wait for the others."""
+    """The actions in which a rank can wait for other ranks."""
     return job.actions_of(nodes_of(job)) | {action_names.GRADIENT_SYNC}
 
 
 def time_s(job: Job, name: str | None = None) -> float:
-    """A rank also waits there for later ones, so the exchange itself takes the least that any rank spends."""
+    """The transfer time of one collective, or of all, over the main loop.
+
+    A rank's time in a collective includes waiting for later ranks, so this takes the minimum over the ranks.
+    """
     nodes = nodes_of(job, name)
     names = job.actions_of(nodes)
     steps = job.main_steps
@@ -36,13 +39,15 @@ def time_s(job: Job, name: str | None = None) -> float:
     if job.state.cuda is not None:  # the stream waits, and not the host
         devices = filter(None, map(device_time.timed, job.run.ranks))
         return min((device_time.share_in(device, names) for device in devices), default=0) * job.steps_s
-    least_s = min(_total_s(each, names) for each in job.run.ranks)
-    return steps.mean(steps.time_in(nodes)) * steps.count * least_s / own_s if own_s else 0.0
+    min_s = min(_total_s(each, names) for each in job.run.ranks)
+    return steps.mean(steps.time_in(nodes)) * steps.count * min_s / own_s if own_s else 0.0
 
 
 def searching_s(job: Job) -> float:
     """The time in which DDP walked the graph for unused parameters."""
-    return sampled.total_s(each for each in job.stacks if any(_SEARCHES.search(call.function) for call in each.calls))
+    return sampled.total_s(
+        each for each in job.stacks if any(_UNUSED_PARAMETER_SEARCH.search(call.function) for call in each.calls)
+    )
 
 
 def _total_s(rank_data: RankData, names: frozenset[str]) -> float:

@@ -1,4 +1,4 @@
-"""Time that all ranks spend talking to each other, by its cause."""
+"""Time that all ranks spend in communication, by cause."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def communication(job: Job) -> Iterator[Finding]:
 
 
 def _exchange(seconds: float, actions: Iterable[str]) -> Explained:
-    """The time in these collectives that is no wait for a late rank."""
+    """Marks the transfer time of these collectives as explained, but not waits for a late rank."""
     return Explained(seconds, Specificity.MECHANISM).within(actions, "exchange")
 
 
@@ -53,7 +53,10 @@ def _metrics(job: Job, steps: Steps) -> Iterator[Finding]:
 
 
 def _each_micro_batch(job: Job, steps: Steps) -> Iterator[Finding]:
-    """Lightning's own accumulation holds the gradients back. One that is written by hand has to say so."""
+    """Reports gradients that are all-reduced after every micro-batch.
+
+    Lightning's own accumulation skips that, but hand-written accumulation needs `no_sync()`.
+    """
     nodes = collectives.nodes_of(job, GRADIENT_SYNC)
     waits_s = steps.time_in(nodes) * steps.steady
     has_update = steps.time_in(model_time.update_nodes(job)) > 0
@@ -73,7 +76,10 @@ def _each_micro_batch(job: Job, steps: Steps) -> Iterator[Finding]:
 
 
 def _unused_parameters(job: Job) -> Iterator[Finding]:
-    """The search walks the graph in each step, and adds a collective that cannot overlap with backward."""
+    """Reports the cost of DDP's `find_unused_parameters`.
+
+    The search walks the graph in each step, and adds a collective that cannot overlap with backward.
+    """
     model = job.state.model
     if model is None or model.without_gradient is None:
         return

@@ -20,81 +20,84 @@ from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Cuda
 from lightning_prof.store.table import Array
 
-_LEAST_STEPS = 10
-_FIXED = 0.7  # of all lateness, for one rank to be the straggler
-_EVEN = 0.1  # by which an action's share of the step may rise on a core that is slower in all
-_NOT_OWN = ("communication", "compile", "checkpoint", "logging")  # rank 0 saves and logs for all; other rules see it
+_MIN_STEPS = 10
+_FIXED_STRAGGLER_SHARE = 0.7  # of all lateness, for one rank to be the straggler
+_EVEN_SLOWDOWN_MARGIN = 0.1  # how far an action's share of the step may rise on a core that is slower overall
+# Rank 0 saves and logs for all ranks, and other rules cover that.
+_EXCLUDED_PHASES = ("communication", "compile", "checkpoint", "logging")
 
 
 def can_tell(job: Job) -> bool:
     if job.run.missing_ranks:  # the late one may be among them
         return False
     steps = job.main_steps
-    return len(_sampled(job)) > 1 and steps is not None and steps.steady.sum() >= _LEAST_STEPS
+    return len(_ranks_with_steps(job)) > 1 and steps is not None and steps.steady.sum() >= _MIN_STEPS
 
 
-def _sampled(job: Job) -> list[RankData]:
-    return [part for part in job.run.ranks if not part.totals_only]
+def _ranks_with_steps(job: Job) -> list[RankData]:
+    return [rank_data for rank_data in job.run.ranks if not rank_data.totals_only]
 
 
 class _Lateness:
-    """In the steps that nearly all ranks have: each rank's own time, and by how much the last one was behind.
+    """Each rank's own time, and how far the last rank was behind, in the steps that nearly all ranks recorded.
 
-    Matrices have a row for each of `parts`, and a column for each of `steps`.
+    Matrices have a row for each of `ranks`, and a column for each of `steps`.
     """
 
-    def __init__(self, parts: list[RankData], steps: Array, own_s: Array) -> None:
-        self.parts = parts
+    def __init__(self, ranks: list[RankData], steps: Array, own_s: Array) -> None:
+        self.ranks = ranks
         self.steps = steps
         self.own_s = np.where(np.isfinite(own_s), own_s, np.nanmin(own_s, axis=0))
         self.typical_s = np.quantile(self.own_s, 0.5, axis=0, method="lower")
         self.last_row = self.own_s.argmax(axis=0)
         self.uncapped_s = self.own_s.max(axis=0) - self.typical_s
         self.late_s = np.minimum(self.uncapped_s, np.quantile(self.uncapped_s, 0.95))  # a rare pause is a stall
-        self.by_row_s = np.bincount(self.last_row, self.late_s, len(parts)) / len(steps)
+        self.by_row_s = np.bincount(self.last_row, self.late_s, len(ranks)) / len(steps)
         self.worst_row = int(self.by_row_s.argmax())
         behind_s = self.own_s[self.worst_row] - self.typical_s
-        is_mostly_last = self.by_row_s[self.worst_row] >= _FIXED * self.by_row_s.sum()
+        is_mostly_last = self.by_row_s[self.worst_row] >= _FIXED_STRAGGLER_SHARE * self.by_row_s.sum()
         # Among many ranks several can be slow together, on one host say, and each is then last only some of the time.
-        is_mostly_nearly_last = np.mean(behind_s >= _FIXED * self.late_s) >= _FIXED
+        is_mostly_nearly_last = np.mean(behind_s >= _FIXED_STRAGGLER_SHARE * self.late_s) >= _FIXED_STRAGGLER_SHARE
         self.is_fixed = bool(is_mostly_last or is_mostly_nearly_last)
         lost_s = np.minimum(behind_s, self.late_s).clip(0) if self.is_fixed else self.late_s
-        self.lost_s = float(lost_s.mean())  # in a step
+        self.lost_s = float(lost_s.mean())  # per step
 
-    def stalled_parts(self, stall_s: float) -> list[RankData]:
-        """Those behind the three longest waits, other than the lead, whose stalls are found anyway."""
+    def stalled_ranks(self, stall_s: float) -> list[RankData]:
+        """The ranks that caused the three longest waits, except the lead rank, whose stalls are found anyway."""
         longest = np.argsort(-self.uncapped_s)[:3]
         rows = {int(self.last_row[step]) for step in longest if self.uncapped_s[step] >= stall_s}
-        return [self.parts[row] for row in rows - {0}]
+        return [self.ranks[row] for row in rows - {0}]
 
-    def typical_part(self) -> RankData:
-        return self.parts[int(np.argsort(self.own_s.mean(axis=1))[(len(self.parts) - 1) // 2])]
+    def typical_rank(self) -> RankData:
+        return self.ranks[int(np.argsort(self.own_s.mean(axis=1))[(len(self.ranks) - 1) // 2])]
 
     def worst_steps(self) -> Array:
-        """The later half of the steps in which the worst rank was last."""
+        """Of the steps in which the worst rank was last, the half in which it was furthest behind."""
         is_last = self.last_row == self.worst_row
         steps: Array = self.steps[is_last & (self.late_s >= np.median(self.late_s[is_last]))]
         return steps
 
 
 def straggler(job: Job) -> Iterator[Finding]:
-    limits = job.limits
+    thresholds = job.limits
     lead = job.main_steps
-    parts = _sampled(job)
-    if len(parts) < 2 or lead is None:
+    ranks = _ranks_with_steps(job)
+    if len(ranks) < 2 or lead is None:
         return
-    own_s, waited_s = _own_times(job, parts, lead)
-    present = np.isfinite(own_s).sum(axis=0) >= max(2, len(parts) * 0.9)
-    if present.sum() < _LEAST_STEPS:
+    own_s, waited_s = _own_times(job, ranks, lead)
+    present = np.isfinite(own_s).sum(axis=0) >= max(2, len(ranks) * 0.9)
+    if present.sum() < _MIN_STEPS:
         return
-    lateness = _Lateness(parts, lead.index[lead.steady][present], own_s[:, present])
+    lateness = _Lateness(ranks, lead.index[lead.steady][present], own_s[:, present])
     stalled = [
-        each for part in lateness.stalled_parts(limits.stall_s) for each in stalls.stall(Job(job.run, part, limits))
+        each
+        for rank_data in lateness.stalled_ranks(thresholds.stall_s)
+        for each in stalls.stall(Job(job.run, rank_data, thresholds))
     ]
     yield from stalled
     yield from stalls.unexplained_wait(job, lead, stalled)
-    least_share = limits.straggler_share if lateness.is_fixed else limits.moving_straggler_share
-    if lateness.lost_s < least_share * np.median(lateness.typical_s) or not job.matters(lateness.lost_s * lead.count):
+    min_share = thresholds.straggler_share if lateness.is_fixed else thresholds.moving_straggler_share
+    if lateness.lost_s < min_share * np.median(lateness.typical_s) or not job.matters(lateness.lost_s * lead.count):
         return
     others_wait = np.median(np.delete(waited_s, lateness.worst_row)) >= lateness.lost_s / 2
     if others_wait and not _could_be_the_machine(job, lead, lateness):
@@ -102,46 +105,51 @@ def straggler(job: Job) -> Iterator[Finding]:
 
 
 def _could_be_the_machine(job: Job, lead: Steps, lateness: _Lateness) -> bool:
-    """A shared core is slower for seconds on end, in all that it computes. A cause in the job is in one action."""
+    """Whether a shared CPU core could explain the straggler.
+
+    Such a core is slower for seconds on end, in all that it computes. A cause in the job shows in one action.
+    """
     if job.settings.device != "cpu" or lateness.lost_s * lead.count >= job.limits.even_straggler_s:
         return False
-    slow = Steps(lateness.parts[lateness.worst_row], lead.loop)
-    usual = Steps(lateness.typical_part(), lead.loop)
+    slow = Steps(lateness.ranks[lateness.worst_row], lead.loop)
+    usual = Steps(lateness.typical_rank(), lead.loop)
     is_late = np.isin(slow.index, lateness.worst_steps())
     name, node, _ = _where_late(slow, is_late, usual)
     if slow.rank_data.nodes[node].phase not in ("forward", "backward", "optimizer"):
         return False
-    return _share_of_own_time(slow, name, is_late) < _share_of_own_time(usual, name, usual.steady) + _EVEN
+    return (
+        _share_of_own_time(slow, name, is_late) < _share_of_own_time(usual, name, usual.steady) + _EVEN_SLOWDOWN_MARGIN
+    )
 
 
 def _share_of_own_time(steps: Steps, action: str, rows: Array) -> float:
-    own = [index for index, node in enumerate(steps.rank_data.nodes) if node.phase not in _NOT_OWN]
+    own = [index for index, node in enumerate(steps.rank_data.nodes) if node.phase not in _EXCLUDED_PHASES]
     in_action = [index for index in own if steps.rank_data.nodes[index].name == action]
     return float(np.median(steps.time_in(in_action)[rows] / steps.time_in(own)[rows].clip(1e-9)))
 
 
 def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Iterator[Finding]:
-    slow = lateness.parts[lateness.worst_row]
+    slow = lateness.ranks[lateness.worst_row]
     steps = Steps(slow, lead.loop)
     is_late = np.isin(steps.index, lateness.worst_steps())
-    usual = lateness.typical_part()
+    usual = lateness.typical_rank()
     name, node, extra_s = _where_late(steps, is_late, Steps(usual, lead.loop))
-    of_slow = Job(job.run, slow, job.limits)
+    slow_job = Job(job.run, slow, job.limits)
     device = device_time.timed(slow)
     is_in_kernels = device is not None and extra_s < lateness.lost_s / 3
     if device is not None and lateness.is_fixed and (usual_device := device_time.timed(usual)):
         name, extra_s = _where_late_on_device(device, usual_device)
         figures = device.actions[name]
-        if figures.phase in _NOT_OWN:
+        if figures.phase in _EXCLUDED_PHASES:
             return
-        node = of_slow.tree.largest(of_slow.tree.select(lambda each: each.name == name) or [node])
+        node = slow_job.tree.largest(slow_job.tree.select(lambda each: each.name == name) or [node])
         is_in_kernels = 2 * figures.drained < figures.stretches or (is_in_kernels and not figures.idle_ns)
-    culprit = of_slow.tree.own_name(node)
+    culprit = slow_job.tree.own_name(node)
     if is_in_kernels:
         culprit = f"{job.model} on its GPU"
         extra_s = lateness.lost_s
     saving_s = lateness.lost_s * lead.count
-    stack = of_slow.blame_beside_model([node], saving_s)
+    stack = slow_job.blame_non_model_line([node], saving_s)
     loss = f"The others wait {duration(lateness.lost_s)} a step for it, {job.share(saving_s)}."
     if lateness.is_fixed:
         evidence = (
@@ -152,37 +160,40 @@ def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Iterator[Finding]:
             f'Capture("sample", start=10, steps=20, ranks=[{slow.rank}]) shows the functions.',
             saving_s=saving_s,
         )
-        explains = _lateness(job, name, saving_s, Specificity.OCCASION)
+        explains = _explained_lateness(job, name, saving_s, Specificity.OCCASION)
         yield Finding("straggler", culprit, evidence, [remedy], explains, slow.rank, stack)
         return
-    ranks = [lateness.parts[row].rank for row in np.argsort(-lateness.by_row_s) if lateness.by_row_s[row]]
-    evidence = f"The slowest rank moves from step to step (ranks {listed(ranks)}), late in {culprit}. {loss}"
-    explains = _lateness(job, name, saving_s, Specificity.ACTION)
+    late_ranks = [lateness.ranks[row].rank for row in np.argsort(-lateness.by_row_s) if lateness.by_row_s[row]]
+    evidence = f"The slowest rank moves from step to step (ranks {listed(late_ranks)}), late in {culprit}. {loss}"
+    explains = _explained_lateness(job, name, saving_s, Specificity.ACTION)
     yield Finding("straggler", culprit, evidence, [ddp.even_steps(saving_s)], explains, stack=stack)
 
 
-def _lateness(job: Job, action: str, seconds: float, specificity: Specificity) -> Explained:
-    """The same seconds show twice: in an action of the late rank, and in the collectives of the others."""
+def _explained_lateness(job: Job, action: str, seconds: float, specificity: Specificity) -> Explained:
+    """Marks the time as explained in both places: the late rank's action, and the other ranks' collectives."""
     return Explained(seconds, specificity).within([action]).within(collectives.actions(job), "waiting")
 
 
-def _own_times(job: Job, parts: list[RankData], lead: Steps) -> tuple[Array, Array]:
-    """Each rank's time without its waits, in the lead's steady steps (NaN where it has none); and its mean wait."""
+def _own_times(job: Job, ranks: list[RankData], lead: Steps) -> tuple[Array, Array]:
+    """Returns each rank's time excluding waits, per step, and each rank's mean wait.
+
+    The columns are the lead rank's steady steps, with NaN where a rank has no such step.
+    """
     index = lead.index[lead.steady]
-    own_s = np.full((len(parts), len(index)), np.nan, np.float32)
+    own_s = np.full((len(ranks), len(index)), np.nan, np.float32)
     waited_s = []
-    for row, part in enumerate(parts):
-        steps = Steps(part, lead.loop)
-        groups = np.array([_group(node.phase) for node in part.nodes])
+    for row, rank_data in enumerate(ranks):
+        steps = Steps(rank_data, lead.loop)
+        groups = np.array([_group(node.phase) for node in rank_data.nodes])
         own, waited, _ = steps.rows.self_s(groups, 3).T
-        if (device := device_time.timed(part)) is not None:
+        if (device := device_time.timed(rank_data)) is not None:
             own = device_time.own_s(steps, np.flatnonzero(groups == 0).tolist())
             waited = np.full(len(own), device_time.in_collectives_s(device))
         _, columns, rows = np.intersect1d(index, steps.index, assume_unique=True, return_indices=True)
         own_s[row, columns] = np.where(steps.captured[rows], np.nan, own[rows])
         waited_s.append(steps.mean(waited))
-        if part is not job.rank_data:
-            part.forget_samples()
+        if rank_data is not job.rank_data:
+            rank_data.forget_samples()
     return own_s, np.array(waited_s)
 
 
@@ -190,11 +201,11 @@ def _group(phase: str) -> int:
     """0 for a rank's own work, 1 for its waits, 2 for neither."""
     if phase == "communication":
         return 1
-    return 2 if phase in _NOT_OWN else 0
+    return 2 if phase in _EXCLUDED_PHASES else 0
 
 
 def _where_late_on_device(slow: Cuda, usual: Cuda) -> tuple[str, float]:
-    """The action in which one device, at work or idle, takes longest beyond another; and the seconds a step."""
+    """The action in which the slow GPU loses most time (busy or idle) to a typical one, and the seconds per step."""
     extra_ns = {name: each.device_ns / slow.timed_steps for name, each in slow.actions.items()}
     for name in extra_ns.keys() & usual.actions.keys():
         extra_ns[name] -= usual.actions[name].device_ns / usual.timed_steps
@@ -203,7 +214,7 @@ def _where_late_on_device(slow: Cuda, usual: Cuda) -> tuple[str, float]:
 
 
 def _where_late(slow: Steps, late: Array, usual: Steps) -> tuple[str, int, float]:
-    """The action in which one rank loses most against a typical one: its name, its node, and the seconds a step."""
+    """The action in which the slow rank loses most to a typical one: its name, its node, and the seconds per step."""
     usual_s: dict[str, float] = collections.defaultdict(float)
     for node, seconds in zip(usual.by_node[0], np.quantile(usual.by_node[1], 0.4, axis=0), strict=True):
         usual_s[usual.rank_data.nodes[node].name] += seconds
@@ -213,6 +224,6 @@ def _where_late(slow: Steps, late: Array, usual: Steps) -> tuple[str, int, float
     extra_s, node = max(
         (float(seconds - usual_s[slow.rank_data.nodes[node].name]), int(node))
         for node, seconds in zip(nodes, np.median(matrix[late], axis=0), strict=True)
-        if slow.rank_data.nodes[node].phase not in _NOT_OWN and slow.rank_data.nodes[node].name not in waiting
+        if slow.rank_data.nodes[node].phase not in _EXCLUDED_PHASES and slow.rank_data.nodes[node].name not in waiting
     )
     return slow.rank_data.nodes[node].name, node, extra_s

@@ -1,4 +1,4 @@
-"""What holds the device back in a trace, in one word and in a few sentences."""
+"""The bottleneck of a trace, in one word and in a few sentences."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _BOUND_OF_CAUSE: dict[Cause, Bound] = {
     "sync": "sync",
     "allocator": "sync",
 }
-# A trace is compute-bound unless one loss takes this share of it, or all together take that.
-_ONE_LOSS = 0.2
-_ALL_LOSSES = 0.4
-_MOSTLY_ON_CORES = 0.8
-_HOLDS_BACK: dict[Bound, str] = {
+# A trace is compute-bound unless one bottleneck, or all of them together, lose more than these shares of it.
+_MAX_SINGLE_LOST_SHARE = 0.2
+_MAX_TOTAL_LOST_SHARE = 0.4
+_MIN_HALF_PRECISION_SHARE = 0.8
+_BOUND_DESCRIPTIONS: dict[Bound, str] = {
     "input": "the device waits for batches",
     "launch": "the device waits for its next kernel to start",
     "sync": "the host keeps waiting for the device, whose queue then runs empty",
@@ -35,15 +35,18 @@ def idle_s(figures: TraceFigures, *causes: Cause) -> float:
     return sum(each.idle_s for each in figures.idle if each.cause in causes)
 
 
-def losses_s(figures: TraceFigures) -> dict[Bound, float]:
-    """Gaps before kernels whose launch is not in the file are taken to be like the others."""
+def lost_time_s(figures: TraceFigures) -> dict[Bound, float]:
+    """The device time lost to each kind of bottleneck.
+
+    Gaps before kernels whose launch is not in the file are added to the largest cause of idle time.
+    """
     found: dict[Bound, float] = collections.defaultdict(float)
     if figures.time is not None:
-        for cause, its_bound in _BOUND_OF_CAUSE.items():
-            found[its_bound] += idle_s(figures, cause)
+        for cause, cause_bound in _BOUND_OF_CAUSE.items():
+            found[cause_bound] += idle_s(figures, cause)
         largest = max(found, key=found.__getitem__) if any(found.values()) else "launch"
         found[largest] += idle_s(figures, "unknown")
-        if (queued_s := idle_s(figures, "queued")) > _ONE_LOSS * figures.time.span_s:
+        if (queued_s := idle_s(figures, "queued")) > _MAX_SINGLE_LOST_SHARE * figures.time.span_s:
             found["launch"] += queued_s
         found["communication"] = figures.time.exposed_communication_s
         found["copy"] = figures.time.exposed_copy_s
@@ -53,23 +56,29 @@ def losses_s(figures: TraceFigures) -> dict[Bound, float]:
 def bound(figures: TraceFigures) -> Bound | None:
     if figures.time is None:
         return None
-    losses = losses_s(figures)
-    largest = max(losses, key=losses.__getitem__)
+    lost_s = lost_time_s(figures)
+    largest = max(lost_s, key=lost_s.__getitem__)
     span_s = figures.time.span_s
-    return largest if losses[largest] > _ONE_LOSS * span_s or sum(losses.values()) > _ALL_LOSSES * span_s else "compute"
+    return (
+        largest
+        if lost_s[largest] > _MAX_SINGLE_LOST_SHARE * span_s or sum(lost_s.values()) > _MAX_TOTAL_LOST_SHARE * span_s
+        else "compute"
+    )
 
 
 def verdict(figures: TraceFigures) -> str:
     found = bound(figures)
     if figures.time is None or found is None:
-        return _of_the_host(figures)
+        return _host_only_verdict(figures)
     span_s = figures.time.span_s or 1
     computes = f"The device computes for {figures.time.compute_s / span_s:.0%} of {duration(figures.time.span_s)}"
     if found != "compute":
-        return f"Bound by {found}: {_HOLDS_BACK[found]} ({losses_s(figures)[found] / span_s:.0%}). {computes}."
+        return (
+            f"Bound by {found}: {_BOUND_DESCRIPTIONS[found]} ({lost_time_s(figures)[found] / span_s:.0%}). {computes}."
+        )
     kernels = [each for each in figures.by_kernel if each.type != "collective"][:3]
-    look = f" Look at {_with_shares(kernels, figures.kernel_s)}." if kernels else ""
-    return f"Bound by compute. {computes}.{look} {_precision(figures)}".rstrip()
+    kernel_hint = f" Look at {_with_shares(kernels, figures.kernel_s)}." if kernels else ""
+    return f"Bound by compute. {computes}.{kernel_hint} {_precision(figures)}".rstrip()
 
 
 def _with_shares(rows: Sequence[Work], whole_s: float) -> str:
@@ -80,16 +89,16 @@ def _brief(name: str) -> str:
     return name if len(name) <= 60 else f"{name[:59]}…"
 
 
-def products_s(figures: TraceFigures) -> tuple[float, float]:
-    """The time of the kernels that Tensor Cores are for, and of those of them that use none."""
+def matmul_s(figures: TraceFigures) -> tuple[float, float]:
+    """The time in kernels that could use Tensor Cores, and the part of that time in which they do not."""
     products = [each for each in figures.by_class if each.name in PRODUCTS]
     total_s = sum(each.total_s for each in products)
     return total_s, total_s - sum(each.tensor_cores_s for each in products)
 
 
 def in_float32_s(figures: TraceFigures) -> float:
-    """Of those, the time that is not in half precision: by the operators' types if they are known."""
-    total_s, plain_s = products_s(figures)
+    """The time of matmul kernels that are not in half precision, from the operators' dtypes if those are known."""
+    total_s, plain_s = matmul_s(figures)
     known_s = sum(each.device_s for each in figures.arithmetic)
     if not known_s or known_s < total_s / 2:
         return plain_s + sum(each.tensor_cores_s for each in figures.by_kernel if "tf32" in each.name.lower())
@@ -101,14 +110,14 @@ def in_float64_s(figures: TraceFigures) -> float:
 
 
 def _precision(figures: TraceFigures) -> str:
-    total_s, plain_s = products_s(figures)
+    total_s, plain_s = matmul_s(figures)
     if not total_s or total_s < 0.15 * figures.kernel_s:
         return "Little of it is products of matrices, so Tensor Cores cannot help. torch.compile can fuse the rest."
     if figures.has_tensor_cores is False:
         return "This device has no Tensor Cores, so lower precision would save little."
     if in_float64_s(figures) > total_s / 2:
         return "Products of matrices run in float64, and float32 would be faster."
-    if in_float32_s(figures) > (1 - _MOSTLY_ON_CORES) * total_s:
+    if in_float32_s(figures) > (1 - _MIN_HALF_PRECISION_SHARE) * total_s:
         return "Lower precision would help, since products of matrices run in float32."
     text = f"Mixed precision has no more to give: {1 - plain_s / total_s:.0%} of the products' time is on Tensor Cores."
     if total_s < figures.kernel_s / 2:
@@ -116,7 +125,7 @@ def _precision(figures: TraceFigures) -> str:
     return text
 
 
-def _of_the_host(figures: TraceFigures) -> str:
+def _host_only_verdict(figures: TraceFigures) -> str:
     text = "The trace has no device events, so this is the host's view."
     total_s = sum(each.total_s for each in figures.host_by_phase)
     if not total_s:

@@ -1,4 +1,4 @@
-"""The findings in a trace. Each saving is of the traced time."""
+"""The diagnosis rules for a trace. Savings refer to the traced time, not to the whole run."""
 
 from __future__ import annotations
 
@@ -19,26 +19,29 @@ from lightning_prof.store.trace_figures import AcrossRanks, Cause, Idle, TraceFi
 _NEWER_NAME = "A newer torch calls it forward_sync_buffers."
 _CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose")
 _LONG_GAP_S = 0.001
-_FIXED_STRAGGLER = 0.6  # of all waiting
-_WAITING_DECIDES = 0.5  # of the time in collectives
-_FIRST_WORKERS = 4
+_FIXED_STRAGGLER_SHARE = 0.6  # of all waiting
+_MIN_WAITING_SHARE = 0.5  # of the time in collectives
+_SUGGESTED_WORKERS = 4
 
 
 class _Trace:
-    def __init__(self, figures: TraceFigures, limits: Thresholds, knows_waits: bool) -> None:
+    def __init__(self, figures: TraceFigures, thresholds: Thresholds, knows_waits: bool) -> None:
         self.figures = figures
         self.knows_waits = knows_waits
         self.span_s = figures.span_s
-        self._least_share = limits.min_share
+        self._min_share = thresholds.min_share
 
     def matters(self, seconds: float) -> bool:
-        return seconds > 0 and seconds >= self._least_share * self.span_s
+        return seconds > 0 and seconds >= self._min_share * self.span_s
 
     def share(self, seconds: float) -> str:
         return f"{seconds / self.span_s:.0%} of the trace"
 
-    def of_the_span(self, kernels_s: float) -> float:
-        """Kernels on several streams or devices overlap, so their sum can be longer than the trace."""
+    def wall_time_s(self, kernels_s: float) -> float:
+        """Scales a sum of kernel times to wall time.
+
+        Kernels on several streams or devices overlap, so their sum can be longer than the trace.
+        """
         figures = self.figures
         all_s = sum(each.total_s for each in figures.by_class if each.name != "collective")
         return kernels_s * figures.time.compute_s / all_s if figures.time is not None and all_s else 0.0
@@ -48,12 +51,14 @@ class _Trace:
         return sum(each.idle_s for each in places), places
 
 
-def findings(figures: TraceFigures, limits: Thresholds, knows_waits: bool = False) -> list[Finding]:
-    """Many small losses can together hold a device back, and then the largest is a finding however small it is.
+def findings(figures: TraceFigures, thresholds: Thresholds, knows_waits: bool = False) -> list[Finding]:
+    """The findings for one trace.
 
-    `knows_waits`: the traces of the other ranks show how much of a collective is waiting.
+    Many small causes can together keep a device idle, and then the largest is reported however small it is.
+
+    `knows_waits` says that the traces of the other ranks show how much of a collective is waiting.
     """
-    found = _findings(_Trace(figures, limits, knows_waits))
+    found = _findings(_Trace(figures, thresholds, knows_waits))
     if bottleneck.bound(figures) not in ("compute", None) and not any(each.kind != "setting" for each in found):
         small = _findings(_Trace(figures, Thresholds(min_share=0), knows_waits))
         found = [*[each for each in small if each.kind != "setting"][:1], *found]
@@ -88,7 +93,7 @@ def _place(idle: Idle) -> str:
     )
 
 
-def _for_lines(trace: _Trace, places: Sequence[Idle]) -> list[Remedy]:
+def _suggest_stacks(trace: _Trace, places: Sequence[Idle]) -> list[Remedy]:
     has_lines = trace.figures.has_stacks or any(each.line for each in places)
     return [] if has_lines else [Inspect("A trace with with_stack=True names the function.")]
 
@@ -107,7 +112,7 @@ def _loading(trace: _Trace) -> Iterator[Finding]:
     remedy: Remedy
     if "SingleProcess" in names:
         evidence += " They are made in the main process."
-        remedy = workers.num_workers(_FIRST_WORKERS, seconds).with_remark("Raise that while cores are idle.")
+        remedy = workers.num_workers(_SUGGESTED_WORKERS, seconds).with_remark("Raise that while cores are idle.")
     elif "MultiProcessing" in names:
         evidence += " The DataLoader's workers do not keep up."
         text = (
@@ -148,7 +153,7 @@ def _launching(trace: _Trace) -> Iterator[Finding]:
 
 
 def _optimizer_name(figures: TraceFigures) -> str:
-    """Empty if the trace names none that can be fused."""
+    """The name of the trace's optimiser, or "" if it has none that can be fused."""
     steps = (re.fullmatch(r"Optimizer\.step#(AdamW?|SGD)\.step", each.name) for each in figures.operators)
     return next((each[1] for each in steps if each), "")
 
@@ -189,7 +194,7 @@ def _host_work(trace: _Trace) -> Iterator[Finding]:
         evidence += " DDP flattens the model's buffers to send them before each forward."
         remedies.append(ddp.keep_own_buffers(named[0].idle_s).with_remark(_NEWER_NAME))
     yield Finding(
-        "device_idle", named[0].what or "the host", evidence, remedies + _for_lines(trace, places), stack=stack
+        "device_idle", named[0].what or "the host", evidence, remedies + _suggest_stacks(trace, places), stack=stack
     )
 
 
@@ -209,7 +214,7 @@ def _sync(trace: _Trace) -> Iterator[Finding]:
     else:
         advice = slow_lines.NO_SYNC
     stack = _stack([first])
-    remedies = [Edit(advice, stack, saving_s=seconds), *_for_lines(trace, places)]
+    remedies = [Edit(advice, stack, saving_s=seconds), *_suggest_stacks(trace, places)]
     yield Finding("host_sync", first.what, evidence, remedies, stack=stack)
 
 
@@ -266,20 +271,20 @@ def _communication(trace: _Trace) -> Iterator[Finding]:
         by_name[each.name] = by_name.get(each.name, 0) + (each.exposed_s or 0)
     name = max(by_name, key=lambda each: (each != "collective", by_name[each]))
     largest = next(each for each in trace.figures.collectives if each.name == name)
-    of_size = "" if largest.bytes is None else f" of {size(largest.bytes)}"
+    size_text = "" if largest.bytes is None else f" of {size(largest.bytes)}"
     evidence = (
         f"Communication that compute does not hide takes {trace.share(time.exposed_communication_s)}; compute hides "
         f"{1 - time.exposed_communication_s / time.communication_s:.0%} of all communication. The largest part is "
-        f"{name}: {plural(largest.count, 'call')}{of_size}, {duration(largest.total_s / largest.count)} each."
+        f"{name}: {plural(largest.count, 'call')}{size_text}, {duration(largest.total_s / largest.count)} each."
     )
-    remedies = _for_collective(name, time.exposed_communication_s)
+    remedies = _collective_remedies(name, time.exposed_communication_s)
     if not trace.knows_waits:
         text = "Some of it may be waiting for a slower rank, which a folder with the traces of all ranks shows."
         remedies.append(Inspect(text))
     yield Finding("communication", name, evidence, remedies)
 
 
-def _for_collective(name: str, exposed_s: float) -> list[Remedy]:
+def _collective_remedies(name: str, exposed_s: float) -> list[Remedy]:
     if name == "all_reduce":
         return [ddp.send_less_often(exposed_s, None), ddp.compress_gradients(exposed_s)]
     if name == "broadcast":
@@ -291,13 +296,13 @@ def _for_collective(name: str, exposed_s: float) -> list[Remedy]:
 
 def _precision(trace: _Trace) -> Iterator[Finding]:
     figures = trace.figures
-    float32_s = trace.of_the_span(bottleneck.in_float32_s(figures))
+    float32_s = trace.wall_time_s(bottleneck.in_float32_s(figures))
     has_bf16 = not re.search(r"V100|T4\b|RTX 20|TITAN", figures.device or "", re.IGNORECASE)
     remedy = precision.mixed(has_bf16, float32_s)
     seconds = remedy.saving_s or 0
     if bottleneck.bound(figures) != "compute" or not figures.has_tensor_cores or not trace.matters(seconds):
         return
-    total_s, plain_s = bottleneck.products_s(figures)
+    total_s, plain_s = bottleneck.matmul_s(figures)
     evidence = (
         f"Products of matrices in float32 take {trace.share(float32_s)}, and {1 - plain_s / total_s:.0%} of the "
         "products' time is on Tensor Cores."
@@ -306,14 +311,14 @@ def _precision(trace: _Trace) -> Iterator[Finding]:
 
 
 def _float64(trace: _Trace) -> Iterator[Finding]:
-    seconds = trace.of_the_span(bottleneck.in_float64_s(trace.figures))
+    seconds = trace.wall_time_s(bottleneck.in_float64_s(trace.figures))
     remedy = precision.from_float64(False, seconds).with_remark("Autocast leaves float64 alone.")
     if bottleneck.bound(trace.figures) == "compute" and trace.matters(remedy.saving_s or 0):
         yield Finding("setting", "float64", f"Products of matrices in float64 take {trace.share(seconds)}.", [remedy])
 
 
 def _layout(trace: _Trace) -> Iterator[Finding]:
-    seconds = trace.of_the_span(
+    seconds = trace.wall_time_s(
         sum(each.total_s for each in trace.figures.by_kernel if _CHANGES_LAYOUT.search(each.name))
     )
     if bottleneck.bound(trace.figures) != "compute" or not trace.matters(seconds):
@@ -322,8 +327,8 @@ def _layout(trace: _Trace) -> Iterator[Finding]:
     yield Finding("setting", "channels_last", evidence, [kernels.channels_last(seconds)])
 
 
-def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], limits: Thresholds) -> Finding | None:
-    """If the time in collectives is mostly spent waiting for whichever rank comes last."""
+def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], thresholds: Thresholds) -> Finding | None:
+    """A straggler finding, if the time in collectives is mostly spent waiting for whichever rank comes last."""
     span_s = max(each.span_s for each in traces)
     # A wait that compute hides costs nothing.
     exposed_s = max(span_s if each.time is None else each.time.exposed_communication_s for each in traces)
@@ -331,14 +336,18 @@ def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], limits: Thresho
     waiting_s = sum(each.waiting_s for each in ranks) / len(ranks)
     transfer_s = sum(each.transfer_s for each in ranks) / len(ranks)
     saving_s = min(exposed_s, sum(each.caused_s for each in ranks))
-    if not saving_s or saving_s < limits.min_share * span_s or waiting_s < _WAITING_DECIDES * (waiting_s + transfer_s):
+    if (
+        not saving_s
+        or saving_s < thresholds.min_share * span_s
+        or waiting_s < _MIN_WAITING_SHARE * (waiting_s + transfer_s)
+    ):
         return None
     latest = max(ranks, key=lambda each: each.caused_s)
     evidence = (
         f"In collectives an average rank waits {duration(waiting_s)} for the others, and the transfers take only "
         f"{duration(transfer_s)}."
     )
-    if latest.caused_s >= _FIXED_STRAGGLER * sum(each.caused_s for each in ranks):
+    if latest.caused_s >= _FIXED_STRAGGLER_SHARE * sum(each.caused_s for each in ranks):
         evidence += f" Rank {latest.rank} causes most of that: it comes last to {latest.last} of {across.collectives}."
         advice = f"Read the trace of rank {latest.rank}: look at its share of the data, its host and its device."
         if latest.last == 1:

@@ -1,4 +1,7 @@
-"""A folder can hold several windows of one job, for training and for validation, each with a file for each rank."""
+"""Groups trace files into profiling windows.
+
+A folder can hold several windows of one job, for training and for validation, each with a file for each rank.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +12,22 @@ from lightning_prof.store.trace_figures import TraceFigures
 
 
 def main_windows(traces: Sequence[TraceFigures]) -> list[list[int]]:
-    """The indices of each window's files, earliest first. If any window trains, only those that do."""
+    """The indices of each window's files, earliest window first. If there are training windows, only those."""
     training = [index for index, each in enumerate(traces) if _trains(each)]
-    seen: collections.Counter[tuple[int | None, int]] = collections.Counter()
+    counts: collections.Counter[tuple[int | None, int]] = collections.Counter()
     windows = collections.defaultdict(list)
     for index in training or range(len(traces)):
         trace = traces[index]
         first_step = trace.steps[0].step if trace.steps else -1
-        windows[first_step, seen[trace.rank, first_step]].append(index)
-        seen[trace.rank, first_step] += 1
+        windows[first_step, counts[trace.rank, first_step]].append(index)
+        counts[trace.rank, first_step] += 1
     if len({each.rank for each in traces}) == len(traces):  # one file for each rank, whatever steps they caught
         return [list(range(len(traces)))]
     return [windows[key] for key in sorted(windows)]
 
 
 def chosen_window(traces: Sequence[TraceFigures]) -> list[int]:
-    """The latest of those that have the most ranks."""
+    """The indices of the files of the latest window among those with the most ranks."""
     return max(reversed(main_windows(traces)), key=len)
 
 
