@@ -1,4 +1,4 @@
-"""All that we need of torch._dynamo, the front end of `torch.compile`."""
+"""Everything that the profiler uses of torch._dynamo, the front end of `torch.compile`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lightning_prof import torch_private
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_NEEDED = (
+_REQUIRED_NAMES = (
     torch_private.COMPILE_START_CALLBACKS,
     torch_private.COMPILE_END_CALLBACKS,
     torch_private.SKIP_CODE,
@@ -23,12 +23,12 @@ _NEEDED = (
 )
 
 _hidden_modules: set[str] = set()
-_searched: list[object] = []
+_module_count_at_search: list[object] = []
 
 
 def missing_names() -> list[str]:
     """The compiler's private names that this torch lacks. A module that the job has not imported is not checked."""
-    return [str(name) for name in _NEEDED if name.module in sys.modules and name.find() is None]
+    return [str(name) for name in _REQUIRED_NAMES if name.module in sys.modules and name.find() is None]
 
 
 def has_compiled() -> bool:
@@ -41,17 +41,17 @@ def compiles_autograd() -> bool:
 
 
 def guard_failures() -> dict[types.CodeType, list[Any]]:
-    """For each compiled function, the reasons for which it was compiled again."""
+    """For each compiled function, the reasons why it was recompiled."""
     return dict(torch_private.GUARD_FAILURES.find() or {})
 
 
 def is_for_backward(callback_argument: object) -> bool:
-    """Whether the compile that a callback hears of is of a backward graph. torch 2.6 does not say."""
+    """Whether a compile callback was called for a backward graph. Always False on torch 2.6, which does not say."""
     return _trigger(callback_argument) == "LAZY_BACKWARD"
 
 
 def is_graph_recording(callback_argument: object) -> bool:
-    """The callbacks also run when a CUDA graph is recorded."""
+    """Whether a compile callback was called for the recording of a CUDA graph, which compiles nothing."""
     return _trigger(callback_argument) == "CUDAGRAPH_RECORDING"
 
 
@@ -68,7 +68,7 @@ class CompileCallbacks:
         self._closed = False
 
     def hook(self) -> None:
-        """Safe to repeat, and repeated: `torch.compiler.reset()` drops all callbacks."""
+        """Register the callbacks if they are missing. Call it repeatedly: `torch.compiler.reset()` drops them all."""
         starts, ends = _callback_lists()
         if not self._closed and self._on_start not in starts:
             ends.append(self._on_end)
@@ -88,7 +88,7 @@ def _callback_lists() -> tuple[list[Any], list[Any]]:
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """For work of ours after a graph break, where the compiler would take each library function that it calls."""
+    """Run `function` with dynamo off. After a graph break, it would compile each library function that ours calls."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -111,9 +111,9 @@ def hide_our_code() -> None:
     """
     skip_code = torch_private.SKIP_CODE.find()
     imported = len(sys.modules)
-    if skip_code is None or imported in _searched:  # a search takes milliseconds
+    if skip_code is None or imported in _module_count_at_search:  # a search takes milliseconds
         return
-    _searched[:] = [imported]
+    _module_count_at_search[:] = [imported]
     for name, module in list(sys.modules.items()):
         if name.startswith("lightning_prof.") and name not in _hidden_modules:
             _hidden_modules.add(name)
@@ -121,28 +121,31 @@ def hide_our_code() -> None:
                 skip_code(code)
 
 
-def _code_in(thing: object, module_name: str) -> Iterator[types.CodeType]:
+def _code_in(obj: object, module_name: str) -> Iterator[types.CodeType]:
     """The code of a module, a class or a function, with all that is defined inside it."""
-    inside: list[object] = []
-    if isinstance(thing, types.CodeType):
-        yield thing
-        inside = list(thing.co_consts)
-    elif isinstance(thing, types.FunctionType):
-        inside = [getattr(thing, "__wrapped__", None)]
-        if thing.__globals__.get("__name__") == module_name:
-            inside.append(thing.__code__)
-    elif isinstance(thing, (staticmethod, classmethod, functools._lru_cache_wrapper)):
-        inside = [thing.__wrapped__]
-    elif isinstance(thing, property):
-        inside = [thing.fget]
-    elif thing is sys.modules[module_name] or (isinstance(thing, type) and thing.__module__ == module_name):
-        inside = list(vars(thing).values())
-    for each in inside:
+    children: list[object] = []
+    if isinstance(obj, types.CodeType):
+        yield obj
+        children = list(obj.co_consts)
+    elif isinstance(obj, types.FunctionType):
+        children = [getattr(obj, "__wrapped__", None)]
+        if obj.__globals__.get("__name__") == module_name:
+            children.append(obj.__code__)
+    elif isinstance(obj, (staticmethod, classmethod, functools._lru_cache_wrapper)):
+        children = [obj.__wrapped__]
+    elif isinstance(obj, property):
+        children = [obj.fget]
+    elif obj is sys.modules[module_name] or (isinstance(obj, type) and obj.__module__ == module_name):
+        children = list(vars(obj).values())
+    for each in children:
         yield from _code_in(each, module_name)
 
 
 def replace_call(module: Any, around: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Callable[[], None]:
-    """Where `Module.compile` puts its work, which pickles, copies and scripts leave out. Returns what undoes it."""
+    """Wrap a module's call with `around`, and return a function that undoes it.
+
+    The wrapper goes in the attribute that `Module.compile` uses, which pickling, copying and TorchScript leave out.
+    """
     name = torch_private.COMPILED_CALL.name
     before = getattr(module, name)
     setattr(module, name, around(before or torch_private.EAGER_CALL.of(module)))

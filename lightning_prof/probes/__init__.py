@@ -1,1 +1,1 @@
-"""What is always watched, grouped by subject. `registry.py` lists the probes."""
+"""Probes: the measurements that run during every stage, grouped by subject. `registry.py` lists them."""

@@ -1,4 +1,4 @@
-"""What a probe is, and what it may ask of the stage that it runs in."""
+"""The base class of probes, and the interface through which they use their stage."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ P = TypeVar("P", bound="Probe")
 
 
 class ProbeContext(Protocol):
-    """The stage, as a probe sees it. Any thread may call these, and none of them waits."""
+    """What a probe can use of its stage. No method blocks, and any thread may call one unless it says otherwise."""
 
     session: Session
     folder: Folder | None
@@ -28,27 +28,27 @@ class ProbeContext(Protocol):
     training: Training
     world_size: int
 
-    def inspect_batches(self, look: BatchInspector) -> None:
-        """Only on the training thread. `look` gets the next batch, before it is moved to the device."""
+    def inspect_batches(self, inspector: BatchInspector) -> None:
+        """Pass the next batch to `inspector`, before it is moved to the device. Call on the training thread only."""
 
     def save_soon(self) -> None:
-        """Write the state without waiting for its turn."""
+        """Write the state ahead of the next periodic save."""
 
     def write_file(self, name: str, data: bytes) -> str | None:
         """Queue a file for this rank's folder. Returns its path within the run, or None if the run is not saved."""
 
     def between_steps(self, work: Callable[[], object]) -> None:
-        """Have the training thread do something before its next step."""
+        """Run `work` on the training thread before its next step."""
 
     def probe(self, probe_type: type[P]) -> P:
-        """Another probe of this stage."""
+        """Return this stage's probe of the given type."""
 
 
 class Probe(Observer):
     """Measures one thing for the length of a stage. Override what you need: a method that raises costs one warning.
 
-    A probe hears of steps and actions, as an `Observer`, only between `listen` and `stop_listening`. That costs the
-    training thread some microseconds a step, so most probes only `tick`.
+    A probe gets the `Observer` callbacks for steps and actions only between `listen` and `stop_listening`. They cost
+    the training thread some microseconds a step, so most probes only implement `tick`.
     """
 
     name = "A probe"  # begins the warning if it fails, as in "Sampling CPU and memory failed"
@@ -58,31 +58,34 @@ class Probe(Observer):
         self.session = stage.session
 
     def start(self) -> None:
-        """On the training thread, when the stage begins."""
+        """Called on the training thread when the stage begins."""
 
     def use_device(self, device: torch.device) -> None:
-        """On the training thread, once the model is on its device."""
+        """Called on the training thread once the model is on its device."""
 
     def enter_loop(self) -> None:
-        """On the training thread, before each run of a loop."""
+        """Called on the training thread before each run of a loop."""
 
     def tick(self) -> None:
-        """On the monitor's thread, at the start and then four times a second."""
+        """Called on the monitor thread, at the start and then four times a second."""
 
     def store(self, state: State) -> None:
-        """On any thread, for every snapshot: set this probe's field to a record that will not change later."""
+        """Set this probe's field of `state` to a record that won't change. Called on any thread, for each snapshot."""
 
     def pause(self) -> None:
-        """On the training thread, at the end of a short stage that the next may join. No `tick` comes meanwhile."""
+        """Called on the training thread at the end of a short stage that the next one may be merged into.
+
+        `tick` is not called while the stage is paused.
+        """
 
     def resume(self) -> None:
-        """On the training thread, when another has joined. `use_device` follows again."""
+        """Called on the training thread when a paused stage continues. `use_device` is then called again."""
 
     def on_error(self, error: BaseException) -> None:
-        """On the training thread, before `stop`, if an error ends the stage. Memory may be short."""
+        """Called on the training thread before `stop`, if an error ends the stage. The error may be an OOM."""
 
     def stop(self, failed: bool) -> None:
-        """On the training thread, after the last `tick`."""
+        """Called on the training thread after the last `tick`."""
 
     def unhook(self) -> None:
         """Undo what `start` did to the process. Called after `stop`, and in a forked worker."""

@@ -19,13 +19,13 @@ from lightning_prof.probes.model.compiles import CompileProbe
 from lightning_prof.probes.model.hooks import HookProbe
 from lightning_prof.probes.model.probe import ModelProbe
 from lightning_prof.probes.probe import Probe
-from lightning_prof.probes.system.garbage_collection import CollectorProbe
+from lightning_prof.probes.system.garbage_collection import GarbageCollectionProbe
 from lightning_prof.probes.system.machine import MachineProbe
 from lightning_prof.probes.system.usage import SystemProbe
 from lightning_prof.probes.xla import XlaProbe
 
 PROBES: list[type[Probe]] = [
-    CollectorProbe,
+    GarbageCollectionProbe,
     CompileProbe,
     MemoryLimitProbe,
     SystemProbe,

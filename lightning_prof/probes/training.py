@@ -1,4 +1,4 @@
-"""What captures and probes need to know of the training that they run in."""
+"""The interface through which captures and probes query the training job."""
 
 from __future__ import annotations
 
@@ -10,35 +10,34 @@ import torch
 
 
 class BatchPart(NamedTuple):
-    """A tensor or an array of a batch."""
+    """One tensor or array in a batch."""
 
     shape: tuple[int, ...]
     dtype: str
-    values: Any  # the thing itself, if it lies in the host's memory and reading it runs nothing of the user's
+    values: Any  # the tensor or array, if it is in CPU memory and reading it runs no user code; else None
 
 
-BatchInspector = Callable[
-    [dict[str, BatchPart]], bool
-]  # gets a batch's parts by name, and says whether it wants the next too
-# Gets the loss before its backward pass, and may return what to call after it. Neither raises.
+# Gets a batch's tensors by name, and returns whether it wants the next batch too.
+BatchInspector = Callable[[dict[str, BatchPart]], bool]
+# Gets the loss before its backward pass, and may return a callback to run after that pass. Neither raises.
 LossListener = Callable[[Any], Callable[[], object] | None]
 
 
 class Training:
-    """A host answers these. The defaults are for a stage whose training we know nothing of.
+    """Queries about the training job, which each host implements. The defaults are for an unknown framework.
 
-    `frames` are those of the training thread or of an error, innermost first.
+    `frames` are the stack frames of the training thread or of an error's traceback, innermost first.
     """
 
     def model(self) -> torch.nn.Module | None:
-        """Whose names a trace gives to modules. With None, each outermost module names its own parts."""
+        """The model whose module names label a trace. With None, each top-level module names its own submodules."""
         return None
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return []
 
     def named_parameters(self) -> dict[str, torch.Tensor]:
-        """The model's, and any others that an optimiser has. Each stands once."""
+        """The model's parameters and any others that an optimiser holds, without duplicates."""
         model = self.model()
         named = () if model is None else torch.nn.Module.named_parameters(model)
         found: dict[int, tuple[str, torch.Tensor]] = {id(each): (name, each) for name, each in named}
@@ -48,32 +47,32 @@ class Training:
         return {name: each for name, each in found.values() if not torch.nn.parameter.is_lazy(each)}
 
     def datasets(self) -> list[object]:
-        """The user's own, of the loops that have begun."""
+        """The user's datasets, for the loops that have begun."""
         return []
 
     def callbacks(self) -> list[object]:
-        """All else of the user's that the framework calls in each step, and that could keep something."""
+        """The user's other objects that the framework calls in each step, and that could retain memory."""
         return []
 
-    def inspect_batches(self, look: BatchInspector) -> None:
-        """Show it the coming batches, before they are moved to the device, until it returns False."""
+    def inspect_batches(self, inspector: BatchInspector) -> None:
+        """Pass each coming batch to `inspector`, before it is moved to the device, until it returns False."""
 
     def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
-        """The batch that the step is working on, if there is one."""
+        """The tensors of the current step's batch by name, or an empty dict if there is no batch."""
         return {}
 
     def batches_per_update(self) -> int:
         return 1
 
     def is_out_of_batches(self) -> bool:
-        """Whether the last batch of this epoch has been fetched. Any thread may ask."""
+        """Whether the last batch of this epoch has been fetched. Safe to call from any thread."""
         return False
 
     def listen_to_losses(self, on_loss: LossListener) -> None:
-        """For the rest of the stage. The losses are not scaled by a gradient scaler."""
+        """Call `on_loss` with each loss for the rest of the stage. It gets them without a gradient scaler's scale."""
 
     def loss_divisor(self) -> int:
-        """By what the framework divides a step's loss before backward."""
+        """The number by which the framework divides a step's loss before backward."""
         return 1
 
     def fetched_losses(self) -> list[float]:
@@ -84,16 +83,16 @@ class Training:
         return False
 
     def metric_in(self, frames: Sequence[FrameType]) -> str:
-        """The name of the metric that is being reduced over the ranks there, if one is."""
+        """The name of the metric that `frames` are reducing across ranks, or an empty string."""
         return ""
 
     def synced_metrics(self) -> list[str]:
-        """The names of all that this rank reduces over the ranks. Any thread may ask."""
+        """The names of all metrics that this rank reduces across ranks. Safe to call from any thread."""
         return []
 
     def stop_training(self) -> None:
         """End training after this step, as a Capture's `stop_after` asks."""
 
     def is_about_to_fail(self) -> bool:
-        """Whether the job has been told to end, so that its own handling must not wait for a capture."""
+        """Whether the job has been told to terminate, so that its shutdown must not wait for a capture."""
         return False

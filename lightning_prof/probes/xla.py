@@ -19,15 +19,18 @@ _COLUMNS = ("compiles", "executions", "transfers", "fallbacks", "transfer_us")
 
 
 class XlaProbe(Probe):
-    """A counter costs 0.4 us to read and a timer up to 100 us, so timers are read only once a counter has moved."""
+    """Reads torch_xla's metrics after each action and step.
+
+    A counter costs 0.4 us to read and a timer up to 100 us, so timers are read only after a counter has changed.
+    """
 
     name = "Reading XLA's metrics"
 
     def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
         self._metrics: Any = None
-        self._seen: dict[str, int] = {}
-        self._watched: tuple[int | None, int | None] = (None, None)
+        self._last_values: dict[str, int] = {}
+        self._last_counters: tuple[int | None, int | None] = (None, None)
         self._totals = collections.Counter(dict.fromkeys(_COLUMNS, 0))
         self._at_step_start: collections.Counter[str] = collections.Counter()
         self._fallbacks: collections.Counter[str] = collections.Counter()
@@ -41,7 +44,7 @@ class XlaProbe(Probe):
         if device.type != "xla":
             return
         self._metrics = importlib.import_module("torch_xla.debug.metrics")
-        self._settle("")  # what earlier stages counted is read, and then forgotten
+        self._attribute_waits("")  # read and discard what earlier stages counted
         self._read_counters()
         for counter in (self._fallbacks, self._waits_ns, self._transfers):
             counter.clear()
@@ -49,29 +52,32 @@ class XlaProbe(Probe):
         self._has_baseline = True
         self.listen()
 
-    def _rise(self, name: str, value: float | None) -> int:
-        """By how much a metric rose. A user may clear the metrics at any time, which starts them from 0."""
+    def _increase(self, name: str, value: float | None) -> int:
+        """How much a metric has grown since it was last read. The user may reset the metrics to 0 at any time."""
         now = int(value or 0)
-        before = self._seen.get(name, 0)
-        self._seen[name] = now
+        before = self._last_values.get(name, 0)
+        self._last_values[name] = now
         return now - before if now >= before else now
 
     def _timer(self, name: str) -> tuple[int, int]:
         count, total_ns, _ = self._metrics.metric_data(name) or (0, 0, ())
-        return self._rise(f"{name} count", count), self._rise(name, total_ns)
+        return self._increase(f"{name} count", count), self._increase(name, total_ns)
 
     def watch(self, action: Action) -> Hooks:
         counter = self._metrics.counter_value
 
         def stopped(token: object) -> None:
-            if (counter("CachedCompile"), counter("xla::_to_cpu")) != self._watched:
-                self._settle(action.name)
+            if (counter("CachedCompile"), counter("xla::_to_cpu")) != self._last_counters:
+                self._attribute_waits(action.name)
 
         return do_nothing, stopped
 
-    def _settle(self, action: str | None) -> None:
-        """Give the waits since the last look to the action that has just ended."""
-        self._watched = (self._metrics.counter_value("CachedCompile"), self._metrics.counter_value("xla::_to_cpu"))
+    def _attribute_waits(self, action: str | None) -> None:
+        """Attribute the transfers and device waits since the last call to `action`, which has just ended."""
+        self._last_counters = (
+            self._metrics.counter_value("CachedCompile"),
+            self._metrics.counter_value("xla::_to_cpu"),
+        )
         transfers, transfer_ns = self._timer("TransferFromDeviceTime")
         self._totals.update(transfers=transfers, transfer_us=transfer_ns // 1000)
         if action is not None:
@@ -80,13 +86,13 @@ class XlaProbe(Probe):
 
     def _read_counters(self, between_steps: bool = False) -> None:
         counter = self._metrics.counter_value
-        compiles = self._rise("UncachedCompile", counter("UncachedCompile"))
-        # ExecuteComputation is counted later, on another thread. Each of these two is one graph that was sent off.
+        compiles = self._increase("UncachedCompile", counter("UncachedCompile"))
+        # ExecuteComputation is counted later, on another thread. Each of these two counts one dispatched graph.
         self._totals.update(
-            compiles=compiles, executions=compiles + self._rise("CachedCompile", counter("CachedCompile"))
+            compiles=compiles, executions=compiles + self._increase("CachedCompile", counter("CachedCompile"))
         )
         for operator in self._metrics.executed_fallback_ops():
-            if count := self._rise(operator, counter(operator)):
+            if count := self._increase(operator, counter(operator)):
                 self._fallbacks[operator] += count
                 self._totals["fallbacks"] += count
         if compiles:
@@ -102,23 +108,23 @@ class XlaProbe(Probe):
             recorder.fold()
             recorder.ledger.reassign(recorder.kind(action_names.COMPILE), compile_ns, self._since_ns)
         # Each loop, and what follows its last step, has graphs of its own.
-        place = "between steps" if between_steps else position.loop
-        self.stage.probe(CompileProbe).add(compile_ns, again=place in self._compiled_in and not between_steps)
-        self._compiled_in.add(place)
+        location = "between steps" if between_steps else position.loop
+        self.stage.probe(CompileProbe).add(compile_ns, again=location in self._compiled_in and not between_steps)
+        self._compiled_in.add(location)
 
     def begin_step(self, loop: str, step: int) -> None:
         self._read_counters(between_steps=True)
         self._at_step_start = self._totals.copy()
 
     def end_step(self, loop: str, step: int) -> None:
-        self._settle(action_names.batch(loop))
+        self._attribute_waits(action_names.batch(loop))
         self._read_counters()
         if self.session.samples is not None:
-            rises = [self._totals[key] - self._at_step_start[key] for key in _COLUMNS]
-            self.session.rows.add("xla", LOOPS.index(loop), step, *rises)
+            increases = [self._totals[key] - self._at_step_start[key] for key in _COLUMNS]
+            self.session.rows.add("xla", LOOPS.index(loop), step, *increases)
 
     def close(self) -> None:
-        self._settle(None)
+        self._attribute_waits(None)
         self._read_counters(between_steps=True)
 
     def store(self, state: State) -> None:

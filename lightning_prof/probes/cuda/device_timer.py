@@ -1,4 +1,4 @@
-"""Time on an asynchronous device, from events that are read once they are done. Nothing here ever waits for it."""
+"""Time actions on an asynchronous device with events that are read once complete. Nothing here synchronises."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ from lightning_prof.store.state import Cuda, DeviceFigures, DeviceSpan, State
 
 POOL_SIZE = 512
 MARKS_PER_STEP = 64
-_MARKS_FOR_THE_CORE = 24  # hooks and collectives leave these to the main parts of a step
+_RESERVED_CORE_MARKS = 24  # for a step's core actions; hooks and collectives cannot use them
 MIN_INTERVAL_NS = 10_000_000  # timing a step costs some 200 us, so of very short steps only some are timed
 _CAUGHT_UP_NS = 100_000  # an idle device reaches an event within this time
-_QUEUED_NS = 500_000
+_MIN_QUEUED_NS = 500_000
 _SLOW_ACTION_NS = 200_000
 _RECHECK_SLOW_EVERY = 4096  # steps, and before that at each power of two
-_LAUNCH_KERNELS = ("forward", "backward", "optimizer", "transfer", "communication", "validation")
-_KEPT_STEPS = 4  # whose spans are kept: this many first ones, and as many latest
+_LAUNCHING_PHASES = ("forward", "backward", "optimizer", "transfer", "communication", "validation")
+_STEPS_WITH_SPANS = 4  # spans are kept for this many first steps, and as many latest ones
 
-_inherited: list[object] = []  # by a forked worker
+_kept_alive: list[object] = []  # CUDA objects that a forked worker has inherited
 
 
-def keep_in_worker(retainer: object) -> None:
-    """To free an event or pinned memory calls CUDA, which aborts a forked process. So there they are never freed."""
-    _inherited.append(retainer)
+def keep_alive_after_fork(owner: object) -> None:
+    """Never free `owner` in this forked process, where freeing a CUDA event or pinned memory would abort."""
+    _kept_alive.append(owner)
 
 
 class DeviceMemory(NamedTuple):
@@ -41,7 +41,7 @@ class DeviceMemory(NamedTuple):
 
 
 class Device(Protocol):
-    """All that the timer needs of a device. No call may wait for it."""
+    """The device operations that the timer needs. None may synchronise."""
 
     name: str
     total_bytes: int
@@ -54,24 +54,28 @@ class Device(Protocol):
     def is_done(self, event: Any) -> bool: ...
 
     def elapsed_ns(self, first: Any, second: Any) -> int:
-        """Between two events that are done."""
+        """The time between two completed events."""
 
     def is_idle(self) -> bool: ...
 
     def is_capturing(self) -> bool:
-        """Whether a graph is being captured, during which events are off limits."""
+        """Whether a CUDA graph is being captured. Events must not be used during a capture."""
 
     def memory(self) -> DeviceMemory: ...
 
 
 class _Mark(NamedTuple):
+    """An event that was recorded where an action starts or stops, with the host's time at that point."""
+
     event: Any
     host_ns: int
     action: str  # what runs from here to the next mark
 
 
 class _Reference(NamedTuple):
-    event: Any  # one that is done
+    """An event that ties the device's clock to the host's."""
+
+    event: Any  # a completed event
     host_ns: int  # its time on the host's clock
 
 
@@ -82,7 +86,7 @@ class _Step:
     began_idle: bool
     marks: list[_Mark] = field(default_factory=list)
     memory: DeviceMemory | None = None
-    whole: bool = True
+    is_complete: bool = True
 
 
 class DeviceTimer(Observer):
@@ -94,121 +98,121 @@ class DeviceTimer(Observer):
         self._session = session
         self._device = device
         self._fitting = fitting
-        self._free: list[Any] = []
-        self._made = 0
+        self._free_events: list[Any] = []
+        self._events_created = 0
         self._step: _Step | None = None
-        self._open: list[str] = []
+        self._open_actions: list[str] = []
         self._pending: collections.deque[_Step] = collections.deque()
         self._reference: _Reference | None = None
-        self._slow: set[str] = set()
+        self._slow_actions: set[str] = set()
         self._next_ns = 0
-        self._seen = self._timed = self._wall_ns = 0
+        self._total_steps = self._timed_steps = self._wall_ns = 0
         self._actions: dict[str, DeviceFigures] = {}
         self._spans: list[list[DeviceSpan]] = []  # by step
 
     def watch(self, action: Action) -> Hooks | None:
         is_core = action.is_core or action.name == GRADIENT_SYNC
-        if not (is_core or action.phase == "communication" or action.name in self._slow):
+        if not (is_core or action.phase == "communication" or action.name in self._slow_actions):
             return None
-        most_marks = MARKS_PER_STEP if is_core else MARKS_PER_STEP - _MARKS_FOR_THE_CORE
+        max_marks = MARKS_PER_STEP if is_core else MARKS_PER_STEP - _RESERVED_CORE_MARKS
 
         def started() -> None:
-            if self._step is not None and len(self._step.marks) < most_marks:
-                self._open.append(action.name)
+            if self._step is not None and len(self._step.marks) < max_marks:
+                self._open_actions.append(action.name)
                 self._mark()
 
         def stopped(token: object) -> None:
-            if self._step is not None and action.name in self._open:
-                del self._open[self._open.index(action.name) :]
+            if self._step is not None and action.name in self._open_actions:
+                del self._open_actions[self._open_actions.index(action.name) :]
                 self._mark()
 
         return started, stopped
 
     def begin_step(self, loop: str, step: int) -> None:
-        self._seen += 1
-        if self._seen.bit_count() == 1 or self._seen % _RECHECK_SLOW_EVERY == 0:
+        self._total_steps += 1
+        if self._total_steps.bit_count() == 1 or self._total_steps % _RECHECK_SLOW_EVERY == 0:
             self._find_slow_actions()
         now_ns = self._session.recorder.now_ns()
         if now_ns < self._next_ns or self._device.is_capturing():
             return
         self._read_finished()
-        if len(self._free) + POOL_SIZE - self._made >= MARKS_PER_STEP:
+        if len(self._free_events) + POOL_SIZE - self._events_created >= MARKS_PER_STEP:
             self._next_ns = now_ns + MIN_INTERVAL_NS
             self._step = _Step(loop, step, self._device.is_idle())
-            self._open = [action_names.batch(loop)]
+            self._open_actions = [action_names.batch(loop)]
             self._mark()
 
     def end_step(self, loop: str, step: int) -> None:
         if self._session.samples is None:
-            self._seen -= 1
+            self._total_steps -= 1
         if (timed := self._step) is not None:
             self._mark()
             self._step = None
             timed.memory = self.latest_memory = self._device.memory()
-            timed.whole &= self._session.samples is not None
+            timed.is_complete &= self._session.samples is not None
             self._pending.append(timed)
 
     def leave_out_step(self) -> None:
-        """The host is compiling. The device stands still then, inside an action that would count as its work."""
+        """Discard the current step because it compiles. The device's idle time would otherwise count as its work."""
         if (step := self._step) is not None:
-            step.whole = False
+            step.is_complete = False
 
     def forked(self) -> None:
-        keep_in_worker(self)
+        keep_alive_after_fork(self)
 
     def close(self) -> None:
-        """The events go now. Left to the collector, they could go in a worker that is forked later."""
+        """Read and free the events now. Left to the garbage collector, they could be freed in a forked worker."""
         try:
             if not self._device.is_capturing():
                 self._read_finished()
         finally:
             self._step = self._reference = None
             self._pending.clear()
-            self._free.clear()
+            self._free_events.clear()
 
     def _find_slow_actions(self) -> None:
-        """Hooks get events only once they have proved slow, which is how one that waits for the device looks."""
+        """Start timing the hooks that have proved slow on the host, since those may be waiting for the device."""
         slow = set()
         for stats in self._session.recorder.snapshot().actions:
             action = parse(stats.name)
-            holds_others = action.is_of_a_loop or action.role in (Role.CONTAINER, Role.PROFILER)
-            if stats.calls and stats.total_ns / stats.calls >= _SLOW_ACTION_NS and not holds_others:
+            is_container = action.is_of_a_loop or action.role in (Role.CONTAINER, Role.PROFILER)
+            if stats.calls and stats.total_ns / stats.calls >= _SLOW_ACTION_NS and not is_container:
                 slow.add(stats.name)
-        if slow - self._slow:
-            self._slow |= slow
+        if slow - self._slow_actions:
+            self._slow_actions |= slow
             self._session.recorder.span.cache_clear()
 
     def _mark(self) -> None:
         step = self._step
         assert step is not None
         if len(step.marks) >= MARKS_PER_STEP or self._device.is_capturing():
-            step.whole = False
+            step.is_complete = False
             return
-        if not self._free:
-            self._free.append(self._device.new_event())
-            self._made += 1
-        event = self._free.pop()
+        if not self._free_events:
+            self._free_events.append(self._device.new_event())
+            self._events_created += 1
+        event = self._free_events.pop()
         host_ns = self._session.recorder.now_ns()
         self._device.record(event)
-        step.marks.append(_Mark(event, host_ns, self._open[-1]))
+        step.marks.append(_Mark(event, host_ns, self._open_actions[-1]))
 
     def _read_finished(self) -> None:
         while self._pending and all(self._device.is_done(mark.event) for mark in reversed(self._pending[0].marks)):
             step = self._pending.popleft()
             events = [mark.event for mark in step.marks]
-            if step.whole:
-                times_ns = self._place(step)
-                self._add(step, times_ns)
+            if step.is_complete:
+                times_ns = self._device_times_ns(step)
+                self._add_step(step, times_ns)
                 if self._reference is not None:
-                    self._free.append(self._reference.event)
+                    self._free_events.append(self._reference.event)
                 self._reference = _Reference(events.pop(), times_ns[-1])
-            self._free += events
+            self._free_events += events
 
-    def _place(self, step: _Step) -> list[int]:
-        """When the device reached each mark, on the host's clock.
+    def _device_times_ns(self, step: _Step) -> list[int]:
+        """The time at which the device reached each mark, on the host's clock.
 
-        The reference moves along from step to step, since elapsed times are single floats and the clocks drift.
-        It is set afresh whenever the device was idle, and no mark can be reached before it was queued.
+        The reference event advances with each step, since elapsed times are float32 and the clocks drift. It is reset
+        whenever the device was idle, and times are shifted so that no mark is reached before it was queued.
         """
         first = step.marks[0]
         start_ns = first.host_ns
@@ -218,20 +222,20 @@ class DeviceTimer(Observer):
         early_ns = max(0, *(mark.host_ns - time_ns for mark, time_ns in zip(step.marks, times_ns, strict=True)))
         return [time_ns + early_ns for time_ns in times_ns]
 
-    def _add(self, step: _Step, times_ns: list[int]) -> None:
+    def _add_step(self, step: _Step, times_ns: list[int]) -> None:
         idle_ns = 0
         working = []
         for (mark, reached_ns), (after, left_ns) in itertools.pairwise(zip(step.marks, times_ns, strict=True)):
             figures = self._figures(mark.action, step.loop)
             span = DeviceSpan(mark.action, reached_ns, max(0, left_ns - reached_ns))
-            if _add_stretch(figures, mark.host_ns, after.host_ns, span):
+            if _add_interval(figures, mark.host_ns, after.host_ns, span):
                 idle_ns += span.duration_ns
             elif figures.phase != "communication":
                 working.append(span)
-        self._timed += 1
+        self._timed_steps += 1
         self._wall_ns += step.marks[-1].host_ns - step.marks[0].host_ns
-        later = [*self._spans[_KEPT_STEPS:], working]
-        self._spans = self._spans[:_KEPT_STEPS] + later[-_KEPT_STEPS:]
+        later = [*self._spans[_STEPS_WITH_SPANS:], working]
+        self._spans = self._spans[:_STEPS_WITH_SPANS] + later[-_STEPS_WITH_SPANS:]
         work_ns = sum(span.duration_ns for span in working)
         assert step.memory is not None
         self._session.rows.add(
@@ -250,23 +254,23 @@ class DeviceTimer(Observer):
         state.cuda = Cuda(
             name=self._device.name,
             total_bytes=self._device.total_bytes,
-            timed_steps=self._timed,
-            skipped_steps=self._seen - self._timed,
+            timed_steps=self._timed_steps,
+            skipped_steps=self._total_steps - self._timed_steps,
             wall_ns=self._wall_ns,
             actions={name: copy.copy(figures) for name, figures in dict(self._actions).items()},
             spans=[span for spans in self._spans for span in spans],
         )
 
 
-def _add_stretch(figures: DeviceFigures, host_start_ns: int, host_end_ns: int, on_device: DeviceSpan) -> bool:
-    """Count the time between two marks. Returns whether the device had nothing to do in it."""
+def _add_interval(figures: DeviceFigures, host_start_ns: int, host_end_ns: int, on_device: DeviceSpan) -> bool:
+    """Add the interval between two marks to `figures`. Returns whether the device was idle during it."""
     host_ns = host_end_ns - host_start_ns
     queued_ns = min(host_ns, on_device.start_ns - host_start_ns)
     drained = on_device.start_ns + on_device.duration_ns - host_end_ns < _CAUGHT_UP_NS
-    launches = figures.phase in _LAUNCH_KERNELS
-    # A wait ends when the queue does. A hook that goes on long after that was working, and hid the queue.
-    ends_with_queue = launches or host_ns < 1.25 * queued_ns + _QUEUED_NS
-    if drained and queued_ns >= _QUEUED_NS and ends_with_queue and figures.phase not in ("communication", "data"):
+    launches = figures.phase in _LAUNCHING_PHASES
+    # A wait ends when the queue does. A hook that goes on long after that was working, while the queue drained.
+    ends_with_queue = launches or host_ns < 1.25 * queued_ns + _MIN_QUEUED_NS
+    if drained and queued_ns >= _MIN_QUEUED_NS and ends_with_queue and figures.phase not in ("communication", "data"):
         figures.waited_ns += queued_ns
         figures.syncs += 1
     figures.host_ns += host_ns

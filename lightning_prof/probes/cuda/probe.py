@@ -14,10 +14,10 @@ from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.format import UNMEASURED
 from lightning_prof.store.state import MemoryLimit, State
 
-# NVML's reasons for lower clocks that hurt: the power cap, hardware slowdown, heat (software, hardware), power brake.
-_THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+# NVML's throttle reasons that cost speed: power cap, hardware slowdown, thermal (software, hardware), power brake.
+_THROTTLE_MASK = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 # Drivers before 535 have only the second, and CUDA 14 drops it.
-_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+_THROTTLE_REASON_FUNCTIONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 
 
 class GaugeReading(NamedTuple):
@@ -51,13 +51,13 @@ class CudaProbe(Probe):
         return GaugeReading() if self._gauges is None else self._gauges.read()
 
     def latest_memory_limit(self) -> MemoryLimit | None:
-        """At the end of the last step that was timed. Any thread may ask."""
+        """The device's memory use and capacity at the end of the last timed step. Safe to call from any thread."""
         if self._timer is None or self._device is None or (memory := self._timer.latest_memory) is None:
             return None
         return _memory_limit(self._device.total_bytes, memory.reserved_bytes, memory)
 
     def read_memory_limit(self) -> tuple[MemoryLimit, int] | None:
-        """Now, with all that is on the device; and what torch has reserved there and does not use."""
+        """The device's current memory use by all processes, and the bytes that torch has reserved but not allocated."""
         if self._device is None:
             return None
         memory = self._device.memory()
@@ -102,11 +102,11 @@ class CudaDevice:
         return bool(torch.cuda.current_stream(self._index).query())
 
     def is_capturing(self) -> bool:
-        with torch.cuda.device(self._index):  # it asks the current device, which may have no context yet
+        with torch.cuda.device(self._index):  # the call queries the current device, which may have no context yet
             return bool(torch.cuda.is_current_stream_capturing())
 
     def used_bytes(self) -> int:
-        """By all processes."""
+        """Device memory in use, by this process and any other."""
         free_bytes, total_bytes = torch.cuda.mem_get_info(self._index)
         return total_bytes - free_bytes
 
@@ -118,7 +118,10 @@ class CudaDevice:
 
 
 class Gauges:
-    """Found by UUID, since NVML's numbers ignore CUDA_VISIBLE_DEVICES. What cannot be read stays unmeasured."""
+    """Reads a GPU's utilisation, power and throttling from NVML. What cannot be read is `UNMEASURED`.
+
+    The GPU is looked up by UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES.
+    """
 
     def __init__(self, uuid: object) -> None:
         self._nvml: Any = None
@@ -136,22 +139,24 @@ class Gauges:
         nvml = self._nvml
         handle = self._handle
         return GaugeReading(
-            self._ask(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
-            self._ask(lambda: nvml.nvmlDeviceGetPowerUsage(handle)),
-            next((answer for answer in map(self._throttled, _REASONS) if answer != UNMEASURED), UNMEASURED),
+            self._query(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+            self._query(lambda: nvml.nvmlDeviceGetPowerUsage(handle)),
+            next(
+                (value for value in map(self._throttled, _THROTTLE_REASON_FUNCTIONS) if value != UNMEASURED), UNMEASURED
+            ),
         )
 
     def _throttled(self, function_name: str) -> int:
         function = getattr(self._nvml, function_name, None)
-        return UNMEASURED if function is None else self._ask(lambda: bool(function(self._handle) & _THROTTLED))
+        return UNMEASURED if function is None else self._query(lambda: bool(function(self._handle) & _THROTTLE_MASK))
 
-    def _ask(self, question: Callable[[], int]) -> int:
+    def _query(self, query: Callable[[], int]) -> int:
         if self._handle is not None:
             with contextlib.suppress(self._nvml.NVMLError):
-                return int(question())
+                return int(query())
         return UNMEASURED
 
     def close(self) -> None:
         self._handle = None
         if self._nvml is not None:
-            self._nvml.nvmlShutdown()  # counted, so the user's own nvmlInit stands
+            self._nvml.nvmlShutdown()  # reference-counted, so the user's own nvmlInit stays in effect

@@ -1,4 +1,4 @@
-"""How much of a batch of sequences is real: from a mask, from pad ids, or from ignored labels."""
+"""Find the unpadded lengths of a batch of sequences, from a mask, from pad ids, or from ignored labels."""
 
 from __future__ import annotations
 
@@ -9,62 +9,65 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Grid = NDArray[Any]  # two dimensions
+Matrix = NDArray[Any]  # two dimensions
 
 _IGNORED_LABEL = -100
-_NARROWEST = 4  # positions; fewer are columns of a table
-_PAD_AMONG_REAL = 0.05  # a pad id may also be the id that ends a text, or an unknown word's
-_NAMES_PADDING = re.compile(r"(att(entio)?n|pad(ding)?|input|src)_?masks?\W*$|(^|\W)masks?\W*$", re.IGNORECASE)
+_MIN_WIDTH = 4  # a narrower tensor is taken for tabular features, not sequences
+_MAX_INNER_PAD_SHARE = 0.05  # the pad id may double as the end-of-text or unknown token
+_PADDING_MASK_NAME = re.compile(r"(att(entio)?n|pad(ding)?|input|src)_?masks?\W*$|(^|\W)masks?\W*$", re.IGNORECASE)
 
 
 class Sequences(NamedTuple):
-    lengths: Grid  # of each row, without its padding
+    lengths: Matrix  # of each row, without its padding
     width: int
     source: str  # the tensor that shows the padding, or "" if none does
     has_mask: bool = False
 
 
-def sequences(grids: Mapping[str, Grid], shapes: Mapping[str, tuple[int, ...]]) -> Sequences | None:
-    """The batch's main sequences, or None if it has none. `shapes` are of all its tensors."""
-    grids = {name: grid for name, grid in grids.items() if grid.size and max(grid.shape) >= _NARROWEST}
-    ids = {name: grid for name, grid in grids.items() if grid.dtype.kind == "i" and not _is_binary(grid)}
-    for found in (_from_masks(grids, ids, shapes), _from_pad_ids(ids), _from_labels(ids)):
+def sequences(matrices: Mapping[str, Matrix], shapes: Mapping[str, tuple[int, ...]]) -> Sequences | None:
+    """The batch's main sequences, or None if it has none. `shapes` has the shapes of all tensors in the batch."""
+    matrices = {name: matrix for name, matrix in matrices.items() if matrix.size and max(matrix.shape) >= _MIN_WIDTH}
+    ids = {name: matrix for name, matrix in matrices.items() if matrix.dtype.kind == "i" and not _is_binary(matrix)}
+    for found in (_from_masks(matrices, ids, shapes), _from_pad_ids(ids), _from_labels(ids)):
         if padded := list(found):
-            return max(padded, key=_slots)
-    whole = [Sequences(np.full(len(grid), grid.shape[1]), grid.shape[1], "") for grid in ids.values()]
-    return max((each for each in whole if each.width >= _NARROWEST), key=_slots, default=None)
+            return max(padded, key=_padded_size)
+    unpadded = [Sequences(np.full(len(matrix), matrix.shape[1]), matrix.shape[1], "") for matrix in ids.values()]
+    return max((each for each in unpadded if each.width >= _MIN_WIDTH), key=_padded_size, default=None)
 
 
-def _slots(found: Sequences) -> int:
+def _padded_size(found: Sequences) -> int:
     return len(found.lengths) * found.width
 
 
-def _is_binary(grid: Grid) -> bool:
-    return bool(((grid == 0) | (grid == 1)).all())
+def _is_binary(matrix: Matrix) -> bool:
+    return bool(((matrix == 0) | (matrix == 1)).all())
 
 
 def _from_masks(
-    grids: Mapping[str, Grid], ids: Mapping[str, Grid], shapes: Mapping[str, tuple[int, ...]]
+    matrices: Mapping[str, Matrix], ids: Mapping[str, Matrix], shapes: Mapping[str, tuple[int, ...]]
 ) -> Iterator[Sequences]:
-    for name, grid in grids.items():
-        if not _is_binary(grid):
+    for name, matrix in matrices.items():
+        if not _is_binary(matrix):
             continue
-        is_named = bool(_NAMES_PADDING.search(name))
+        is_named = bool(_PADDING_MASK_NAME.search(name))
         has_partner = any(other != name and shape[:2] == shapes[name] for other, shape in shapes.items())
         if not is_named and not (has_partner and re.search(r"\[\d+\]$", name)):
             continue  # such as token_type_ids, or a mask that hides a prompt from the loss
-        partners = [each for each in ids.values() if each.shape == grid.shape]
-        real = _real_by_mask(grid != 0, name, partners, is_named)
+        partners = [each for each in ids.values() if each.shape == matrix.shape]
+        real = _real_tokens(matrix != 0, name, partners, is_named)
         if real is None:
             continue
-        for turned in (real, real.T):
-            if _is_one_stretch(turned):
-                yield Sequences(turned.sum(1), turned.shape[1], name, has_mask=True)
+        for oriented in (real, real.T):
+            if _is_padded_on_one_side(oriented):
+                yield Sequences(oriented.sum(1), oriented.shape[1], name, has_mask=True)
                 break
 
 
-def _real_by_mask(ones: Grid, name: str, partners: list[Grid], is_named: bool) -> Grid | None:
-    """Transformers marks what is real, and torch marks the padding. Where there are ids, padding is all one id."""
+def _real_tokens(ones: Matrix, name: str, partners: list[Matrix], is_named: bool) -> Matrix | None:
+    """Turn a mask of either polarity into one that is True at real tokens, or None if it is no padding mask.
+
+    Transformers marks real tokens, and torch marks padding. If there are token ids, padding is the side with one id.
+    """
     if ones.all() or not ones.any():
         return np.ones_like(ones) if is_named else None
     for real in (ones, ~ones):
@@ -77,46 +80,46 @@ def _real_by_mask(ones: Grid, name: str, partners: list[Grid], is_named: bool) -
     return ~ones if "pad" in name.lower() else ones
 
 
-def _is_one_stretch(real: Grid) -> bool:
-    """Whether each row is real from its start, or each up to its end."""
+def _is_padded_on_one_side(real: Matrix) -> bool:
+    """Whether all rows are padded only on the right, or all only on the left."""
     rises = np.diff(real.astype(np.int8), axis=1)
     return bool(real.any(1).all() and (not (rises > 0).any() or not (rises < 0).any()))
 
 
-def _from_pad_ids(ids: Mapping[str, Grid]) -> Iterator[Sequences]:
-    for name, grid in ids.items():
-        if (grid == _IGNORED_LABEL).any():
+def _from_pad_ids(ids: Mapping[str, Matrix]) -> Iterator[Sequences]:
+    for name, matrix in ids.items():
+        if (matrix == _IGNORED_LABEL).any():
             continue
         # Padded on the right, on the left, or with time as the first dimension.
-        for turned in (grid, grid[:, ::-1], grid.T):
-            if (lengths := _before_pad_ids(turned)) is not None:
-                yield Sequences(lengths, turned.shape[1], name)
+        for oriented in (matrix, matrix[:, ::-1], matrix.T):
+            if (lengths := _lengths_from_pad_id(oriented)) is not None:
+                yield Sequences(lengths, oriented.shape[1], name)
                 break
 
 
-def _before_pad_ids(grid: Grid) -> Grid | None:
-    width = grid.shape[1]
-    values, counts = np.unique(grid[:, -1], return_counts=True)
+def _lengths_from_pad_id(matrix: Matrix) -> Matrix | None:
+    width = matrix.shape[1]
+    values, counts = np.unique(matrix[:, -1], return_counts=True)
     for pad in values[np.argsort(-counts, kind="stable")[:2]]:
-        is_pad = grid == pad
-        lengths = _up_to_last(~is_pad)
-        among_real = is_pad.sum() - (width - lengths).sum()
+        is_pad = matrix == pad
+        lengths = _lengths_to_last_true(~is_pad)
+        inner_pads = is_pad.sum() - (width - lengths).sum()
         is_a_run = 0 < lengths.min() <= width - 3 or (pad == 0 and 0 < lengths.min() < width)
-        if width >= _NARROWEST and is_a_run and among_real <= _PAD_AMONG_REAL * lengths.sum():
+        if width >= _MIN_WIDTH and is_a_run and inner_pads <= _MAX_INNER_PAD_SHARE * lengths.sum():
             return lengths
     return None
 
 
-def _from_labels(ids: Mapping[str, Grid]) -> Iterator[Sequences]:
-    """A prompt's labels are ignored too, and come first. Scattered ones are a masked language model's."""
-    for name, grid in ids.items():
-        counted = grid != _IGNORED_LABEL
-        lengths = _up_to_last(counted)
+def _from_labels(ids: Mapping[str, Matrix]) -> Iterator[Sequences]:
+    """Lengths from trailing ignored labels. Leading ones are a prompt, and scattered ones mean a masked LM."""
+    for name, matrix in ids.items():
+        counted = matrix != _IGNORED_LABEL
+        lengths = _lengths_to_last_true(counted)
         is_scattered = (lengths - counted.argmax(1) != counted.sum(1)).any()
-        if lengths.min() < grid.shape[1] and not is_scattered:
-            yield Sequences(lengths, grid.shape[1], name)
+        if lengths.min() < matrix.shape[1] and not is_scattered:
+            yield Sequences(lengths, matrix.shape[1], name)
 
 
-def _up_to_last(real: Grid) -> Grid:
-    lengths: Grid = (real.shape[1] - real[:, ::-1].argmax(1)) * real.any(1)
+def _lengths_to_last_true(real: Matrix) -> Matrix:
+    lengths: Matrix = (real.shape[1] - real[:, ::-1].argmax(1)) * real.any(1)
     return lengths

@@ -1,1 +1,4 @@
-"""What a job depends on that workers, or another size of batch, would change. The effect of advice follows from it."""
+"""Find what in a job would behave differently with DataLoader workers or another batch size.
+
+This tells whether a piece of advice would change the job's results.
+"""

@@ -1,4 +1,4 @@
-"""Where the error came from that ended the stage."""
+"""Record a stack snapshot of the error that ended the stage."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ class FailureProbe(Probe):
         self._failure: StackSnapshot | None = None
 
     def on_error(self, error: BaseException) -> None:
-        seen = location.describe(self.session.position_of_error(), frames.stack_of_error(error))
-        self._failure = location.among_ranks(seen, self.stage, frames.frames_of_error(error), in_full=True)
+        snapshot = location.describe(self.session.position_of_error(), frames.stack_of_error(error))
+        self._failure = location.with_distributed_state(
+            snapshot, self.stage, frames.frames_of_error(error), with_entries=True
+        )
 
     def store(self, state: State) -> None:
         state.failure = self._failure

@@ -13,7 +13,10 @@ from lightning_prof.store.state import Collective
 
 
 def latest_collective(with_entries: bool) -> Collective | None:
-    """Without entries it gives only a number, and touches no device. With them it takes some 50 ms."""
+    """The collective that this rank is waiting in, or else the last one that it ran.
+
+    Without entries only its sequence number is known, and no device is touched. With them it takes some 50 ms.
+    """
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return None
     dumps = [torch_private.DUMP_NCCL_FLIGHT_RECORDER.find(), torch_private.DUMP_FLIGHT_RECORDER.find()]
@@ -47,7 +50,7 @@ def _from_status(status: dict[str, str]) -> Collective:
 
 
 def _from_sequence() -> Collective | None:
-    """Where the recorder is off, the default group still counts."""
+    """The default process group's count of collectives, which is available when the flight recorder is off."""
     if torch.distributed.get_backend() not in ("gloo", "nccl"):
         return None
     return Collective(torch_private.COLLECTIVE_COUNT.of(torch.distributed.group.WORLD)(), is_pending=False)

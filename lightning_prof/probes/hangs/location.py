@@ -1,4 +1,4 @@
-"""Describe where the training thread is, or where its error came from."""
+"""Build stack snapshots of the training thread, or of the error that it raised."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from lightning_prof.probes.lines.frames import Frame, is_library, own_frames
 from lightning_prof.probes.probe import ProbeContext
 from lightning_prof.store.state import Position, StackSnapshot
 
-_SHOWN_FRAMES = 12
-_MOST_METRICS = 200
-_NOWHERE = (Frame("?", 0, "?"),)
+_MAX_FRAMES = 12
+_MAX_METRICS = 200
+_UNKNOWN_STACK = (Frame("?", 0, "?"),)
 
 
 def describe(
@@ -29,26 +29,26 @@ def describe(
     duration_ns: int = 0,
     since_ns: int | None = None,
 ) -> StackSnapshot:
-    stack = stack or _NOWHERE
-    own = own_frames(stack)[:_SHOWN_FRAMES]
+    stack = stack or _UNKNOWN_STACK
+    user_frames = own_frames(stack)[:_MAX_FRAMES]
     return StackSnapshot(
         at.loop,
         at.step,
         at.in_step,
         actions=list(actions),
-        where=str((own or stack)[0]).removeprefix(_script_folder()),
-        stack=[str(each) for each in stack[:_SHOWN_FRAMES]],
+        where=str((user_frames or stack)[0]).removeprefix(_script_folder()),
+        stack=[str(each) for each in stack[:_MAX_FRAMES]],
         in_collective=any("/torch/distributed/" in each.file.replace("\\", "/") for each in stack[:3]),
         duration_ns=duration_ns,
         since_ns=since_ns,
-        own_frames=[(each.file, each.line, each.function) for each in own],
-        sources=[source_lines.text_of(each.code, each.line) for each in own],
+        own_frames=[(each.file, each.line, each.function) for each in user_frames],
+        sources=[source_lines.text_of(each.code, each.line) for each in user_frames],
     )
 
 
 def phase_of(stack: tuple[Frame, ...]) -> str:
-    """For where no action is open any more, or where finding the open ones would take memory."""
-    # Asked first, since activation checkpointing runs forward inside backward.
+    """Infer the phase from a stack, for when no action is open any more or listing the open ones would allocate."""
+    # Checked first, since activation checkpointing runs forward inside backward.
     if any(frame.function == torch_private.RUN_BACKWARD.path for frame in stack):
         return "backward"
     for frame in stack:
@@ -66,19 +66,21 @@ def phase_of(stack: tuple[Frame, ...]) -> str:
     return ""
 
 
-def among_ranks(seen: StackSnapshot, stage: ProbeContext, frames: Sequence[FrameType], in_full: bool) -> StackSnapshot:
-    """Add what it takes to tell where ranks have parted ways."""
+def with_distributed_state(
+    snapshot: StackSnapshot, stage: ProbeContext, frames: Sequence[FrameType], with_entries: bool
+) -> StackSnapshot:
+    """Add the epoch, the latest collective and the synced metrics, which show where the ranks diverged."""
     if stage.world_size == 1:
-        return seen
-    seen = replace(seen, epoch=stage.session.epoch)
+        return snapshot
+    snapshot = replace(snapshot, epoch=stage.session.epoch)
     with stage.session.faults.guard("Reading the flight recorder"):
-        seen = replace(seen, collective=flight_recorder.latest_collective(with_entries=in_full))
+        snapshot = replace(snapshot, collective=flight_recorder.latest_collective(with_entries=with_entries))
     with stage.session.faults.guard("Reading the names of the metrics"):
         training = stage.training
-        seen = replace(
-            seen, metric=training.metric_in(frames), synced_metrics=training.synced_metrics()[:_MOST_METRICS]
+        snapshot = replace(
+            snapshot, metric=training.metric_in(frames), synced_metrics=training.synced_metrics()[:_MAX_METRICS]
         )
-    return seen
+    return snapshot
 
 
 def _script_folder() -> str:

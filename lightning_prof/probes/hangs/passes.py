@@ -1,4 +1,7 @@
-"""Where this rank's passes over its data began and ended. Ranks whose passes differ end up waiting for each other."""
+"""Record the steps at which each pass over a DataLoader began and ended on this rank.
+
+Ranks whose passes differ in length end up waiting for each other.
+"""
 
 from __future__ import annotations
 
@@ -13,30 +16,30 @@ class PassProbe(Probe):
 
     def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
-        self._at_the_end: dict[str, list[int]] | None = None
+        self._final_boundaries: dict[str, list[int]] | None = None
 
     def on_error(self, error: BaseException) -> None:
         at = self.session.position_of_error()
-        self._at_the_end = self._edges(open_loop=at.loop if at.in_step else None)
+        self._final_boundaries = self._boundaries(open_loop=at.loop if at.in_step else None)
 
     def stop(self, failed: bool) -> None:
         if not failed:
-            self._at_the_end = self._edges(open_loop=None)
+            self._final_boundaries = self._boundaries(open_loop=None)
 
     def store(self, state: State) -> None:
         step = self.session.step
-        state.pass_edges = self._at_the_end or self._edges(open_loop=None if step is None else step.name)
+        state.pass_edges = self._final_boundaries or self._boundaries(open_loop=None if step is None else step.name)
 
-    def _edges(self, open_loop: str | None) -> dict[str, list[int]]:
+    def _boundaries(self, open_loop: str | None) -> dict[str, list[int]]:
         if self.stage.world_size == 1:
             return {}
         loops = [self.session.loops[name] for name in WORKING_LOOPS]
-        return {loop.name: self._of_loop(loop, loop.name == open_loop) for loop in loops if loop.pass_starts}
+        return {loop.name: self._loop_boundaries(loop, loop.name == open_loop) for loop in loops if loop.pass_starts}
 
-    def _of_loop(self, loop: Loop, is_in_step: bool) -> list[int]:
+    def _loop_boundaries(self, loop: Loop, is_in_step: bool) -> list[int]:
         # Only training has other work between the steps of a pass.
         is_over = not is_in_step and (loop.name != "train" or self.stage.training.is_out_of_batches())
-        edges = set(loop.pass_starts)
+        boundaries = set(loop.pass_starts)
         if is_over:
-            edges.add(loop.count)
-        return sorted(edges)
+            boundaries.add(loop.count)
+        return sorted(boundaries)

@@ -1,4 +1,4 @@
-"""Get losses from a CUDA device without waiting for it."""
+"""Read losses from a CUDA device without synchronising."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ from torch import Tensor
 
 T = TypeVar("T")
 SLOTS = 256
-_NOT_YET = np.float32(-3.0123e38)
+_PENDING = np.float32(-3.0123e38)
 
 
 class LateLosses(Generic[T]):
-    """Each is copied to a slot of pinned memory when the device gets that far. It is there once the slot changes."""
+    """A queue of losses that are copied asynchronously to slots in pinned memory.
+
+    A slot holds a sentinel until the device runs the copy, so a loss has arrived once its slot changes.
+    """
 
     def __init__(self, slots: Tensor) -> None:
         self._slots = slots.unbind()
@@ -28,14 +31,14 @@ class LateLosses(Generic[T]):
     def pinned(cls) -> LateLosses[T]:
         return cls(torch.zeros(SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
 
-    def send(self, loss: Tensor, note: T) -> None:
+    def send(self, loss: Tensor, tag: T) -> None:
         if len(self._waiting) < len(self._slots):
             slot = self._sent % len(self._slots)
-            self._values[slot] = _NOT_YET
+            self._values[slot] = _PENDING
             self._slots[slot].copy_(loss.detach().reshape(()).float(), non_blocking=True)
-            self._waiting.append((slot, note))
+            self._waiting.append((slot, tag))
             self._sent += 1
 
     def arrived(self) -> Iterator[tuple[float, T]]:
-        while self._waiting and (value := self._values[self._waiting[0][0]]) != _NOT_YET:
+        while self._waiting and (value := self._values[self._waiting[0][0]]) != _PENDING:
             yield float(value), self._waiting.popleft()[1]

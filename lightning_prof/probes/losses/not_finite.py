@@ -1,4 +1,4 @@
-"""What can still be known when a loss is not finite. Only tensors in the host's memory are read."""
+"""Inspect the batch and the weights after a NaN or infinite loss. Only tensors in CPU memory are read."""
 
 from __future__ import annotations
 
@@ -15,29 +15,35 @@ from lightning_prof.probes.memory import storages
 from lightning_prof.probes.training import BatchPart, Training
 from lightning_prof.store.state import BatchValues, Weights
 
-_IGNORED_BY_DEFAULT = -100
+_DEFAULT_IGNORE_INDEX = -100
 
 
-def of_batch(
-    parts: dict[str, BatchPart], model: nn.Module | None, usual: Collection[str] = ()
+def inspect_batch(
+    tensors: dict[str, BatchPart], model: nn.Module | None, expected: Collection[str] = ()
 ) -> list[BatchValues] | None:
-    """In those that are `usual`, only NaN is odd."""
-    if all(part.values is None for part in parts.values()):
+    """The batch's tensors that have NaN or infinity or only ignored labels. None if no tensor can be read.
+
+    Tensors that are named in `expected` are reported only for NaN.
+    """
+    if all(part.values is None for part in tensors.values()):
         return None
     found = []
-    for name, bounds in _bounds(parts).items():
-        if bounds.has_nan or (bounds.is_infinite and name not in usual):
-            values = parts[name].values
+    for name, bounds in _bounds(tensors).items():
+        if bounds.has_nan or (bounds.is_infinite and name not in expected):
+            values = tensors[name].values
             is_finite = values.isfinite() if isinstance(values, Tensor) else np.isfinite(values)
             found.append(BatchValues(name, int((~is_finite).sum())))
-        elif bounds.is_ignored(model) and name not in usual:
+        elif bounds.is_ignored(model) and name not in expected:
             found.append(BatchValues(name, is_all_ignored=True))
     return found
 
 
-def odd_in(parts: dict[str, BatchPart], model: nn.Module | None) -> set[str]:
-    """Of a sound batch, these are odd by design: a mask of minus infinity, or types of tokens that are all 0."""
-    return {name for name, bounds in _bounds(parts).items() if bounds.is_infinite or bounds.is_ignored(model)}
+def suspicious_tensors(tensors: dict[str, BatchPart], model: nn.Module | None) -> set[str]:
+    """The names of the tensors that have infinities or only ignored labels.
+
+    In a healthy batch they are so by design, such as a mask of minus infinity or token types that are all 0.
+    """
+    return {name for name, bounds in _bounds(tensors).items() if bounds.is_infinite or bounds.is_ignored(model)}
 
 
 class _Bounds(NamedTuple):
@@ -56,22 +62,22 @@ class _Bounds(NamedTuple):
         if type(self.lowest) is not int or self.lowest != self.highest:
             return False
         labels = (vars(each).get("ignore_index") for each in (() if model is None else nn.Module.modules(model)))
-        return self.lowest in (_IGNORED_BY_DEFAULT, *(label for label in labels if type(label) is int))
+        return self.lowest in (_DEFAULT_IGNORE_INDEX, *(label for label in labels if type(label) is int))
 
 
-def _bounds(parts: dict[str, BatchPart]) -> dict[str, _Bounds]:
+def _bounds(tensors: dict[str, BatchPart]) -> dict[str, _Bounds]:
     found = {}
-    for name, (shape, _, values) in parts.items():
+    for name, (shape, _, values) in tensors.items():
         if values is None or 0 in shape:
             continue
-        with signals.suppress(RuntimeError), torch.no_grad():  # torch has no minimum of some types, as of uint16
+        with signals.suppress(RuntimeError), torch.no_grad():  # torch has no min() for some dtypes, such as uint16
             if isinstance(values, Tensor) or values.dtype.kind in "iuf":
                 found[name] = _Bounds(values.min().item(), values.max().item())
     return found
 
 
-def of_weights(training: Training) -> Weights | None:
-    bounds = {name: _largest(tensor) for name, tensor in _readable_weights(training)}
+def inspect_weights(training: Training) -> Weights | None:
+    bounds = {name: _max_abs(tensor) for name, tensor in _readable_weights(training)}
     if not bounds:
         return None
     broken = [name for name, largest in bounds.items() if not math.isfinite(largest)]
@@ -86,8 +92,8 @@ def _readable_weights(training: Training) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor.detach()
 
 
-def _largest(tensor: Tensor) -> float:
-    """Without a temporary of the tensor's size. Both bounds are NaN if any value is."""
+def _max_abs(tensor: Tensor) -> float:
+    """The largest absolute value, or NaN if any value is NaN. It allocates no temporary of the tensor's size."""
     lowest, highest = torch.aminmax(tensor)
     return max(abs(float(lowest)), abs(float(highest)))
 

@@ -1,4 +1,4 @@
-"""What held the memory at the moment when an allocation failed."""
+"""On an OOM error, record what held the memory."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ from lightning_prof.probes.memory.retainers import RetainerProbe
 from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.state import BatchTensor, MemoryLimit, OutOfMemoryEvent, State
 
-_ON_A_DEVICE = re.compile(
+_DEVICE_OOM = re.compile(
     r"OutOfMemoryError|(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|_ALLOC(ATION)?_FAILED|"
     r"RESOURCE_EXHAUSTED.*([Mm]emory|[Aa]llocat)"
 )
-_ON_THE_HOST = re.compile(r"MemoryError|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
-# What libraries say when they get no memory, and also for other reasons.
-_PERHAPS = re.compile(r"could not (create|execute) a primitive|can't start new thread|failed to map segment")
-_ALL_BUT_FULL = 0.9
+_HOST_OOM = re.compile(r"MemoryError|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+# Messages that libraries give when an allocation fails, but also for other reasons.
+_POSSIBLE_OOM = re.compile(r"could not (create|execute) a primitive|can't start new thread|failed to map segment")
+_NEARLY_FULL_SHARE = 0.9
 _REQUESTED = re.compile(r"to allocate (\d+(?:\.\d*)?) ?(?:([KMGTPE])i?B?|bytes)\b")
-_MOST_LOCALS = 2000
+_MAX_LOCALS = 2000
 _UNKNOWN_DEVICE = MemoryLimit("device", 0, 0, 0, 0)
 
 
 class AllocationProbe(Probe):
-    """Each part that it adds is kept, even if there is no memory for the next."""
+    """Builds the OOM event piece by piece, so that what it has is kept if it runs out of memory itself."""
 
     name = "Explaining the lack of memory"
 
@@ -47,21 +47,21 @@ class AllocationProbe(Probe):
 
     def on_error(self, error: BaseException) -> None:
         for cause in filter(None, (error, error.__cause__)):
-            if (oom_event := self._recognise(cause)) is not None:
+            if (oom_event := self._to_oom_event(cause)) is not None:
                 self._oom_event = oom_event
                 self._add_batch_and_graph(oom_event, cause)
                 self.stage.probe(RetainerProbe).search()
                 return
 
-    def _recognise(self, error: BaseException) -> OutOfMemoryEvent | None:
+    def _to_oom_event(self, error: BaseException) -> OutOfMemoryEvent | None:
         message = describe(error)
         memory_limit = self.stage.probe(MemoryLimitProbe).read()
-        if memory_limit.kind == "address space":  # the stage has just let go of its reserve
+        if memory_limit.kind == "address space":  # the stage has just released its reserve
             memory_limit = replace(memory_limit, used_bytes=memory_limit.used_bytes + RESERVED_BYTES)
         unused_bytes = 0
-        if _ON_A_DEVICE.search(message):
+        if _DEVICE_OOM.search(message):
             memory_limit, unused_bytes = self.stage.probe(CudaProbe).read_memory_limit() or (_UNKNOWN_DEVICE, 0)
-        elif not _is_of_the_host(message, memory_limit):
+        elif not _is_host_oom(message, memory_limit):
             return None
         stack = frames.stack_of_error(error)
         return OutOfMemoryEvent(
@@ -75,32 +75,35 @@ class AllocationProbe(Probe):
 
     def _add_batch_and_graph(self, oom_event: OutOfMemoryEvent, error: BaseException) -> None:
         training = self.stage.training
-        its_frames = frames.frames_of_error(error)
-        parts = training.batch_in(its_frames) if oom_event.at.in_step and oom_event.phase != "data" else {}
-        batch = [BatchTensor(name, list(part.shape), part.dtype) for name, part in parts.items()]
+        error_frames = frames.frames_of_error(error)
+        tensors = training.batch_in(error_frames) if oom_event.at.in_step and oom_event.phase != "data" else {}
+        batch = [BatchTensor(name, list(tensor.shape), tensor.dtype) for name, tensor in tensors.items()]
         held = footprint.footprint_of(training)
         self._oom_event = oom_event = replace(oom_event, batch=batch, held=held)
         if not graphs.can_peek() or self.stage.settings.device == "xla":
             return
-        # The error's frames still hold what the forward pass had made.
-        values = [value for frame in _safe_to_read(its_frames) for value in list(frame.f_locals.values())][
-            :_MOST_LOCALS
+        # The error's frames still hold the forward pass's tensors.
+        values = [value for frame in _safe_to_read(error_frames) for value in list(frame.f_locals.values())][
+            :_MAX_LOCALS
         ]
-        activations, reached = footprint.activations_behind(_few_tensors(values), training)
+        activations, reached = footprint.measure_activations(_step_tensors(values), training)
         trained = [id(each) for each in training.named_parameters().values() if each.requires_grad]
         share = len(reached.intersection(trained)) / len(trained) if trained else None
         self._oom_event = replace(oom_event, held=replace(held, activations=activations), reached_share=share)
 
 
-def _safe_to_read(its_frames: list[FrameType]) -> list[FrameType]:
-    """Reading a function's variables leaves a copy with its frame. In one that goes on, `del` would free nothing."""
+def _safe_to_read(error_frames: list[FrameType]) -> list[FrameType]:
+    """The frames whose locals can be read without side effects.
+
+    Reading `f_locals` leaves a copy with the frame, so in a function that is still running `del` would free nothing.
+    """
     running = {id(frame) for frame, _ in traceback.walk_stack(inspect.currentframe())}
-    return [each for each in its_frames if id(each) not in running or not each.f_code.co_flags & inspect.CO_OPTIMIZED]
+    return [each for each in error_frames if id(each) not in running or not each.f_code.co_flags & inspect.CO_OPTIMIZED]
 
 
-def _is_of_the_host(message: str, memory_limit: MemoryLimit) -> bool:
-    is_full = memory_limit.used_bytes >= _ALL_BUT_FULL * memory_limit.limit_bytes
-    return bool(_ON_THE_HOST.search(message) or (is_full and _PERHAPS.search(message)))
+def _is_host_oom(message: str, memory_limit: MemoryLimit) -> bool:
+    is_full = memory_limit.used_bytes >= _NEARLY_FULL_SHARE * memory_limit.limit_bytes
+    return bool(_HOST_OOM.search(message) or (is_full and _POSSIBLE_OOM.search(message)))
 
 
 def requested_bytes(message: str) -> int | None:
@@ -111,7 +114,7 @@ def requested_bytes(message: str) -> int | None:
     return round(float(match[1]) * (1 << 10 * power))
 
 
-def _few_tensors(values: list[object]) -> list[torch.Tensor]:
-    """A long list among a frame's variables is data, or a leak, and no part of this step."""
+def _step_tensors(values: list[object]) -> list[torch.Tensor]:
+    """The tensors among a frame's variables. Long containers are skipped: they are data or a leak, not this step's."""
     short = [each for each in values if type(each) not in (list, tuple, dict) or len(each) <= 256]  # type: ignore[arg-type]
     return storages.tensors_in(short)

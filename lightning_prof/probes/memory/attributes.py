@@ -1,4 +1,4 @@
-"""Estimate what the attributes and global variables of a job hold. None of the user's code is run."""
+"""Estimate how much memory a job's attributes and global variables retain, without running any user code."""
 
 from __future__ import annotations
 
@@ -27,34 +27,34 @@ from lightning_prof.store.state import Call, Retainer
 
 _CONTAINERS: tuple[Any, ...] = (list, tuple, collections.deque, set, dict)
 _PLAIN = (str, bytes, bytearray, int, float)
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_BUILTIN_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _SAMPLED_ITEMS = 8
-_DEEPEST = 3
-_MOST_ATTRIBUTES = 20_000
-_MOST_HOLDERS = 12
-_LEAST_BYTES = 1 << 20
-_MOST_GRAPHS = 32
-_NODES_WALKED = 2000
-_RESETS = re.compile(r"=\s*(\[\]|\{\}|\(\)|0\.?0*|None|\w+\(\))\s*(#.*)?$")
+_MAX_DEPTH = 3
+_MAX_ATTRIBUTES = 20_000
+_MAX_RETAINERS = 12
+_MIN_BYTES = 1 << 20
+_MAX_GRAPHS = 32
+_MAX_NODES = 2000
+_RESET_ASSIGNMENT = re.compile(r"=\s*(\[\]|\{\}|\(\)|0\.?0*|None|\w+\(\))\s*(#.*)?$")
 
 
 class _Attribute(NamedTuple):
     path: str
     name: str
     value: object
-    owner: object  # an object, or a module of Python's
+    owner: object  # an object, or the Python module of a global
 
 
 @dataclass
-class _Content:
+class _Size:
     held_bytes: float = 0
     python_bytes: float = 0
     graphs: float = 0
-    with_graph: list[Tensor] = field(default_factory=list)  # one of them
+    with_graph: list[Tensor] = field(default_factory=list)  # at most one tensor that has a graph, as a sample
     device_bytes: float = 0
-    oldest_node: float = math.inf  # its number
+    oldest_node: float = math.inf  # the lowest sequence number of an autograd node
 
-    def add(self, other: _Content, times: float) -> None:
+    def add(self, other: _Size, times: float) -> None:
         self.held_bytes += other.held_bytes * times
         self.python_bytes += other.python_bytes * times
         self.graphs += other.graphs * times
@@ -65,74 +65,74 @@ class _Content:
 
 def largest_retainers(training: Training, nodes_per_step: float) -> list[Retainer]:
     datasets = training.datasets()
-    of_datasets = {id(each) for each in datasets}
+    dataset_ids = {id(each) for each in datasets}
     found: list[tuple[Retainer, _Attribute]] = []
     walks = itertools.count(1)
     with torch_private.DISABLE_TORCH_FUNCTION():
-        for attribute in itertools.islice(_attributes(training, datasets), _MOST_ATTRIBUTES):
-            content = _Content()
+        for attribute in itertools.islice(_attributes(training, datasets), _MAX_ATTRIBUTES):
+            size = _Size()
             with signals.suppress(RuntimeError, IndexError):  # another thread is changing it
-                content = _content(attribute.value, _DEEPEST)
+                size = _estimate_size(attribute.value, _MAX_DEPTH)
             steps = 0.0
-            if content.with_graph and next(walks) <= _MOST_GRAPHS:
-                nodes = graphs.nodes_behind(content.with_graph, _NODES_WALKED)
+            if size.with_graph and next(walks) <= _MAX_GRAPHS:
+                nodes = graphs.nodes_behind(size.with_graph, _MAX_NODES)
                 steps = (graphs.number_of(nodes[-1]) - graphs.number_of(nodes[0])) / max(nodes_per_step, 1)
-            if content.held_bytes >= _LEAST_BYTES or content.graphs > 1 or steps > 1:
+            if size.held_bytes >= _MIN_BYTES or size.graphs > 1 or steps > 1:
                 retainer = Retainer(
                     name=attribute.path,
                     items=_length(attribute.value),
-                    held_bytes=round(content.held_bytes),
-                    graphs=round(content.graphs),
+                    held_bytes=round(size.held_bytes),
+                    graphs=round(size.graphs),
                     graph_steps=round(steps, 1),
-                    is_of_dataset=id(attribute.owner) in of_datasets,
-                    python_bytes=round(content.python_bytes),
-                    device_bytes=round(content.device_bytes),
+                    is_of_dataset=id(attribute.owner) in dataset_ids,
+                    python_bytes=round(size.python_bytes),
+                    device_bytes=round(size.device_bytes),
                     oldest_graph_steps=round(
-                        max(0, graphs.next_number() - content.oldest_node) / max(nodes_per_step, 1), 1
+                        max(0, graphs.next_number() - size.oldest_node) / max(nodes_per_step, 1), 1
                     ),
                 )
                 found.append((retainer, attribute))
     found.sort(
-        key=lambda each: each[0].held_bytes + _LEAST_BYTES * max(each[0].graphs, each[0].graph_steps), reverse=True
+        key=lambda each: each[0].held_bytes + _MIN_BYTES * max(each[0].graphs, each[0].graph_steps), reverse=True
     )
-    return [replace(retainer, line=_line_that_adds(attribute)) for retainer, attribute in found[:_MOST_HOLDERS]]
+    return [replace(retainer, line=_growing_line(attribute)) for retainer, attribute in found[:_MAX_RETAINERS]]
 
 
 def _attributes(training: Training, datasets: list[object]) -> Iterator[_Attribute]:
     model = training.model()
-    seen: set[int] = set()
+    visited: set[int] = set()
     for path, module in () if model is None else nn.Module.named_modules(model, prefix=type(model).__name__):
-        yield from _of_object(module, path, seen, _DEEPEST)
+        yield from _object_attributes(module, path, visited, _MAX_DEPTH)
     owners = [*training.callbacks(), *datasets]
     for owner in owners:
-        yield from _of_object(owner, type(owner).__name__, seen, _DEEPEST)
+        yield from _object_attributes(owner, type(owner).__name__, visited, _MAX_DEPTH)
     for name in dict.fromkeys(["__main__", *(type(each).__module__ for each in (model, *owners))]):
-        if _is_users_module(name):
-            yield from _of_object(sys.modules[name], "", seen, _DEEPEST)
+        if _is_user_module(name):
+            yield from _object_attributes(sys.modules[name], "", visited, _MAX_DEPTH)
 
 
-def _of_object(owner: object, path: str, seen: set[int], depth: int) -> Iterator[_Attribute]:
-    if id(owner) in seen:
+def _object_attributes(owner: object, path: str, visited: set[int], depth: int) -> Iterator[_Attribute]:
+    if id(owner) in visited:
         return
-    seen.add(id(owner))
+    visited.add(id(owner))
     values = _own_values(owner)
-    if issubclass(type(owner), nn.Module):  # a running mean in a buffer keeps a graph as well as any
+    if issubclass(type(owner), nn.Module):  # a buffer, such as a running mean, can retain a graph too
         buffers = {
             name: each
             for name, each in values.get(torch_private.BUFFERS.name, {}).items()
             if each is not None and each.grad_fn
         }
-        values = {name: value for name, value in values.items() if name not in _OF_EVERY_MODULE} | buffers
+        values = {name: value for name, value in values.items() if name not in _BUILTIN_MODULE_ATTRIBUTES} | buffers
     for name, value in values.items():
         inner_path = f"{path}.{name}".lstrip(".")
         kind = type(value)
-        if str(name).startswith("__") or id(value) in seen or issubclass(kind, nn.Parameter):
+        if str(name).startswith("__") or id(value) in visited or issubclass(kind, nn.Parameter):
             continue
         if issubclass(kind, (Tensor, np.ndarray, *_CONTAINERS)):
-            seen.add(id(value))
+            visited.add(id(value))
             yield _Attribute(inner_path, str(name), value, owner)
-        elif depth and _is_users_module(kind.__module__):
-            yield from _of_object(value, inner_path, seen, depth - 1)
+        elif depth and _is_user_module(kind.__module__):
+            yield from _object_attributes(value, inner_path, visited, depth - 1)
 
 
 def _own_values(owner: object) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def _own_values(owner: object) -> dict[str, Any]:
         return {}
 
 
-def _is_users_module(name: str) -> bool:
+def _is_user_module(name: str) -> bool:
     file = _own_values(sys.modules.get(name)).get("__file__")
     return name == "__main__" or (type(file) is str and not is_library(file))
 
@@ -151,29 +151,29 @@ def _length(value: object) -> int:
     return next((base.__len__(value) for base in _CONTAINERS if issubclass(type(value), base)), 1)
 
 
-def _content(value: Any, depth: int) -> _Content:
+def _estimate_size(value: Any, depth: int) -> _Size:
     kind = type(value)
     if issubclass(kind, Tensor):
         if issubclass(kind, nn.Parameter) or value.is_nested:
-            return _Content()
-        held = storages.local(value)
-        held_bytes = held.numel() * held.element_size()
-        device_bytes = 0 if held.is_cpu else held_bytes
+            return _Size()
+        local = storages.local(value)
+        held_bytes = local.numel() * local.element_size()
+        device_bytes = 0 if local.is_cpu else held_bytes
         if value.grad_fn is None:
-            return _Content(held_bytes, device_bytes=device_bytes)
-        return _Content(held_bytes, 0, 1, [value], device_bytes, graphs.number_of(value.grad_fn))
+            return _Size(held_bytes, device_bytes=device_bytes)
+        return _Size(held_bytes, 0, 1, [value], device_bytes, graphs.number_of(value.grad_fn))
     if kind is np.ndarray and value.dtype != object:
-        return _Content(value.nbytes)
+        return _Size(value.nbytes)
     own_bytes = sys.getsizeof(value) if kind in (*_PLAIN, *_CONTAINERS) else object.__sizeof__(value)
-    content = _Content(own_bytes, own_bytes)
-    items, count = _some_items(value) if depth else ([], 0)
+    size = _Size(own_bytes, own_bytes)
+    items, count = _sample_items(value) if depth else ([], 0)
     for item in items:
-        content.add(_content(item, depth - 1), count / len(items))
-    return content
+        size.add(_estimate_size(item, depth - 1), count / len(items))
+    return size
 
 
-def _some_items(value: Any) -> tuple[list[object], int]:
-    """A few, from the latest backwards, and how many there are in all."""
+def _sample_items(value: Any) -> tuple[list[object], int]:
+    """A few of a container's items, from the latest backwards, and its total number of items."""
     kind = type(value)
     if kind is np.ndarray:
         return list(value.flat[:_SAMPLED_ITEMS]), value.size
@@ -190,8 +190,8 @@ def _some_items(value: Any) -> tuple[list[object], int]:
         if issubclass(kind, base):
             items = base.__reversed__(value) if hasattr(base, "__reversed__") else base.__iter__(value)
             return _from_both_ends(items, base.__iter__(value), _length(value)), _length(value)
-    if _is_users_module(kind.__module__) and not issubclass(kind, nn.Module):
-        return _some_items(_own_values(value))
+    if _is_user_module(kind.__module__) and not issubclass(kind, nn.Module):
+        return _sample_items(_own_values(value))
     return [], 0
 
 
@@ -199,8 +199,8 @@ def _from_both_ends(latest: Iterator[object], oldest: Iterator[object], count: i
     return [*itertools.islice(latest, _SAMPLED_ITEMS), *itertools.islice(oldest, int(count > _SAMPLED_ITEMS))]
 
 
-def _line_that_adds(attribute: _Attribute) -> Call | None:
-    """Of the lines that write to it, one that neither starts it afresh nor is in the constructor."""
+def _growing_line(attribute: _Attribute) -> Call | None:
+    """The line most likely to grow the attribute: by preference a write that is no reset and is not in `__init__`."""
     is_global = issubclass(type(attribute.owner), type(sys))
     prefix = r"(?<![\w.])" if is_global else r"\bself\."
     writes = re.compile(rf"^[^#]*{prefix}{re.escape(attribute.name)}(\[.*\])?(\s*[-+*|]?=(?!=)|\.(append|extend|add))")
@@ -209,7 +209,9 @@ def _line_that_adds(attribute: _Attribute) -> Call | None:
     else:
         calls = [own_call(code, line, "") for code in _methods(type(attribute.owner)) for line in _lines_of(code)]
     found = [call._replace(source=masking.shown_source(call.source)) for call in calls if writes.search(call.source)]
-    return min(found, key=lambda call: (bool(_RESETS.search(call.source)), "__init__" in call.function), default=None)
+    return min(
+        found, key=lambda call: (bool(_RESET_ASSIGNMENT.search(call.source)), "__init__" in call.function), default=None
+    )
 
 
 def _methods(kind: type) -> list[CodeType]:
@@ -226,10 +228,10 @@ def _lines_of_file(file: str) -> list[Call]:
     return [Call("", "", file, line, text.strip()) for line, text in enumerate(linecache.getlines(file), 1)]
 
 
-def own_attributes(thing: object) -> dict[str, Any]:
-    """Without going through its `__getattribute__` or `__getattr__`."""
+def own_attributes(obj: object) -> dict[str, Any]:
+    """An object's `__dict__`, read without running its `__getattribute__` or `__getattr__`."""
     try:
-        attributes: dict[str, Any] = object.__getattribute__(thing, "__dict__")
+        attributes: dict[str, Any] = object.__getattribute__(obj, "__dict__")
     except AttributeError:
         return {}
     return attributes

@@ -1,4 +1,4 @@
-"""What parameters, gradients, the optimiser's state and activations hold: in the first steps, then ever more seldom."""
+"""Measure the memory of parameters, gradients, optimiser state and activations, early and at growing intervals."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.probes.training import Training
 from lightning_prof.store.state import Activations, Footprint, SavedActivations, State
 
-_LATER = 4  # times the steps at the last reading
-_FIRST_STEPS = 2  # an optimiser makes its state in the first
-_MOST_PASSES = 8  # of backward in those
-_MOST_MODULES = 256
+_BACKOFF_FACTOR = 4  # the next reading is due when the number of steps has grown by this factor
+_FIRST_STEPS = 2  # an optimiser creates its state during the first step
+_MAX_BACKWARD_PASSES = 8  # measured during the first steps
+_MAX_MODULES = 256
 
 
 class FootprintProbe(Probe):
@@ -29,57 +29,59 @@ class FootprintProbe(Probe):
     def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
         self._record: Footprint | None = None
-        self._due_step = _FIRST_STEPS * _LATER
-        self._passes = 0
+        self._due_step = _FIRST_STEPS * _BACKOFF_FACTOR
+        self._backward_passes = 0
 
     def use_device(self, device: torch.device) -> None:
         if self._record is None:
-            self._count()
+            self._measure()
 
     def start(self) -> None:
-        self._ask()
+        self._request_loss()
 
     def tick(self) -> None:
         steps = self.session.loops[self.stage.main_loop].count
         if steps >= self._due_step:
-            self._due_step = steps * _LATER
-            self._ask()
+            self._due_step = steps * _BACKOFF_FACTOR
+            self._request_loss()
 
     def stop(self, failed: bool) -> None:
         # A model that has left XLA has copies of the optimiser's parameters. A paused stage has no model.
         if self.stage.settings.device != "xla" and not self.session.recorder.is_paused:
-            self._count()
+            self._measure()
 
     def store(self, state: State) -> None:
         state.footprint = self._record
 
-    def _ask(self) -> None:
-        self.stage.probe(LossProbe).show_next(self._before_backward)
+    def _request_loss(self) -> None:
+        self.stage.probe(LossProbe).on_next_loss(self._before_backward)
 
     def _before_backward(self, loss: Tensor) -> Callable[[], object] | None:
-        if self.session.loop.name == "tune":  # its batches are not the job's
-            self._ask()
+        if self.session.loop.name == "tune":  # the Tuner's batches differ from the job's
+            self._request_loss()
             return None
-        self._passes += 1
-        if self.session.loop.count < _FIRST_STEPS - 1 and self._passes < _MOST_PASSES:
-            self._ask()
-        parts = self.stage.training.batch_in(snapshot.live_frames(self.session.thread))
-        elements = sum(torch.Size(part.shape).numel() for part in parts.values())
+        self._backward_passes += 1
+        if self.session.loop.count < _FIRST_STEPS - 1 and self._backward_passes < _MAX_BACKWARD_PASSES:
+            self._request_loss()
+        batch = self.stage.training.batch_in(snapshot.live_frames(self.session.thread))
+        elements = sum(torch.Size(tensor.shape).numel() for tensor in batch.values())
         if graphs.can_peek() and loss.device.type != "xla":
-            self._count(replace(activations_behind([loss], self.stage.training)[0], batch_elements=elements))
+            self._measure(replace(measure_activations([loss], self.stage.training)[0], batch_elements=elements))
         elif (gauge := _allocated_gauge(loss.device)) is not None:
-            return functools.partial(self._count_what_was_freed, gauge, gauge() - self._gradients_bytes(), elements)
-        return self._count
+            return functools.partial(
+                self._measure_from_freed_memory, gauge, gauge() - self._gradients_bytes(), elements
+            )
+        return self._measure
 
-    def _count_what_was_freed(self, gauge: resources.Gauge, before_bytes: int, elements: int) -> None:
-        """For a torch that does not show what is saved: backward frees the activations, and adds the gradients."""
+    def _measure_from_freed_memory(self, gauge: resources.Gauge, before_bytes: int, elements: int) -> None:
+        """Estimate activations where torch does not expose saved tensors: backward frees them, and adds gradients."""
         freed_bytes = before_bytes - (gauge() - self._gradients_bytes())
-        self._count(Activations(max(0, freed_bytes), batch_elements=elements))
+        self._measure(Activations(max(0, freed_bytes), batch_elements=elements))
 
     def _gradients_bytes(self) -> int:
         return footprint_of(self.stage.training).gradients_bytes or 0
 
-    def _count(self, activations: Activations | None = None) -> None:
+    def _measure(self, activations: Activations | None = None) -> None:
         now = footprint_of(self.stage.training)
         before = self._record or now
         measured = [each for each in (before.activations, activations) if each is not None]
@@ -102,7 +104,7 @@ def _allocated_gauge(device: torch.device) -> resources.Gauge | None:
 
 
 def footprint_of(training: Training) -> Footprint:
-    """At this moment."""
+    """The current memory of the parameters, gradients and optimiser state."""
     parameters = training.named_parameters().values()
     optimizers = [getattr(each, "optim", each) for each in training.optimizers()]  # ZeRO keeps its shard in another
     states = [tensor for each in optimizers for tensor in storages.tensors_in(each.state, depth=3)]
@@ -116,10 +118,11 @@ def footprint_of(training: Training) -> Footprint:
         )
 
 
-def activations_behind(tensors: Iterable[Tensor], training: Training) -> tuple[Activations, set[int]]:
-    """What their graph keeps, and the ids of the trained tensors that it has reached.
+def measure_activations(tensors: Iterable[Tensor], training: Training) -> tuple[Activations, set[int]]:
+    """The activations that the tensors' autograd graph saves, and the ids of the trainable leaves that it reaches.
 
-    No hook says which module made a node. So each belongs to the module whose parameter was last used before it.
+    No hook says which module created a node, so each is attributed to the module whose parameter was last used before
+    it.
     """
     model = training.model()
     parameters = training.named_parameters()
@@ -131,17 +134,17 @@ def activations_behind(tensors: Iterable[Tensor], training: Training) -> tuple[A
         owners = []
         owner = ""
         for node in nodes:
-            for leaf in graphs.leaves_of(node):
+            for leaf in graphs.leaf_inputs(node):
                 reached.add(id(leaf))
                 owner = names[id(leaf)].rpartition(".")[0] if id(leaf) in names else owner
             owners.append(owner)
         found = graphs.kept_by(nodes, owners, [*parameters.values(), *buffers])
-    return replace(found, modules=_fewer(found.modules)), reached
+    return replace(found, modules=_merge_deepest(found.modules)), reached
 
 
-def _fewer(modules: Sequence[SavedActivations]) -> list[SavedActivations]:
-    """The innermost become one with those around them, until the list is short enough for each save of the state."""
-    while len(modules) > _MOST_MODULES:
+def _merge_deepest(modules: Sequence[SavedActivations]) -> list[SavedActivations]:
+    """Merge the deepest modules into their parents, until the list is short enough to save with every snapshot."""
+    while len(modules) > _MAX_MODULES:
         depth = max(each.module.count(".") for each in modules)
         merged: dict[str, SavedActivations] = {}
         for each in modules:

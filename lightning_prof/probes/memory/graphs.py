@@ -1,4 +1,4 @@
-"""Read autograd's graph: its nodes, and what they keep for backward. Nothing here changes it."""
+"""Read the autograd graph: its nodes, and the tensors that they save for backward. Nothing here changes it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_prof import signals, torch_private
 from lightning_prof.probes.memory import storages
 from lightning_prof.store.state import Activations, SavedActivations
 
-MOST_NODES = 100_000  # a second's work
+MAX_NODES = 100_000  # a second's work
 _SAVED = torch_private.RAW_SAVED_PREFIX.name
 
 Node = Any
@@ -21,7 +21,7 @@ ReadSaved = Callable[[Node, str], list[object]]  # gets a node, and the name of 
 
 
 def next_number() -> int:
-    """Each thread numbers its nodes as it makes them."""
+    """The sequence number of the next autograd node. Each thread numbers its nodes separately."""
     return int(torch_private.NEXT_SEQUENCE_NUMBER())
 
 
@@ -29,20 +29,20 @@ def number_of(node: Node) -> int:
     return int(torch_private.SEQUENCE_NUMBER.of(node)())
 
 
-def nodes_behind(tensors: Iterable[Tensor], most: int = MOST_NODES) -> list[Node]:
-    """In the order in which they were made, without the leaves. Of a larger graph, those nearest to the tensors."""
+def nodes_behind(tensors: Iterable[Tensor], max_nodes: int = MAX_NODES) -> list[Node]:
+    """The tensors' graph nodes in order of creation, without leaves. At most the `max_nodes` nearest are returned."""
     found = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
-    seen = set(found)
+    visited = set(found)
     for node in found:
         for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen and not _is_leaf(earlier) and len(found) < most:
-                seen.add(earlier)
+            if earlier is not None and earlier not in visited and not _is_leaf(earlier) and len(found) < max_nodes:
+                visited.add(earlier)
                 found.append(earlier)
     return sorted(found, key=number_of)
 
 
-def leaves_of(node: Node) -> list[Tensor]:
-    """The trained tensors that go straight into it."""
+def leaf_inputs(node: Node) -> list[Tensor]:
+    """The trainable leaf tensors that are direct inputs of `node`."""
     return [earlier.variable for earlier, _ in node.next_functions if _is_leaf(earlier)]
 
 
@@ -51,7 +51,7 @@ def _is_leaf(node: Node) -> bool:
 
 
 def can_peek() -> bool:
-    """Whether this torch shows a saved tensor as it is. Unpacking one would run a checkpointed block again."""
+    """Whether this torch exposes saved tensors without unpacking them, which would rerun a checkpointed block."""
     return hasattr(torch_private.SAVED_TENSOR.get(), "data")
 
 
@@ -60,9 +60,9 @@ def peek(node: Node, name: str) -> list[object]:
 
 
 def unpack(node: Node, name: str) -> list[object]:
-    """Only for a node that was made under no hook for saved tensors."""
-    is_users = isinstance(node, torch.autograd.function.BackwardCFunction)
-    return _as_list(node.saved_tensors if is_users else getattr(node, torch_private.SAVED_PREFIX.name + name))
+    """Unpack what `node` saved as `name`. Only for a node that was created without saved-tensor hooks."""
+    is_custom_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return _as_list(node.saved_tensors if is_custom_function else getattr(node, torch_private.SAVED_PREFIX.name + name))
 
 
 def _as_list(saved: Any) -> list[Any]:
@@ -72,15 +72,18 @@ def _as_list(saved: Any) -> list[Any]:
 def kept_by(
     nodes: Sequence[Node], owners: Sequence[str], weights: Iterable[Tensor], read: ReadSaved = peek
 ) -> Activations:
-    """`owners` names the module of each node. The weights, and views of them, are there in any case."""
-    of_weights = set(storages.pieces_of_all(weights))
-    counted: dict[Hashable, Tensor] = {}  # the tensors stay, so that no other storage gets the same key
+    """The activations that `nodes` save for backward, by module. `owners` names the module of each node.
+
+    `weights` and views of them are left out, since they take memory in any case.
+    """
+    weight_storages = set(storages.storage_sizes_of_all(weights))
+    counted: dict[Hashable, Tensor] = {}  # holds the tensors, so that no other storage reuses a key
     modules: dict[str, SavedActivations] = {}
     largest_bytes = 0
     for node, owner in zip(nodes, owners, strict=True):
         for tensor in _saved_tensors(node, read):
-            for key, size_bytes in storages.pieces(tensor).items():
-                if key in of_weights:
+            for key, size_bytes in storages.storage_sizes(tensor).items():
+                if key in weight_storages:
                     continue
                 # A batch may be a slice of the whole dataset.
                 if not tensor.requires_grad and torch_private.IS_VIEW.of(tensor)():
@@ -93,10 +96,10 @@ def kept_by(
 
 
 def _saved_tensors(node: Node, read: ReadSaved) -> Iterator[Tensor]:
-    """Not those that a hook has packed into something else, as checkpointing and offloading do."""
+    """The tensors that `node` saves, except those that a hook has packed, as checkpointing and offloading do."""
     node_type: Any = type(node)
-    for name in _names_of_saved(node_type):
-        with signals.suppress(RuntimeError):  # backward has freed it, or will refuse it
+    for name in _saved_names(node_type):
+        with signals.suppress(RuntimeError):  # backward has freed it, or would raise for it too
             yield from (each for each in read(node, name) if isinstance(each, Tensor) and not _is_parameter(each))
 
 
@@ -105,5 +108,5 @@ def _is_parameter(tensor: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_of_saved(node_type: type) -> list[str]:
+def _saved_names(node_type: type) -> list[str]:
     return [name.removeprefix(_SAVED) for name in dir(node_type) if name.startswith(_SAVED)]

@@ -1,4 +1,4 @@
-"""Once memory has grown, measure for a few steps in which actions it does."""
+"""Once memory has grown, measure for a few steps which actions it grows in."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from lightning_prof.probes.system.usage import SystemProbe
 from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.state import State
 
-_AFTER_STEPS = 10
+_BASELINE_STEP = 10
 _FIRST_GROWTH_BYTES = 48e6  # and again at each doubling
 _PROBED_STEPS = 32
-_KEPT_ACTIONS = 24
+_MAX_ACTIONS = 24
 
 
-class _Gains:
-    """The changes of one gauge, by action."""
+class _GrowthByAction:
+    """Attributes the changes of one memory gauge to actions."""
 
     def __init__(self, gauge: resources.Gauge) -> None:
         self._gauge = gauge
@@ -33,7 +33,7 @@ class _Gains:
 
     def largest(self, steps: int) -> dict[str, float]:
         ranked = sorted(self._by_action.items(), key=lambda item: -abs(item[1]))
-        return {action: gain / steps for action, gain in ranked[:_KEPT_ACTIONS] if gain}
+        return {action: gain / steps for action, gain in ranked[:_MAX_ACTIONS] if gain}
 
 
 class MemoryProbe(Probe):
@@ -43,18 +43,18 @@ class MemoryProbe(Probe):
         super().__init__(stage)
         self._baseline_bytes: int | None = None
         self._growth_bytes = _FIRST_GROWTH_BYTES
-        # Python's small objects, and all of another allocator's, show only in resident memory.
-        self._resident: _Gains | None = None
-        self._heap: _Gains | None = None
+        # Python's small objects, and all memory of a custom allocator, show only in resident memory.
+        self._resident: _GrowthByAction | None = None
+        self._heap: _GrowthByAction | None = None
         self._resident_result: dict[str, float] = {}
         self._heap_result: dict[str, float] = {}
-        self._open: list[str] = []
+        self._open_actions: list[str] = []
         self._steps = 0
 
     def tick(self) -> None:
         rss_bytes = self.stage.probe(SystemProbe).rss_bytes
         if self._baseline_bytes is None:
-            if self.session.steps_done >= _AFTER_STEPS:
+            if self.session.steps_done >= _BASELINE_STEP:
                 self._baseline_bytes = rss_bytes
         elif rss_bytes - self._baseline_bytes > self._growth_bytes:
             self._growth_bytes = 2 * (rss_bytes - self._baseline_bytes)
@@ -68,9 +68,9 @@ class MemoryProbe(Probe):
         if self in self.session.recorder.observers:
             return
         heap_gauge = resources.heap_gauge()
-        self._heap = None if heap_gauge is None else _Gains(heap_gauge)
-        self._resident = _Gains(resources.resident_gauge())
-        self._open = [action_names.EPOCH]  # stands for all that was open before
+        self._heap = None if heap_gauge is None else _GrowthByAction(heap_gauge)
+        self._resident = _GrowthByAction(resources.resident_gauge())
+        self._open_actions = [action_names.EPOCH]  # stands for all that was open before
         self._steps = 0
         self.listen()
 
@@ -78,7 +78,7 @@ class MemoryProbe(Probe):
         return functools.partial(self._started, action.name), self._stopped
 
     def begin_step(self, loop: str, step: int) -> None:
-        # From one step's start to another's, so that all which a step takes and gives back is in the sum.
+        # From one step's start to another's, so that what a step allocates and frees again cancels out.
         if self._steps == _PROBED_STEPS:
             self._charge()
             if self._resident is not None:
@@ -90,15 +90,15 @@ class MemoryProbe(Probe):
 
     def _started(self, action: str) -> str:
         self._charge()
-        self._open.append(action)
+        self._open_actions.append(action)
         return action
 
     def _stopped(self, action: str) -> None:
         self._charge()
-        if action in self._open[1:]:
-            del self._open[self._open.index(action, 1)]
+        if action in self._open_actions[1:]:
+            del self._open_actions[self._open_actions.index(action, 1)]
 
     def _charge(self) -> None:
         for gains in (self._resident, self._heap):
             if gains is not None:
-                gains.charge(self._open[-1])
+                gains.charge(self._open_actions[-1])

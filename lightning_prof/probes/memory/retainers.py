@@ -8,9 +8,9 @@ from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.probes.system.usage import SystemProbe
 from lightning_prof.store.state import RetainerScan, State
 
-_AFTER_STEPS = 3
+_BASELINE_STEP = 3
 _FIRST_GROWTH_BYTES = 32e6  # and again at each doubling
-_STEPS_BETWEEN = 8  # two searches, which together tell what grows
+_STEPS_BETWEEN_SEARCHES = 8  # comparing two searches shows what grows
 
 
 class RetainerProbe(Probe):
@@ -22,28 +22,28 @@ class RetainerProbe(Probe):
         self._first_node = graphs.next_number()
         self._baseline_bytes: int | None = None
         self._growth_bytes = _FIRST_GROWTH_BYTES
-        self._again_at: int | None = None
+        self._second_search_step: int | None = None
 
     def tick(self) -> None:
         steps = self.session.steps_done
         device = self.stage.probe(CudaProbe).latest_memory_limit()
         used_bytes = self.stage.probe(SystemProbe).rss_bytes + (0 if device is None else device.own_bytes)
         if self._baseline_bytes is None:
-            self._baseline_bytes = used_bytes if steps >= _AFTER_STEPS else None
-        elif self._again_at is not None:
-            if steps >= self._again_at:
-                self._again_at = None
+            self._baseline_bytes = used_bytes if steps >= _BASELINE_STEP else None
+        elif self._second_search_step is not None:
+            if steps >= self._second_search_step:
+                self._second_search_step = None
                 self.stage.between_steps(self.search)
         elif used_bytes - self._baseline_bytes > self._growth_bytes:
             self._growth_bytes = 2 * (used_bytes - self._baseline_bytes)
-            self._again_at = steps + _STEPS_BETWEEN
+            self._second_search_step = steps + _STEPS_BETWEEN_SEARCHES
             self.stage.between_steps(self.search)
 
     def store(self, state: State) -> None:
         state.retainers = self._searches
 
     def search(self) -> None:
-        """On the training thread."""
+        """Scan the user's objects for retained memory. Call on the training thread only."""
         steps = self.session.steps_done
         nodes_per_step = (graphs.next_number() - self._first_node) / max(1, self.session.loops["train"].count)
         earlier = [each for each in self._searches if each.steps < steps][-1:]

@@ -1,1 +1,1 @@
-"""The model's structure, its forward hooks, and compiling."""
+"""The model's structure, its forward hooks, and compilation."""

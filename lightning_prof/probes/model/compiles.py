@@ -1,4 +1,4 @@
-"""When something compiled, for how long and why."""
+"""Record when each compilation happened, how long it took and what caused it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.state import CompileEvent, Compiles, State
 
 MAX_EVENTS = 200
-_LONGEST_REASON = 300
+_MAX_REASON_LENGTH = 300
 
 
 class CompileProbe(Probe):
-    """Times `torch.compile`, and keeps the log to which XLA's probe adds its own compiles."""
+    """Times `torch.compile`. It also keeps the log of compilations, to which `XlaProbe` adds XLA's."""
 
     name = "Timing torch.compile"
 
@@ -59,7 +59,7 @@ class CompileProbe(Probe):
     def add(self, duration_ns: int, again: bool, reason: str = "", function: str = "") -> None:
         at = self.session.position()
         event = CompileEvent(
-            at.loop, at.step, at.in_step, duration_ns, again, masking.masked(reason)[:_LONGEST_REASON], function
+            at.loop, at.step, at.in_step, duration_ns, again, masking.masked(reason)[:_MAX_REASON_LENGTH], function
         )
         events = [*self._log.events, event]
         if len(events) > MAX_EVENTS:
@@ -94,6 +94,6 @@ class CompileProbe(Probe):
             if len(reasons) > known:
                 again = True
                 reason = str(reasons[known]).partition("  #")[0].strip().partition("\n")[0]
-                # A compiled torch.nn module is entered through a function of torch's, which says nothing.
+                # A compiled torch.nn module is entered through a torch function, whose name would not help.
                 function = "" if is_library(code.co_filename) else getattr(code, "co_qualname", code.co_name)
         self.add(duration_ns, again, reason, function)

@@ -1,4 +1,4 @@
-"""Count the model's forward hooks now and then. One that is added in each step and never removed slows all others."""
+"""Count the model's forward hooks periodically. A hook that is added in each step and never removed slows training."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from lightning_prof.probes.lines.trimming import own_call
 from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.state import Call, ForwardHooks, State
 
-_LATER = 1.5  # times the steps at the last count
-_REGISTERS = re.compile(r"^[^#]*?register_(?:module_)?forward_(?:pre_)?hook\(")
-_DEFINES = re.compile(r"\s*def (\w+)")
+_BACKOFF_FACTOR = 1.5  # the next count is due when the number of steps has grown by this factor
+_REGISTER_CALL = re.compile(r"^[^#]*?register_(?:module_)?forward_(?:pre_)?hook\(")
+_FUNCTION_DEF = re.compile(r"\s*def (\w+)")
 
 
 def forward_hooks(model: torch.nn.Module) -> dict[int, Callable[..., Any]]:
-    """By their handles' numbers, which rise. Those for all modules count too."""
+    """The model's forward hooks and pre-hooks, global ones included, by handle id. Later hooks have higher ids."""
     hooks = {**torch_private.GLOBAL_FORWARD_HOOKS.get(), **torch_private.GLOBAL_FORWARD_PRE_HOOKS.get()}
     for module in torch.nn.Module.modules(model):
         for attribute in (torch_private.FORWARD_HOOKS, torch_private.FORWARD_PRE_HOOKS):
@@ -38,19 +38,19 @@ class HookProbe(Probe):
     def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
         self._record: ForwardHooks | None = None
-        self._newest: CodeType | None = None  # of the hook that was added last
+        self._newest: CodeType | None = None  # the code of the most recently added hook
         self._due_step = 1.0
 
     def tick(self) -> None:
         steps = self.session.loops[self.stage.main_loop].count
         if steps >= self._due_step:
-            self._due_step = steps * _LATER + 1
+            self._due_step = steps * _BACKOFF_FACTOR + 1
             self.stage.between_steps(self._count)
 
     def store(self, state: State) -> None:
         record = self._record
         if record is not None and (code := self._newest) is not None:
-            record = msgspec.structs.replace(record, newest=_origin(code), function=code.co_name)
+            record = msgspec.structs.replace(record, newest=_registration_line(code), function=code.co_name)
         state.forward_hooks = record
 
     def _count(self) -> None:
@@ -76,13 +76,13 @@ def _is_ours(hook: Callable[..., Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _origin(hook: CodeType) -> Call:
-    """The line of the hook's file that registers it, if only one can be meant. Else the line that defines it."""
+def _registration_line(hook: CodeType) -> Call:
+    """The line in the hook's file that registers it or, if that is ambiguous, the line that defines it."""
     text = linecache.getlines(hook.co_filename)
-    registering = [number for number, line in enumerate(text, 1) if _REGISTERS.search(line)]
+    registering = [number for number, line in enumerate(text, 1) if _REGISTER_CALL.search(line)]
     name = hook.co_name.strip("<>")
-    found = [number for number in registering if name in _REGISTERS.split(text[number - 1])[-1]] or registering
+    found = [number for number in registering if name in _REGISTER_CALL.split(text[number - 1])[-1]] or registering
     if len(found) != 1:
         return own_call(hook, hook.co_firstlineno, "")
-    functions = [match[1] for line in text[: found[0]] if (match := _DEFINES.match(line)) and match[1] != name]
+    functions = [match[1] for line in text[: found[0]] if (match := _FUNCTION_DEF.match(line)) and match[1] != name]
     return own_call(hook, found[0], "")._replace(function=functions[-1] if functions else "<module>")

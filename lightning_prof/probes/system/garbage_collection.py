@@ -1,4 +1,4 @@
-"""Time the garbage collector, which no action of a framework's shows."""
+"""Time garbage collection, which no framework reports as an action."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from lightning_prof.probes.probe import Probe, ProbeContext
 
 
 def settle_imports() -> None:
-    """Keep our imports from costing the job a full collection.
+    """Keep our imports from triggering a full garbage collection during training.
 
-    They add some 35,000 objects that live for good, which brings the next one forward into the first steps, where it
-    measured 0.25 s. Freezing and unfreezing files them as old at no cost, and frees or keeps nothing else.
+    They add some 35,000 long-lived objects, which brings the next full collection forward into the first steps, where
+    it measured 0.25 s. Freezing and unfreezing moves them to the oldest generation at no cost, with no other effect.
     """
     if gc.isenabled() and not gc.get_freeze_count():  # what the user froze must stay so
         gc.collect(1)
@@ -19,8 +19,8 @@ def settle_imports() -> None:
         gc.unfreeze()
 
 
-class CollectorProbe(Probe):
-    """A collection counts on whichever thread it runs, since it holds the interpreter lock against all."""
+class GarbageCollectionProbe(Probe):
+    """Times each collection on whichever thread it runs, since it holds the GIL and so blocks training."""
 
     name = "Timing garbage collection"
 

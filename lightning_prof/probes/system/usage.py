@@ -15,14 +15,14 @@ from lightning_prof.probes.memory.headroom import MemoryLimitProbe
 from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.format import UNMEASURED
 
-# Often at first, so that a short run has a trend, and then seldom, so that a week has 60,000 rows.
-_SHORTEST_INTERVAL_NS = 200_000_000
-_LONGEST_INTERVAL_NS = 10_000_000_000
+# The interval grows with the elapsed time, so that a short run shows a trend and a week has only 60,000 rows.
+_MIN_INTERVAL_NS = 200_000_000
+_MAX_INTERVAL_NS = 10_000_000_000
 _SHARE_OF_ELAPSED = 0.05
 
 
 class SystemProbe(Probe):
-    """Its record is the table `system`."""
+    """Writes samples of CPU time, memory and GPU gauges to the `system` table."""
 
     name = "Sampling CPU and memory"
 
@@ -33,7 +33,7 @@ class SystemProbe(Probe):
         self._thread_clock = time.pthread_getcpuclockid(native.get_ident()) if sys.platform == "linux" else None
         self._workers_cpu_s: dict[int, float] = {}
         self._ended_workers_cpu_s = 0.0
-        self._taken = 0
+        self._sample_count = 0
         self._due_ns = 0
         self._paused_at_ns: tuple[int, int] | None = None
         self._skipped_ns = (0, 0)
@@ -55,18 +55,18 @@ class SystemProbe(Probe):
         self._skipped_ns = (process_ns - paused_at_ns[0], thread_ns - paused_at_ns[1])
 
     def _cpu_ns(self) -> tuple[int, int]:
-        """Of the process and of the training thread, without what they spent while the stage was paused."""
+        """The CPU time of the process and of the training thread, excluding time while the stage was paused."""
         thread_ns = UNMEASURED if self._thread_clock is None else time.clock_gettime_ns(self._thread_clock)
         return self._paused_at_ns or (time.process_time_ns() - self._skipped_ns[0], thread_ns - self._skipped_ns[1])
 
     def sample(self) -> None:
         now_ns = self.session.recorder.now_ns()
-        self._due_ns = now_ns + int(min(max(now_ns * _SHARE_OF_ELAPSED, _SHORTEST_INTERVAL_NS), _LONGEST_INTERVAL_NS))
+        self._due_ns = now_ns + int(min(max(now_ns * _SHARE_OF_ELAPSED, _MIN_INTERVAL_NS), _MAX_INTERVAL_NS))
         self.rss_bytes = self._read_rss_bytes()
-        workers_cpu_s, workers_rss_bytes = self._workers()
+        workers_cpu_s, workers_rss_bytes = self._worker_usage()
         self.session.rows.add(
             "system",
-            self._taken,
+            self._sample_count,
             now_ns,
             self.session.steps_done,
             *self._cpu_ns(),
@@ -76,9 +76,9 @@ class SystemProbe(Probe):
             self.stage.probe(MemoryLimitProbe).free_bytes,
             *self.stage.probe(CudaProbe).read_gauges(),
         )
-        self._taken += 1
+        self._sample_count += 1
 
-    def _workers(self) -> tuple[float, int]:
+    def _worker_usage(self) -> tuple[float, int]:
         """The CPU seconds of all workers so far, and the resident bytes of those that are alive."""
         cpu_s = {}
         rss_bytes = 0
@@ -93,6 +93,6 @@ class SystemProbe(Probe):
 
 
 def worker_pids() -> list[int]:
-    # psutil's children() reads all of /proc and counts other ranks; active_children() reaps, behind its owner's back.
+    # psutil's children() reads all of /proc and includes other ranks. active_children() would reap the workers.
     children = list(multiprocessing.process._children)  # type: ignore[attr-defined]
     return [popen.pid for child in children if (popen := getattr(child, "_popen", None))]
