@@ -1,1 +1,1 @@
-"""A host ties a framework to a stage. `host.py` says what that takes."""
+"""A host connects a training framework to a stage. `host.py` defines the interface."""

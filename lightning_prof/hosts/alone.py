@@ -1,4 +1,4 @@
-"""A profiler that its user drives by hand, with `setup`, `profile` and `describe`."""
+"""The host for a profiler that is used without a framework, through `setup`, `profile` and `describe`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from lightning_prof.stage.stage import Stage
 
 
 class AloneHost(Host):
-    """It is as strict as Lightning's profilers, since no job depends on it."""
+    """A host without a training job. Misuse raises, as with Lightning's profilers, since no job depends on it."""
 
     is_training = False
 

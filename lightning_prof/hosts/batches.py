@@ -1,7 +1,7 @@
-"""How many samples a batch holds, and what it is made of.
+"""Read a batch's size and its tensors.
 
 A batch can be any object of the user's: lazy, one that counts its reads, or one that loads on access. So none of its
-own code is run. Only what the built-in types store is looked at.
+own code is run. Only what the built-in types store is read.
 """
 
 from __future__ import annotations
@@ -23,14 +23,17 @@ from lightning_prof.store.format import UNMEASURED
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 8
-_MOST_PARTS = 32  # of a batch, and of each container in it
-_LONGEST_KEY = 60
-# 0 without dimensions. `shape` builds an object, and with cold caches that took 2% of a trivial step.
+_MAX_TENSORS = 32  # of a batch, and of each container in it
+_MAX_KEY_LENGTH = 60
+# Gives 0 for a scalar tensor. `shape` builds an object, and with cold caches that took 2% of a trivial step.
 _length: Callable[[Tensor], int] = super(Tensor, Tensor).__len__
 
 
 def batch_size(batch: Any, nominal: int | None) -> int:
-    """The first dimension of the first tensor. Where that is missing, or is time and not samples, the loader's."""
+    """The number of samples in a batch: the first dimension of its first tensor.
+
+    Falls back to `nominal`, the loader's batch size, if there is no such dimension or it is larger, and so is time.
+    """
     try:
         if type(batch) is Tensor:
             found: int | None = _length(batch) or _leading_size(batch, nominal, 0)
@@ -78,19 +81,20 @@ def _shape(item: Any) -> tuple[int, ...] | None:
     return shape if type(shape) in (tuple, torch.Size) else None
 
 
-def show_batch(batch: object, look: BatchInspector, faults: Faults) -> bool:
-    """Whether `look` wants the next batch too."""
+def show_batch(batch: object, inspector: BatchInspector, faults: Faults) -> bool:
+    """Pass the batch's tensors to `inspector`. Returns whether it wants the next batch too."""
     with faults.guard("Looking at batches"), torch_private.DISABLE_TORCH_FUNCTION():
-        return look(parts_of(batch))
+        return inspector(batch_tensors(batch))
     return False
 
 
-def parts_of(batch: object) -> dict[str, BatchPart]:
+def batch_tensors(batch: object) -> dict[str, BatchPart]:
+    """The tensors and arrays in a batch, by name."""
     with torch_private.DISABLE_TORCH_FUNCTION():
-        return dict(itertools.islice(_parts(batch, "", _MAX_DEPTH), _MOST_PARTS))
+        return dict(itertools.islice(_named_tensors(batch, "", _MAX_DEPTH), _MAX_TENSORS))
 
 
-def _parts(item: Any, name: str, depth: int) -> Iterator[tuple[str, BatchPart]]:
+def _named_tensors(item: Any, name: str, depth: int) -> Iterator[tuple[str, BatchPart]]:
     kind = type(item)
     if issubclass(kind, Tensor):
         if not Tensor.is_nested.__get__(item):  # type: ignore[attr-defined]
@@ -101,12 +105,12 @@ def _parts(item: Any, name: str, depth: int) -> Iterator[tuple[str, BatchPart]]:
         dtype = vars(np.ndarray)["dtype"].__get__(item).name
         yield name or "batch", BatchPart(_shape(item) or (), dtype, item if kind is np.ndarray else None)
     elif depth:
-        for key, inner in itertools.islice(_members(item), _MOST_PARTS):
-            yield from _parts(inner, _name_of_member(name, key), depth - 1)
+        for key, inner in itertools.islice(_members(item), _MAX_TENSORS):
+            yield from _named_tensors(inner, _name_of_member(name, key), depth - 1)
 
 
 def _members(item: Any) -> Iterable[tuple[object, object]]:
-    """A key of None adds nothing to the name."""
+    """The keys and values of a container. A key of None adds nothing to the member's name."""
     kind = type(item)
     if issubclass(kind, dict):
         return dict.items(item)
@@ -118,13 +122,13 @@ def _members(item: Any) -> Iterable[tuple[object, object]]:
     attributes = own_attributes(item)
     if issubclass(kind, Mapping):
         return [(None, value) for value in attributes.values() if issubclass(type(value), dict)]
-    is_a_record = inspect.getattr_static(kind, "__dataclass_fields__", None) is not None
-    return [(key, value) for key, value in attributes.items() if is_a_record or issubclass(type(value), Tensor)]
+    is_dataclass = inspect.getattr_static(kind, "__dataclass_fields__", None) is not None
+    return [(key, value) for key, value in attributes.items() if is_dataclass or issubclass(type(value), Tensor)]
 
 
 def _name_of_member(outer: str, key: object) -> str:
     if key is None:
         return outer
     if type(key) is str:
-        return f"{outer}.{key[:_LONGEST_KEY]}" if outer else key[:_LONGEST_KEY]
+        return f"{outer}.{key[:_MAX_KEY_LENGTH]}" if outer else key[:_MAX_KEY_LENGTH]
     return f"{outer or 'batch'}[{key if type(key) is int else '?'}]"

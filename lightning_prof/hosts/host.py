@@ -1,4 +1,4 @@
-"""What a profiler asks of a host. A host tells the stage of loops, steps and actions, and answers its questions."""
+"""The interface of a host, which reports loops, steps and actions to the stage and answers queries about the job."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ EndStage = Callable[[BaseException | None], None]  # finishes the stage, with th
 
 
 class Host(Training, abc.ABC):
-    """One object serves one stage. A method that raises costs one warning."""
+    """Connects one stage to a framework. A method that raises costs one warning."""
 
     name: str | None = None  # stored as `Settings.host`, which chooses the dialect of the advice. None is Lightning
     root_phase = "other"  # of the time outside any action
-    # Whether a job depends on this stage. Then a misuse of `start` and `stop` is mended, and does not raise.
+    # Whether a training job depends on this stage. If so, unbalanced `start` and `stop` calls are repaired, not raised.
     is_training = True
     report_logger = "pytorch_lightning.profilers.profiler"
 
@@ -30,13 +30,13 @@ class Host(Training, abc.ABC):
         return Ranks(0, 1)
 
     def prepare(self) -> str | None:
-        """Called before anything is written. Returns where runs go if neither the user nor `setup` has said."""
+        """Called before anything is written. Returns the folder for runs if neither the user nor `setup` gave one."""
         return None
 
     @abc.abstractmethod
     def attach(self, stage: Stage, end_stage: EndStage) -> None:
-        """Hook into the framework, and give `stage.on_unhook` what undoes it."""
+        """Hook into the framework, and register the cleanup with `stage.on_unhook`."""
 
     @abc.abstractmethod
     def is_last_report(self) -> bool:
-        """Whether a call of `describe` at this moment ends the stage."""
+        """Whether a call of `describe` right now ends the stage."""

@@ -1,4 +1,4 @@
-"""Show each loss to a listener on its way into backward."""
+"""Pass each loss to a listener before its backward pass."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lightning_prof.probes.training import LossListener
 
 
 def reporting_loss(on_loss: LossListener) -> Around:
-    """For a function whose first argument is the loss. It is on the path of every step."""
+    """A wrapper for a backward function whose first argument is the loss. It runs in every step."""
 
     def around(backward: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:

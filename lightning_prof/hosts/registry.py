@@ -1,11 +1,11 @@
-"""The hosts of `with profiler:`, which `run` and `TrainerCallback` use too. Lightning's begins in `Profiler.setup`."""
+"""The hosts for `with profiler:`, `run` and `TrainerCallback`. Lightning's host is created in `Profiler.setup`."""
 
 from __future__ import annotations
 
 from lightning_prof.hosts.loop.host import LoopHost
 from lightning_prof.hosts.transformers.host import TransformersHost
 
-HOSTS: tuple[type[LoopHost], ...] = (TransformersHost, LoopHost)  # the first that is in use gets the block
+HOSTS: tuple[type[LoopHost], ...] = (TransformersHost, LoopHost)  # the first whose framework is in use is chosen
 
 
 def host_for_a_block() -> LoopHost:

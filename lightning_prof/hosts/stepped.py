@@ -1,4 +1,4 @@
-"""The base of the hosts that train with torch's optimisers and have no hooks like Lightning's."""
+"""The base class of hosts for frameworks that use torch's optimisers and have no hooks like Lightning's."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch
 from torch.optim import optimizer as all_optimizers
 
 from lightning_prof import action_names
-from lightning_prof.hosts.batches import batch_size, parts_of, show_batch
+from lightning_prof.hosts.batches import batch_size, batch_tensors, show_batch
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
 from lightning_prof.hosts.loaders import datasets_of, describe_loader
@@ -30,26 +30,28 @@ from lightning_prof.weak import WeakObjects, WeakValues
 
 
 class Stopped(SystemExit):
-    """Leaves the block, or the script, when a loop keeps asking for batches after stop_after."""
+    """Raised to leave the `with` block, or the script, when a loop keeps fetching batches after `stop_after`."""
 
 
 class StepListener(Protocol):
+    """Callbacks for the passes over a loader, and for their batches and steps."""
+
     def pass_began(self, loader: object, loop: str) -> None: ...
 
     def batch_came(self, loop: str) -> None: ...
 
     def step_ended(self, loop: str) -> None:
-        """Only of a step that had a batch."""
+        """Called at the end of each step that had a batch."""
 
     def pass_ended(self, loop: str, is_cut_short: bool) -> None:
-        """One that is cut short was left by `break`, or by an error."""
+        """Called at the end of a pass. `is_cut_short` means that `break` or an error ended it."""
 
 
 class SteppedHost(Host):
     """Times backward and the optimisers through torch itself. A subclass says where passes, steps and batches begin.
 
-    It calls `enter_loop`, `begin_pass`, then `begin_step`, `take_batch` and `begin_body` for each step, and at last
-    `leave_pass`. A step runs until the next one begins. Its body counts as forward, less what is timed inside it.
+    The subclass calls `enter_loop`, `begin_pass`, then `begin_step`, `record_batch` and `begin_body` for each step, and
+    finally `end_pass`. A step runs until the next one begins. Its body counts as forward, less what is timed inside it.
     """
 
     stage: Stage
@@ -62,10 +64,10 @@ class SteppedHost(Host):
         self._loop_between_passes = "train"
         self._body = contextlib.ExitStack()
         self._model: Callable[[], torch.nn.Module | None] | None = None
-        self._nominal_sizes: dict[str, int | None] = {}  # by loop
+        self._loader_batch_sizes: dict[str, int | None] = {}  # by loop
         self._close_callbacks: list[Callable[[BaseException | None], object]] = []
         self._listener: StepListener | None = None
-        self._updates: list[Span] = []
+        self._update_spans: list[Span] = []
         self._in_backward = False
         self._has_started = False
         self.is_stopped = False
@@ -73,7 +75,7 @@ class SteppedHost(Host):
         self._optimizers: WeakObjects[torch.optim.Optimizer] = WeakObjects()
         self._inspector: BatchInspector | None = None
         self._loss_listener: LossListener | None = None
-        self._unscaled: list[object] = []  # the loss that a gradient scaler was just given
+        self._unscaled_loss: list[object] = []  # the loss that a gradient scaler was just given
         self._has_scaler = False
         self._batch: object = None
         self._is_out_of_batches = False
@@ -124,7 +126,7 @@ class SteppedHost(Host):
         return self._datasets.values()
 
     def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
-        return self._last_shapes if self._batch is None else parts_of(self._batch)
+        return self._last_shapes if self._batch is None else batch_tensors(self._batch)
 
     def is_out_of_batches(self) -> bool:
         return self._is_out_of_batches
@@ -142,11 +144,11 @@ class SteppedHost(Host):
         self._listener = listener
 
     def on_close(self, callback: Callable[[BaseException | None], object]) -> None:
-        """It gets the error that ends the block, while the last step is still open."""
+        """Register a callback for `close`. It gets the error that ends the block, while the last step is open."""
         self._close_callbacks.append(callback)
 
     def close(self, error: BaseException | None) -> None:
-        """At the end of the block."""
+        """End the open step and loops, at the end of the `with` block."""
         if self._is_attached:
             self._is_attached = False
             with self._session.faults.guard("Ending the loop"):
@@ -159,7 +161,7 @@ class SteppedHost(Host):
                 self._outermost.close()
 
     def enter_loop(self, loop: str) -> None:
-        """End the open step, and be in this loop. Any but training runs inside that one."""
+        """End the open step and switch to `loop`. Every other loop runs nested inside the training loop."""
         self.end_step()
         if not self._has_started:
             self._has_started = True
@@ -173,17 +175,17 @@ class SteppedHost(Host):
                 self._inner_loop.enter_context(self.stage.running(loop))
 
     def stay_in(self, loop: str) -> None:
-        """Also between passes, for a framework that knows where its loops begin and end."""
+        """Enter `loop` and stay in it between passes, for a framework that knows where its loops begin and end."""
         self._loop_between_passes = loop
         self.enter_loop(loop)
 
     def begin_pass(self, loader: object, loop: Loop) -> None:
         with self._session.faults.guard("Reading the loaders' settings"):
             described = describe_loader(loader)
-            self._nominal_sizes[loop.name] = described.batch_size
+            self._loader_batch_sizes[loop.name] = described.batch_size
             self.stage.describe_loaders(loop.name, [described])
             for dataset in datasets_of([loader]):
-                with contextlib.suppress(TypeError):  # a list, which has no attributes to search
+                with contextlib.suppress(TypeError):  # a list has no weak reference, and no attributes to search
                     self._datasets[loop.name] = dataset
         if loop.name == "train":
             self._epochs += 1
@@ -199,11 +201,11 @@ class SteppedHost(Host):
         self._batch = None
         self._session.begin_step(loop)
 
-    def take_batch(self, batch: object, loop: Loop) -> None:
-        """A step can have several."""
+    def record_batch(self, batch: object, loop: Loop) -> None:
+        """Count a batch towards the open step, which can have several."""
         session = self._session
         self._batch = batch
-        samples = batch_size(batch, self._nominal_sizes.get(loop.name))
+        samples = batch_size(batch, self._loader_batch_sizes.get(loop.name))
         session.samples = samples if samples == UNMEASURED else samples + max(0, session.samples or 0)
         if self._inspector is not None and not show_batch(batch, self._inspector, session.faults):
             self._inspector = None
@@ -213,23 +215,25 @@ class SteppedHost(Host):
     def begin_body(self, loop: Loop) -> None:
         self._body.enter_context(self._span(action_names.forward(loop.name)))
 
-    def leave_pass(self, is_cut_short: bool) -> None:
-        """The batches have run out, or the loop was left."""
+    def end_pass(self, is_cut_short: bool) -> None:
+        """End the pass, because the loader is exhausted or the loop was left."""
         left = self._loop
-        self.let_go_of_batch()
+        self.release_batch()
         self.enter_loop(self._loop_between_passes)
         if self._listener is not None:
             self._listener.pass_ended(left, is_cut_short)
 
-    def let_go_of_batch(self) -> None:
+    def release_batch(self) -> None:
         with self._session.faults.guard("Reading the last batch"):
-            self._last_shapes = {name: part._replace(values=None) for name, part in parts_of(self._batch).items()}
+            self._last_shapes = {
+                name: tensor._replace(values=None) for name, tensor in batch_tensors(self._batch).items()
+            }
         self._batch = None
 
     def end_step(self) -> None:
-        while self._updates:  # an update that raised never reached the second hook
-            self._updates.pop().__exit__(None, None, None)
-        self._unscaled.clear()
+        while self._update_spans:  # an update that raised never reached the second hook
+            self._update_spans.pop().__exit__(None, None, None)
+        self._unscaled_loss.clear()
         self._body.close()
         loop = self._session.step
         self._session.end_step()
@@ -255,15 +259,15 @@ class SteppedHost(Host):
         return call
 
     def _on_loss(self, loss: object) -> Callable[[], object] | None:
-        loss = self._unscaled.pop() if self._unscaled else loss
+        loss = self._unscaled_loss.pop() if self._unscaled_loss else loss
         return None if self._loss_listener is None else self._loss_listener(loss)
 
     def _around_scaling(self, scale: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             scaled = scale(*args, **kwargs)
             if not torch.compiler.is_compiling() and len(args) == 2 and self._session.on_training_thread():
-                self._has_scaler |= scaled is not args[1]  # one that is switched off returns what it was given
-                self._unscaled[:] = args[1:]
+                self._has_scaler |= scaled is not args[1]  # a disabled scaler returns its argument
+                self._unscaled_loss[:] = args[1:]
             return scaled
 
         return call
@@ -276,16 +280,16 @@ class SteppedHost(Host):
                 parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
                 self.stage.use_device(parameters[0].device)
         self._optimizers.add(optimizer)
-        self._updates.append(self._span(action_names.UPDATE))
-        self._updates[-1].__enter__()
+        self._update_spans.append(self._span(action_names.UPDATE))
+        self._update_spans[-1].__enter__()
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and self._updates and self._session.on_training_thread():
-            self._updates.pop().__exit__(None, None, None)
+        if not torch.compiler.is_compiling() and self._update_spans and self._session.on_training_thread():
+            self._update_spans.pop().__exit__(None, None, None)
 
 
 def _accelerator_in_use() -> torch.device | None:
-    """The loop shows us no model, so this is the device that already holds one. Asking initialises nothing."""
+    """The accelerator that already holds tensors, since the loop gives us no model. This initialises no device."""
     if torch.cuda.is_initialized():
         index = max(range(torch.cuda.device_count()), key=torch.cuda.memory_allocated)
         if torch.cuda.memory_allocated(index):

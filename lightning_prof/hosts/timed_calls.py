@@ -1,4 +1,4 @@
-"""Make actions of calls that a framework has none for."""
+"""Time calls that a framework does not report as actions itself."""
 
 from __future__ import annotations
 

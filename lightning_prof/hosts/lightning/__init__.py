@@ -1,1 +1,1 @@
-"""Lightning's Trainer as a host, from either of its two packages."""
+"""The host for Lightning's Trainer, from either `pytorch_lightning` or `lightning.pytorch`."""

@@ -1,4 +1,4 @@
-"""Tie a stage to a Trainer: its failure, its end, and the calls that Lightning has no action for."""
+"""Connect a stage to a Trainer: handle its errors and teardown, and time the calls that Lightning does not."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import torch
 from lightning_prof import action_names, signals
 from lightning_prof.actions import Role
 from lightning_prof.analysis.units import listed
-from lightning_prof.hosts.batches import parts_of, show_batch
+from lightning_prof.hosts.batches import batch_tensors, show_batch
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
-from lightning_prof.hosts.lightning import inside, settings
+from lightning_prof.hosts.lightning import introspection, settings
 from lightning_prof.hosts.lightning import private_names as names
 from lightning_prof.hosts.lightning.loops import Loops
 from lightning_prof.hosts.lightning.packages import CSV_LOGGERS, TENSORBOARD_LOGGERS, package_of
@@ -42,19 +42,19 @@ class LightningHost(Host):
         self._trainer = trainer
         self._loops: Loops | None = None
         self._is_tearing_down = False
-        self._looking = Patches()
+        self._inspection_patches = Patches()
         self._logged: dict[str, Any] = {}  # what the first logger was last given
-        # The one that this Trainer's own profilers report to, so that users' log settings keep their effect.
+        # The logger that this Trainer's own profilers report to, so that users' log settings keep their effect.
         self.report_logger = f"{package_of(trainer).__name__}.profilers.profiler"
 
     def ranks(self) -> Ranks:
         return Ranks(int(self._trainer.global_rank), int(self._trainer.world_size))
 
     def prepare(self) -> str:
-        # A CSVLogger warns that it deletes old logs if its folder is not empty, so it has to be there before we are.
+        # A CSVLogger warns that it deletes old logs if its folder is not empty, so create it before we write there.
         for logger in self._trainer.loggers:
             if isinstance(logger, CSV_LOGGERS):
-                with signals.suppress(Exception):  # Lightning asks again in a moment, and the error is its to raise
+                with signals.suppress(Exception):  # Lightning reads it again shortly, and raises the error then
                     _ = logger.experiment
         return _log_dir(self._trainer)
 
@@ -63,7 +63,7 @@ class LightningHost(Host):
         self._end_stage = end_stage
         self._internals = internals = names.Internals(self._trainer)
         stage.on_unhook(internals.patches.remove)
-        stage.on_unhook(self._looking.remove)
+        stage.on_unhook(self._inspection_patches.remove)
         if missing := internals.missing():
             stage.faults.warn(f"This Lightning has no {listed(missing)}, so the account may lack steps or settings.")
         internals.patch(names.RUN_STAGE, self._around_stage)
@@ -72,7 +72,7 @@ class LightningHost(Host):
         self._loops = Loops(self._trainer, internals, stage)
         self._loops.attach()
         self._time_loggers_and_collectives()
-        if (plugin := internals.read(names.CHECKPOINT_IO)) is not None:  # one that writes in the background waits here
+        if (plugin := internals.read(names.CHECKPOINT_IO)) is not None:  # an async plugin waits for its writes here
             self._time(plugin, "teardown", action_names.CHECKPOINT_WAIT)
         settings.add_trainer(stage.settings, self._trainer, internals)
         stage.session.recorder.ledger.nesting.checkpoint_callbacks = {
@@ -80,7 +80,7 @@ class LightningHost(Host):
         }
 
     def is_last_report(self) -> bool:
-        """Lightning calls `describe` last in its teardown. A call of the user's comes from inside one of its hooks."""
+        """Whether `describe` is being called by Lightning at the end of teardown, and not by the user in a hook."""
         if self._loops is None:
             return True
         session = self._stage.session
@@ -102,24 +102,24 @@ class LightningHost(Host):
     def callbacks(self) -> list[object]:
         return [each for each in (*self._trainer.callbacks, self._trainer.datamodule) if each is not None]
 
-    def inspect_batches(self, look: BatchInspector) -> None:
-        """The patch is there only while a batch is wanted, so other steps do not pay for it."""
+    def inspect_batches(self, inspector: BatchInspector) -> None:
+        """Patch `batch_to_device` only while `inspector` wants batches, so that other steps do not pay for it."""
         session = self._stage.session
 
         def around(to_device: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
-                is_the_loops = args and session.step is not None and session.on_training_thread()
-                if is_the_loops and not show_batch(args[0], look, session.faults):
-                    self._looking.remove()
+                is_loop_batch = args and session.step is not None and session.on_training_thread()
+                if is_loop_batch and not show_batch(args[0], inspector, session.faults):
+                    self._inspection_patches.remove()
                 return to_device(*args, **kwargs)
 
             return call
 
-        self._looking.remove()
-        self._looking.method(self._trainer.strategy, "batch_to_device", around)
+        self._inspection_patches.remove()
+        self._inspection_patches.method(self._trainer.strategy, "batch_to_device", around)
 
     def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
-        return parts_of(inside.batch_in(frames))
+        return batch_tensors(introspection.batch_in(frames))
 
     def is_out_of_batches(self) -> bool:
         return bool(self._trainer.is_last_batch)
@@ -148,20 +148,20 @@ class LightningHost(Host):
         return getattr(self._trainer.precision_plugin, "scaler", None) is not None
 
     def metric_in(self, frames: Sequence[FrameType]) -> str:
-        return inside.metric_in(frames)
+        return introspection.metric_in(frames)
 
     def synced_metrics(self) -> list[str]:
-        return inside.synced_metrics(self._internals)
+        return introspection.synced_metrics(self._internals)
 
     def batches_per_update(self) -> int:
         return int(min(self._trainer.accumulate_grad_batches, self._trainer.num_training_batches))
 
     def stop_training(self) -> None:
         self._trainer.should_stop = True
-        for least in (names.MIN_EPOCHS, names.MIN_STEPS):
-            if value := self._internals.read(least):
-                self._stage.on_finish(functools.partial(self._internals.write, least, value))
-                self._internals.write(least, 0)
+        for minimum in (names.MIN_EPOCHS, names.MIN_STEPS):
+            if value := self._internals.read(minimum):
+                self._stage.on_finish(functools.partial(self._internals.write, minimum, value))
+                self._internals.write(minimum, 0)
 
     def is_about_to_fail(self) -> bool:
         return bool(self._trainer.received_sigterm)
@@ -181,15 +181,15 @@ class LightningHost(Host):
             self._internals.patch(names.SIGTERM_BROADCAST, timed_as(self._stage.session, broadcast))
 
     def _attach_to_model(self) -> None:
-        """For what is known only once the strategy has set the model up."""
+        """Attach what depends on the model, once the strategy has set it up."""
         session = self._stage.session
         strategy = self._trainer.strategy
-        if not self._trainer.lightning_module.automatic_optimization:  # manual_backward is no action
+        if not self._trainer.lightning_module.automatic_optimization:  # Lightning does not time manual_backward
             self._time(strategy, "backward", f"[Strategy]{type(strategy).__name__}.backward")
         if self._loops is not None:
-            self._loops.shorten_hooks()
-            if self._trainer.profiler.profile is session.recorder.span:  # nobody else listens
-                self._loops.shorten_fetch()
+            self._loops.enable_fast_hooks()
+            if self._trainer.profiler.profile is session.recorder.span:  # no other profiler needs the calls
+                self._loops.enable_fast_fetch()
         if self._stage.world_size > 1:
             self._internals.patch(names.BUFFER_SYNC, timed_as(session, action_names.BUFFER_SYNC))
             time_gradient_wait(session, self._internals.patches)
@@ -203,18 +203,18 @@ class LightningHost(Host):
             try:
                 return run_stage(*args, **kwargs)
             except BaseException as error:
-                # In a spawned process Lightning calls no `on_exception`, and nothing else hears of the error.
-                is_heard_later = self._internals.has(names.INTERRUPT) and not self._internals.has(
+                # In a spawned process Lightning calls no `on_exception`, and nothing else reports the error.
+                is_reported_later = self._internals.has(names.INTERRUPT) and not self._internals.has(
                     names.SPAWNED_FUNCTION
                 )
-                if not is_heard_later and type(error).__name__ != names.TUNER_EXIT:
+                if not is_reported_later and type(error).__name__ != names.TUNER_EXIT:
                     self._end_stage(error)
                 raise
 
         return call
 
     def _around_interrupt(self, interrupt: Function) -> Function:
-        """The user's `on_exception`, with its emergency checkpoint, runs inside. Ours comes after."""
+        """End the stage after the user's `on_exception` hooks, which may save an emergency checkpoint."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -235,13 +235,13 @@ class LightningHost(Host):
                 result = teardown(*args, **kwargs)
             finally:
                 self._is_tearing_down = False
-            self._end_stage(None)  # in case a subclass's `describe` has not
+            self._end_stage(None)  # in case a subclass's `describe` did not end it
             return result
 
         return call
 
     def _is_among(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether a call is about our Trainer. A module's function serves all."""
+        """Whether our Trainer is among a call's arguments. A patched module function serves every Trainer."""
         return any(each is self._trainer for each in (*args, *kwargs.values()))
 
 

@@ -1,4 +1,4 @@
-"""Send the account to a Trainer's loggers while it runs."""
+"""Log the time of each phase to a Trainer's loggers while it runs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class LiveScalars(Observer):
         self._trainer = trainer
         self._internals = names.Internals(trainer)
         self._stage = stage
-        self._phases_ns: collections.Counter[str] | None = None  # when the loggers were last sent to
+        self._phases_ns: collections.Counter[str] | None = None  # the totals when scalars were last logged
         self._steps = 0
         self._samples = 0
 

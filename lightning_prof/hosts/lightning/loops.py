@@ -1,6 +1,6 @@
 """Where a Trainer's loops, passes and steps begin and end.
 
-No callback hook comes before a batch is fetched or after it is logged, so the edges of a step are taken from
+No callback hook comes before a batch is fetched or after it is logged, so a step's boundaries are taken from
 wrappers on the Trainer's own loop objects. A live hook also measured 1.4% of a trivial step.
 """
 
@@ -41,7 +41,7 @@ class Loops:
         self._internals = internals
         self._stage = stage
         self._session = stage.session
-        self._nominal_size: int | None = None
+        self._loader_batch_size: int | None = None
         self._has_tuner = _has_tuner(trainer)
 
     def attach(self) -> None:
@@ -59,24 +59,24 @@ class Loops:
                 patch(loop.step, self._around_evaluation_step)
                 patch(loop.after_last_step, self._around_end_of_pass)
 
-    def shorten_hooks(self) -> None:
-        """Tell the recorder which hooks nobody but the loop calls."""
+    def enable_fast_hooks(self) -> None:
+        """Tell the recorder which hooks only the training loop calls, so that it can skip its thread check."""
         if not self._internals.has(names.TRAINING_STEP):  # then no step's end would fold their events
             return
         module = self._trainer.lightning_module
-        of_module = _MODULE_HOOKS_OF_LOOP
-        of_strategy = _STRATEGY_HOOKS_OF_LOOP
+        module_hooks = _MODULE_HOOKS_OF_LOOP
+        strategy_hooks = _STRATEGY_HOOKS_OF_LOOP
         if module.automatic_optimization:  # else the user calls these, from any thread
-            of_module += _MODULE_HOOKS_OF_UPDATE
-            of_strategy += ("backward",)
+            module_hooks += _MODULE_HOOKS_OF_UPDATE
+            strategy_hooks += ("backward",)
         self._session.recorder.set_parts_of_step(
             "run_training_batch",
-            *(f"[LightningModule]{type(module).__name__}.{hook}" for hook in of_module),
-            *(f"[Strategy]{type(self._trainer.strategy).__name__}.{hook}" for hook in of_strategy),
+            *(f"[LightningModule]{type(module).__name__}.{hook}" for hook in module_hooks),
+            *(f"[Strategy]{type(self._trainer.strategy).__name__}.{hook}" for hook in strategy_hooks),
         )
 
-    def shorten_fetch(self) -> None:
-        """Time the fetch directly: the way through `start` and `stop` is three times as long, in every step."""
+    def enable_fast_fetch(self) -> None:
+        """Time the fetch directly. Going through the profiler's `start` and `stop` takes three times as long."""
         if not self._only_calls(names.BEFORE_FETCH, "start") or not self._only_calls(names.AFTER_FETCH, "stop"):
             return
         recorder = self._session.recorder
@@ -86,7 +86,10 @@ class Loops:
         self._internals.patch(names.AFTER_FETCH, lambda original: after)
 
     def _only_calls(self, hook: Name, method_of_profiler: str) -> bool:
-        """If a later Lightning does more there, or the user has replaced the hook, it has to run."""
+        """Whether `hook` does nothing but call that method of the profiler, and so can be replaced.
+
+        If a later Lightning does more there, or the user has overridden the hook, it has to run.
+        """
         code = getattr(self._internals.read(hook), "__code__", None)
         expected = {"trainer", "profiler", method_of_profiler, "__class__", "__name__"}
         return code is not None and set(code.co_names) == expected
@@ -96,10 +99,10 @@ class Loops:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             outer_loop = session.loop
-            outer_size = self._nominal_size
+            outer_size = self._loader_batch_size
             is_inside_step = session.step is not None
             with session.faults.guard("Entering a loop"):
-                session.loop = session.loops[self._loop_now(name)]
+                session.loop = session.loops[self._current_loop(name)]
             with self._stage.running(session.loop.name):
                 self.depth += 1
                 try:
@@ -110,14 +113,14 @@ class Loops:
                 finally:
                     self.depth -= 1
                     if not is_inside_step:
-                        session.end_step()  # one that a fetch opened, which then found no batch
+                        session.end_step()  # a step that was opened by a fetch which found no batch
                     session.loop = outer_loop
-                    self._nominal_size = outer_size
+                    self._loader_batch_size = outer_size
 
         return call
 
-    def _loop_now(self, name: str) -> str:
-        if self._has_tuner and not _has_tuner(self._trainer):  # the Tuner takes all callbacks away while it tries
+    def _current_loop(self, name: str) -> str:
+        if self._has_tuner and not _has_tuner(self._trainer):  # the Tuner removes all callbacks during its trials
             return "tune"
         return "sanity" if self._trainer.sanity_checking else name
 
@@ -128,17 +131,17 @@ class Loops:
             with session.faults.guard("Reading the loaders' settings"):
                 session.epoch = int(self._trainer.current_epoch)
                 session.begin_pass(session.loop)
-                self._describe(self._internals.read(loaders))
+                self._describe_loaders(self._internals.read(loaders))
             with session.recorder.span(action_names.loader_start(session.loop.name)):
                 return start_pass(*args, **kwargs)
 
         return call
 
-    def _describe(self, combined_loader: Any) -> None:
+    def _describe_loaders(self, combined_loader: Any) -> None:
         settings.add_schedule(self._stage.settings, self._trainer)
         if combined_loader is not None:
             loaders = [describe_loader(loader) for loader in combined_loader.flattened]
-            self._nominal_size = loaders[0].batch_size if len(loaders) == 1 else None
+            self._loader_batch_size = loaders[0].batch_size if len(loaders) == 1 else None
             self.datasets[self._session.loop.name] = datasets_of(combined_loader.flattened)
             self._stage.describe_loaders(self._session.loop.name, loaders)
 
@@ -147,7 +150,7 @@ class Loops:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if session.samples is None:
-                session.samples = batch_size(args[0] if args else kwargs.get("batch"), self._nominal_size)
+                session.samples = batch_size(args[0] if args else kwargs.get("batch"), self._loader_batch_size)
             return on_batch_start(*args, **kwargs)
 
         return call
@@ -163,10 +166,10 @@ class Loops:
         session = self._session
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            session.begin_step(session.loop)  # unless its fetch has
+            session.begin_step(session.loop)  # does nothing if its fetch has begun the step
             if session.step is not session.loop:  # the whole loop runs inside another's step
                 return step(*args, **kwargs)
-            session.samples = batch_size(args[0] if args else kwargs.get("batch"), self._nominal_size)
+            session.samples = batch_size(args[0] if args else kwargs.get("batch"), self._loader_batch_size)
             batch_index = args[1] if len(args) > 1 else kwargs.get("batch_idx")
             if type(batch_index) is int and batch_index == 0:  # each of several loaders starts in its own first fetch
                 session.begin_pass(session.loop)
@@ -181,7 +184,7 @@ class Loops:
         return call
 
     def _around_end_of_pass(self, end_pass: Function) -> Function:
-        """The fetch that ends a loader of unknown length opens a step too, which must not swallow the epoch's end."""
+        """End the step opened by the last, empty fetch of an unsized loader, so that it omits the epoch's end."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._session.step is self._session.loop:

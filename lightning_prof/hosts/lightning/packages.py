@@ -31,7 +31,10 @@ else:
 
 
 def quiet_hooks(callback: Any) -> None:
-    """Lightning skips a hook that is not callable, and otherwise builds a name and an action for it in each step."""
+    """Set the hooks that `callback` does not override to None.
+
+    Lightning skips a hook that is not callable, and otherwise builds a name and an action for it in each step.
+    """
     always_called = ("on_save_checkpoint", "on_load_checkpoint")
     for name, default in vars(pytorch_lightning.Callback).items():
         if name.startswith("on_") and name not in always_called and getattr(type(callback), name) is default:

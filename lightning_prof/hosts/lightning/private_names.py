@@ -1,7 +1,7 @@
-"""Every name of Lightning's that we use and that it does not promise to keep.
+"""Every name of Lightning's that we use and that is not part of its stable API.
 
-Each is looked for before anything is patched. One that is gone costs one warning, and only what rested on it.
-This file imports no Lightning.
+Each is checked before anything is patched. A missing one gives a warning, and disables only what depends on it.
+Importing this file does not import Lightning.
 """
 
 from __future__ import annotations
@@ -113,15 +113,19 @@ TRAINER_OF_MODULE = "_trainer"
 METRIC_CLASS = "_ResultMetric"
 NAME_OF_METRIC = "meta.name"
 IS_METRIC_SYNCED = "meta.sync.should"
-IS_METRIC_OF_RANK_ZERO = "meta.sync.rank_zero_only"  # then it is not synced after all
-HAVE_THE_BATCH = ("advance", "_evaluation_step", "_predict_step")  # functions of the loops, with a variable `batch`
+IS_METRIC_RANK_ZERO_ONLY = "meta.sync.rank_zero_only"  # then it is not synced after all
+FUNCTIONS_WITH_BATCH = (
+    "advance",
+    "_evaluation_step",
+    "_predict_step",
+)  # functions of the loops, with a variable `batch`
 SAVES_EVERY_STEPS = "_every_n_train_steps"
 SAVES_EVERY_EPOCHS = "_every_n_epochs"
 SAVES_EVERY_INTERVAL = "_train_time_interval"
 
 
 class Internals:
-    """One Trainer's private names. Patching or reading one that is gone does nothing."""
+    """Access to one Trainer's private names. Patching a missing name does nothing, and reading one gives None."""
 
     def __init__(self, trainer: Any) -> None:
         self.patches = Patches()

@@ -11,14 +11,14 @@ from lightning_prof.hosts.lightning.private_names import PACKAGE_NAMES, PROFILER
 
 
 class _Base(metaclass=abc.ABCMeta):  # noqa: B024
-    """Python lets a class's bases change only while the first one stays."""
+    """A fixed first base for `AnyProfiler`. Python lets a class's bases change only while the first one stays."""
 
     # What Lightning's `__init__` sets, for a profiler that was made before Lightning was imported.
     _output_file = _write_stream = None
 
 
 class AnyProfiler(_Base):
-    """It gains the `Profiler` of each of Lightning's two packages as a base, when that package is imported."""
+    """A base class that gains the `Profiler` of each of Lightning's two packages when that package is imported."""
 
 
 def is_lightning_imported() -> bool:
@@ -26,7 +26,7 @@ def is_lightning_imported() -> bool:
 
 
 def misconfiguration(message: str) -> ValueError:
-    """Also the error that Lightning's own profilers raise, where the script can name that class."""
+    """A ValueError that is also a `MisconfigurationException`, as Lightning's profilers raise, if that is imported."""
     modules = (sys.modules.get(f"{name}.utilities.exceptions") for name in PACKAGE_NAMES)
     bases = [each.MisconfigurationException for each in modules if each is not None]
     error: ValueError = type("MisconfigurationError", (*bases, ValueError), {})(message)

@@ -1,4 +1,4 @@
-"""The settings that a Trainer really has, as plain data, so that advice can fit them."""
+"""Read a Trainer's effective settings as plain data, so that advice can fit them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def add_trainer(settings: Settings, trainer: Any, internals: names.Internals) ->
     settings.accumulate_grad_batches = _number(trainer.accumulate_grad_batches)
     settings.log_every_n_steps = _number(trainer.log_every_n_steps)
     settings.loggers = [type(logger).__name__ for logger in trainer.loggers]
-    settings.checkpoints = [_of_checkpoint(each) for each in trainer.callbacks if isinstance(each, CHECKPOINTS)]
+    settings.checkpoints = [_checkpoint_settings(each) for each in trainer.callbacks if isinstance(each, CHECKPOINTS)]
     settings.checkpoint_io = _checkpoint_io(internals, settings.strategy)
     settings.val_check_interval = _val_check_interval(trainer, internals)
     settings.check_val_every_n_epoch = _number(trainer.check_val_every_n_epoch)
@@ -32,7 +32,7 @@ def add_trainer(settings: Settings, trainer: Any, internals: names.Internals) ->
 
 
 def add_model(settings: Settings, trainer: Any) -> None:
-    """Once the strategy has set it up."""
+    """Add the settings that are known once the strategy has set up the model."""
     wrapper = trainer.strategy.model
     settings.clips_gradients = bool(trainer.gradient_clip_val)
     settings.manual_optimization = not trainer.lightning_module.automatic_optimization
@@ -40,7 +40,7 @@ def add_model(settings: Settings, trainer: Any) -> None:
 
 
 def add_schedule(settings: Settings, trainer: Any) -> None:
-    """What Lightning works out once it has the training loader."""
+    """Add the settings that Lightning computes once it has the training loader."""
     if trainer.state.fn == "fit":
         settings.accumulate_grad_batches = _number(trainer.accumulate_grad_batches)
         settings.batches_per_epoch = _number(trainer.num_training_batches)
@@ -54,13 +54,13 @@ def _val_check_interval(trainer: Any, internals: names.Internals) -> Number | st
 
 
 def _checkpoint_io(internals: names.Internals, strategy: str) -> str:
-    """Not `strategy.checkpoint_io`, which would make the default and keep it in the user's strategy."""
+    """The CheckpointIO plugin's name. Reading `strategy.checkpoint_io` would create a default in the strategy."""
     if (plugin := internals.read(names.CHECKPOINT_IO)) is not None:
         return type(plugin).__name__
     return "XLACheckpointIO" if "XLA" in strategy else "TorchCheckpointIO"
 
 
-def _of_checkpoint(callback: Any) -> CheckpointSettings:
+def _checkpoint_settings(callback: Any) -> CheckpointSettings:
     interval = getattr(callback, names.SAVES_EVERY_INTERVAL, None)
     return CheckpointSettings(
         name=type(callback).__name__,
@@ -73,7 +73,7 @@ def _of_checkpoint(callback: Any) -> CheckpointSettings:
 
 
 def _number(value: Any) -> Number | None:
-    """Sweeps give NumPy's numbers, and sometimes tensors. Infinity, which Lightning uses for "never", is None."""
+    """A setting as a Python number: sweeps give NumPy numbers or tensors. Infinity, Lightning's "never", is None."""
     if isinstance(value, (np.generic, np.ndarray, torch.Tensor)):
         value = value.item()
     for plain in (bool, int, float):

@@ -1,4 +1,4 @@
-"""Put our profiler into a Trainer whose user gave it none, or one of another make. A Trainer has room for one."""
+"""Add our profiler to a Trainer that has none, or has a different one. A Trainer holds only one profiler."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from lightning_prof.hosts.lightning.profiler_base import AnyProfiler
 from lightning_prof.patching import pickled_as
 
 
-class _StandIn:
-    """Passes the Trainer's calls to both profilers. A pickle or a copy gets only the one that was there before."""
+class _ProfilerProxy:
+    """Forwards the Trainer's calls to both profilers. A pickle or a copy gets only the original."""
 
     original: Any
     ours: Any
@@ -34,8 +34,8 @@ class _StandIn:
         self.original.describe(*args, **kwargs)
 
 
-class _InPlaceOfNone(_StandIn):
-    """To the user's code it is our profiler."""
+class _ProxyAsOurs(_ProfilerProxy):
+    """The proxy for a Trainer that had no profiler. To user code it looks like our profiler."""
 
     profile = property(attrgetter("ours.profile"))  # the hot path: no Python frame
 
@@ -53,8 +53,8 @@ class _InPlaceOfNone(_StandIn):
         setattr(self.ours, name, value)
 
 
-class _BesideAnother(_StandIn):
-    """To the user's code it is the user's profiler."""
+class _ProxyAsOriginal(_ProfilerProxy):
+    """The proxy for a Trainer that has the user's own profiler. To user code it looks like that profiler."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -82,15 +82,15 @@ class _BesideAnother(_StandIn):
         self.ours.stop(action_name)
 
 
-def with_ours(present: Any, ours: AnyProfiler) -> Any:
-    """What to put in place of a Trainer's `present` profiler, so that ours records too."""
-    if type(present) in PASS_THROUGH:
-        return _InPlaceOfNone(present, ours)
-    return _BesideAnother(present, ours)
+def with_ours(current: Any, ours: AnyProfiler) -> Any:
+    """A proxy to put in place of a Trainer's `current` profiler, so that ours records too."""
+    if type(current) in PASS_THROUGH:
+        return _ProxyAsOurs(current, ours)
+    return _ProxyAsOriginal(current, ours)
 
 
-def ours_in(present: Any) -> Any:
-    """Our profiler, if a Trainer's is one or stands in for one."""
-    if issubclass(type(present), _StandIn):
-        return present.ours
-    return present if isinstance(present, AnyProfiler) else None
+def ours_in(current: Any) -> Any:
+    """Our profiler, if `current` is one or is a proxy for one. Else None."""
+    if issubclass(type(current), _ProfilerProxy):
+        return current.ours
+    return current if isinstance(current, AnyProfiler) else None

@@ -1,4 +1,4 @@
-"""A loop of the user's own. Its steps are found, or come from `profiler.iterate(loader)`."""
+"""The host for a hand-written loop. Its steps are detected, or come from `profiler.iterate(loader)`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_prof.recording.session import Loop
 from lightning_prof.stage.stage import Stage
 
 T = TypeVar("T")
-_MOST_EMPTY_PASSES = 1000
+_MAX_EMPTY_PASSES = 1000
 
 
 class LoopHost(SteppedHost):
@@ -21,21 +21,21 @@ class LoopHost(SteppedHost):
 
     def __init__(self) -> None:
         super().__init__()
-        self._finder = LoopFinder(self, self.loop_of_all_loaders)
+        self._finder = LoopFinder(self, self.known_loop)
         self._empty_passes = 0
 
     def attach(self, stage: Stage, end_stage: EndStage) -> None:
         super().attach(stage, end_stage)
-        stage.on_unhook(self.stop_finding)
+        stage.on_unhook(self.stop_loop_detection)
         with stage.faults.guard("Looking for the loop"):
             self._finder.start()
 
-    def stop_finding(self) -> None:
-        """The script's own code says where the steps are, or the stage is over."""
+    def stop_loop_detection(self) -> None:
+        """Stop detecting steps, because the script marks them itself or the stage is over."""
         self._finder.stop()
 
-    def loop_of_all_loaders(self) -> str | None:
-        """For a framework that knows to which loop each loader that is found belongs."""
+    def known_loop(self) -> str | None:
+        """The loop that every detected loader belongs to, if the framework knows it. With None, it is guessed."""
         return None
 
     def iterate(self, loader: Iterable[T], loop: str) -> Iterator[T]:
@@ -45,7 +45,7 @@ class LoopHost(SteppedHost):
         if not self._is_attached or self.stage.finished:
             yield from loader
             return
-        self.stop_finding()
+        self.stop_loop_detection()
         self.enter_loop("train")  # validation inside a training step's body is a loop of its own
         if loop != "train":
             with self.stage.running(loop):
@@ -54,7 +54,7 @@ class LoopHost(SteppedHost):
             yield from self._one_pass(loader, self._session.loops[loop])
         else:
             self._empty_passes += 1
-            if self._empty_passes > _MOST_EMPTY_PASSES:
+            if self._empty_passes > _MAX_EMPTY_PASSES:
                 raise Stopped
 
     def _one_pass(self, loader: Iterable[T], loop: Loop) -> Iterator[T]:
@@ -72,12 +72,12 @@ class LoopHost(SteppedHost):
                     except StopIteration:
                         self._is_out_of_batches |= loop.name == "train"
                         return
-                self.take_batch(batch, loop)
+                self.record_batch(batch, loop)
                 self.begin_body(loop)
                 yield batch
-            except BaseException as error:  # one in the loop's body closes this generator, and so comes here too
+            except BaseException as error:  # an error in the loop's body closes this generator, so it lands here
                 session.note_error(error)
-                self.let_go_of_batch()
+                self.release_batch()
                 raise
             finally:
                 if session.step is loop:

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`. A step is one of its own: an update, with all the batches that it accumulates."""
+"""The host for Hugging Face's `Trainer`. A step is one optimiser update, with all the batches that it accumulates."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lightning_prof.weak import WeakObjects
 
 _NAME = "Following the Trainer of transformers"
 # The Trainer's methods, with their actions from the inside out.
-_TIMED = {
+_TIMED_METHODS = {
     "training_step": [action_names.forward("train")],
     names.TRANSFER: ["[Strategy]Trainer.batch_to_device"],
     names.CLIP: ["[Strategy]Trainer.configure_gradient_clipping"],
@@ -26,7 +26,7 @@ _TIMED = {
 
 
 class TransformersHost(LoopHost):
-    """A script may import the Trainer and not use it. So this is a plain loop's host until a Trainer trains."""
+    """Acts as a plain loop's host until a Trainer trains, since a script may import the Trainer and not use it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,12 +44,12 @@ class TransformersHost(LoopHost):
         if hasattr(_trainer_class(), names.EVALUATE):
             self._patches.function(_trainer_class(), names.EVALUATE, self._around_evaluation)
 
-    def stop_finding(self) -> None:
-        super().stop_finding()
+    def stop_loop_detection(self) -> None:
+        super().stop_loop_detection()
         self._patches.remove()
 
-    def loop_of_all_loaders(self) -> str | None:
-        """The Trainer's own fetches are wrapped, so any other loader is one of evaluation."""
+    def known_loop(self) -> str | None:
+        """Once a Trainer runs, any detected loader is for evaluation, since its training fetches are wrapped."""
         return "validate" if self._has_seen_a_trainer else None
 
     def _around_fetch(self, fetch: Function) -> Function:
@@ -64,13 +64,13 @@ class TransformersHost(LoopHost):
                 fetched = fetch(trainer, *args, **kwargs)
             with session.faults.guard(_NAME):
                 for batch in fetched[0]:
-                    self.take_batch(batch, loop)
+                    self.record_batch(batch, loop)
             return fetched
 
         return call
 
     def _around_evaluation(self, evaluate: Function) -> Function:
-        """It has `compute_metrics` after its batches, and may come before the first step."""
+        """Count the whole evaluation as validation, with `compute_metrics`. It may come before the first step."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if not self._session.on_training_thread():
@@ -88,7 +88,7 @@ class TransformersHost(LoopHost):
     def _begin_update(self, trainer: Any) -> None:
         if trainer not in self._trainers:
             self._trainers.add(trainer)
-            self._follow(trainer)
+            self._attach_to_trainer(trainer)
         self.stay_in("train")
         if not self._is_in_a_pass:
             self._is_in_a_pass = True
@@ -96,30 +96,30 @@ class TransformersHost(LoopHost):
         self.begin_step(self._session.loops["train"])
         trainer.control.should_training_stop |= self.is_stopped
 
-    def _follow(self, trainer: Any) -> None:
+    def _attach_to_trainer(self, trainer: Any) -> None:
         patches = self._patches
         self.stage.name_host("transformers", sys.modules["transformers"].__version__)
         self._has_seen_a_trainer = True
         self.use_model(trainer.model)
         self._session.recorder.ledger.nesting.checkpoint_callbacks.add(CHECKPOINTS)
         add_trainer(self.stage.settings, trainer)
-        for method, actions in _TIMED.items():
+        for method, actions in _TIMED_METHODS.items():
             for action in actions if hasattr(trainer, method) else ():
                 patches.method(trainer, method, timed_as(self._session, action))
-        if hasattr(trainer, names.SAVE):  # its calls of torch.save are no checkpoints of their own
+        if hasattr(trainer, names.SAVE):  # its calls of torch.save must not count as separate checkpoints
             patches.method(trainer, names.SAVE, self._finder.suspended())
-        patches.method(trainer.callback_handler, "on_epoch_end", self._after_the_pass)
+        patches.method(trainer.callback_handler, "on_epoch_end", self._around_epoch_end)
         for callback in trainer.callback_handler.callbacks:
             name = type(callback).__name__
-            for event in _own_events(callback):
+            for event in _overridden_events(callback):
                 action = action_names.logger_call(name, event) if event == "on_log" else f"[Callback]{name}.{event}"
                 patches.method(callback, event, timed_as(self._session, action))
 
-    def _after_the_pass(self, method: Function) -> Function:
+    def _around_epoch_end(self, method: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             self._is_in_a_pass = False
             with self._session.faults.guard(_NAME):
-                self.leave_pass(is_cut_short=False)
+                self.end_pass(is_cut_short=False)
             return method(*args, **kwargs)
 
         return call
@@ -129,8 +129,8 @@ def _trainer_class() -> Any:
     return getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
 
 
-def _own_events(callback: object) -> set[str]:
-    """Without those that only the base class has, and without ours, which end the stage."""
+def _overridden_events(callback: object) -> set[str]:
+    """The `on_*` methods that a callback defines, except those of the base classes and ours, which end the stage."""
     classes = [
         each for each in type(callback).__mro__ if each.__name__ not in ("TrainerCallback", "DefaultFlowCallback")
     ]

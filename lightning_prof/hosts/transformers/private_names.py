@@ -1,9 +1,9 @@
-"""Every method of transformers' Trainer that we wrap and that it does not promise to keep.
+"""The methods of transformers' Trainer that we wrap and that are not part of its stable API.
 
-One that a release lacks is passed over, and its time then counts as the step's own.
+A method that a release lacks is skipped, and its time then counts as the step's own.
 """
 
-FETCH = "get_batch_samples"  # without it, the Trainer's loop is found as any other
+FETCH = "get_batch_samples"  # without it, the Trainer's loop is detected like a plain loop
 EVALUATE = "_evaluate"
 TRANSFER = "_prepare_inputs"
 CLIP = "_clip_grad_norm"

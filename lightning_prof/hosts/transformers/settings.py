@@ -1,4 +1,4 @@
-"""The settings that the Trainer really has, as plain data, so that advice can fit them."""
+"""Read the Trainer's effective settings as plain data, so that advice can fit them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What only the variables of Lightning's own frames and its store of metrics can tell."""
+"""Read the current batch and metrics from Lightning's stack frames and its result collections."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from lightning_prof.probes.lines.frames import LIGHTNING
 
 _name_of = attrgetter(names.NAME_OF_METRIC)
 _is_synced = attrgetter(names.IS_METRIC_SYNCED)
-_is_of_rank_zero = attrgetter(names.IS_METRIC_OF_RANK_ZERO)
+_is_rank_zero_only = attrgetter(names.IS_METRIC_RANK_ZERO_ONLY)
 
 
 def batch_in(frames: Sequence[FrameType]) -> object:
-    of_loops = [frame for frame in _lightnings(frames) if frame.f_code.co_name in names.HAVE_THE_BATCH]
-    return of_loops[0].f_locals.get("batch") if of_loops else None
+    loop_frames = [frame for frame in _lightning_frames(frames) if frame.f_code.co_name in names.FUNCTIONS_WITH_BATCH]
+    return loop_frames[0].f_locals.get("batch") if loop_frames else None
 
 
 def metric_in(frames: Sequence[FrameType]) -> str:
-    for frame in _lightnings(frames):
+    for frame in _lightning_frames(frames):
         if frame.f_code.co_name in ("update", "compute"):
             owner = frame.f_locals.get("self")
             if type(owner).__name__ == names.METRIC_CLASS:
@@ -30,9 +30,11 @@ def metric_in(frames: Sequence[FrameType]) -> str:
 
 def synced_metrics(internals: names.Internals) -> list[str]:
     metrics = [metric for store in names.METRICS for metric in list((internals.read(store) or {}).values())]
-    return sorted({str(_name_of(metric)) for metric in metrics if _is_synced(metric) and not _is_of_rank_zero(metric)})
+    return sorted(
+        {str(_name_of(metric)) for metric in metrics if _is_synced(metric) and not _is_rank_zero_only(metric)}
+    )
 
 
-def _lightnings(frames: Sequence[FrameType]) -> list[FrameType]:
-    """The user's own are left alone: reading a frame's variables changes what `locals()` has returned there."""
+def _lightning_frames(frames: Sequence[FrameType]) -> list[FrameType]:
+    """Only Lightning's frames. Reading a user frame's variables would change what `locals()` has returned there."""
     return [frame for frame in frames if str(frame.f_globals.get("__name__")).partition(".")[0] in LIGHTNING]
