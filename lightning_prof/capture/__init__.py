@@ -1,1 +1,1 @@
-"""Deep captures: what one is, when it is due, and what becomes of its result."""
+"""Captures (windows of detailed profiling): how they are specified, scheduled and stored."""

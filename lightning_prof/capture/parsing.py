@@ -1,4 +1,4 @@
-"""Captures in a YAML or JSON file."""
+"""Parse captures from a YAML or JSON file."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def parse(data: bytes, source: str) -> list[Capture] | None:
 
 
 def to_json(captures: Iterable[Capture]) -> bytes:
-    """What `parse` reads back. The options must be plain ones."""
+    """Serialize captures in a form that `parse` reads back. Their options must all be in `PLAIN_OPTIONS`."""
     return json.dumps({"captures": [dataclasses.asdict(capture) for capture in captures]}).encode()
 
 

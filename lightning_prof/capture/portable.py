@@ -15,7 +15,7 @@ import cloudpickle
 from lightning_prof import faults, native, signals
 from lightning_prof.patching import pickled_as
 
-_being_pickled: set[tuple[int, int]] = set()  # threads, each with a function's id
+_being_pickled: set[tuple[int, int]] = set()  # (thread id, function id)
 
 
 class _ByValue:
@@ -41,7 +41,7 @@ class _ByValue:
 
 
 def pack(value: object) -> object:
-    """For `__getstate__`."""
+    """Wrap a lambda or closure so that it is pickled by value. For use in `__getstate__`."""
     function = value.func if isinstance(value, functools.partial) else value
     if isinstance(function, types.FunctionType) and "<" in function.__qualname__:  # <lambda> or <locals>
         return _ByValue(value)
@@ -49,5 +49,5 @@ def pack(value: object) -> object:
 
 
 def unpack(value: object) -> Any:
-    """For `__setstate__`."""
+    """Undo `pack`. For use in `__setstate__`."""
     return value.function if isinstance(value, _ByValue) else value

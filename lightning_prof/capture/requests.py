@@ -19,7 +19,7 @@ from lightning_prof.store.mailbox import Mailbox
 from lightning_prof.store.state import Answer, State
 
 _MAX_ANSWERS = 20
-_MEND_INDEX_EVERY_S = 30.0
+_UPDATE_INDEX_EVERY_S = 30.0
 
 
 class _RequestedWindow(Window):
@@ -29,14 +29,14 @@ class _RequestedWindow(Window):
         self._answer = answer
         self._save_soon = save_soon
 
-    def counted(self, steps: int) -> None:
+    def on_step(self, steps: int) -> None:
         self._answer.steps = steps
 
-    def stored(self) -> None:
+    def on_stored(self) -> None:
         self._answer.done = True
         self._save_soon()
 
-    def failed(self, why: str) -> None:
+    def on_failed(self, why: str) -> None:
         self._answer.error = why
         self._save_soon()
 
@@ -49,10 +49,10 @@ class Requests:
         self._scheduler = scheduler
         self._mailbox = Mailbox(run)
         self._save_soon = save_soon
-        self._seen: set[str] = set()
+        self._handled: set[str] = set()
         self._waiting: dict[str, Window] = {}
         self._answers: dict[str, Answer] = {}
-        self._mend_index_at_s = time.monotonic() + _MEND_INDEX_EVERY_S
+        self._update_index_at_s = time.monotonic() + _UPDATE_INDEX_EVERY_S
         session.contributors.append(self)
 
     def store(self, state: State) -> None:
@@ -64,24 +64,24 @@ class Requests:
             withdrawn = [name for name in self._waiting.keys() - names if not self._mailbox.holds(name)]
         except Exception:  # the saver has warned of this file system, or will
             return
-        for name in sorted(names - self._seen):
-            self._take(name)
+        for name in sorted(names - self._handled):
+            self._handle_request(name)
         for name in withdrawn:  # the command gave up, and took its file away
             self._scheduler.post(functools.partial(self._scheduler.remove, self._waiting.pop(name)))
 
     def _indexed(self) -> set[str]:
-        """Only rank 0 ever lists the folder, for a request that came without its line in the index."""
-        if self._rank == 0 and time.monotonic() >= self._mend_index_at_s:
-            self._mend_index_at_s = time.monotonic() + _MEND_INDEX_EVERY_S
+        """The request names in the index. Only rank 0 lists the folder, to add requests that the index lacks."""
+        if self._rank == 0 and time.monotonic() >= self._update_index_at_s:
+            self._update_index_at_s = time.monotonic() + _UPDATE_INDEX_EVERY_S
             self._mailbox.update_index()
         return self._mailbox.indexed()
 
-    def _take(self, name: str) -> None:
+    def _handle_request(self, name: str) -> None:
         try:
             content = self._mailbox.read(name, plain_data.MAX_BYTES + 1)
         except Exception:  # withdrawn just now, or the store did not answer: the next poll tells which
             return
-        self._seen.add(name)
+        self._handled.add(name)
         answer = Answer()
         latest = list(self._answers.items())[1 - _MAX_ANSWERS :]
         self._answers = {**dict(latest), name: answer}
@@ -98,7 +98,7 @@ class Requests:
         try:
             self._scheduler.add(window)
         except Unavailable as error:
-            window.failed(str(error))
+            window.on_failed(str(error))
 
 
 def _checked(captures: list[Capture] | None) -> Capture:

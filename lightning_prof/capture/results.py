@@ -1,4 +1,4 @@
-"""Finished captures: their list, their results, and getting their files into the run folder."""
+"""List finished captures, keep their results, and copy their files into the run folder."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ MAX_LISTED = 1000
 
 
 class Storage(Protocol):
-    """Writes on other threads. The two queues refuse a job, with a warning, when too many are waiting."""
+    """Writes files on background threads. Each of its two queues rejects a job, with a warning, when it is full."""
 
     folder: Folder | None
 
@@ -36,7 +36,7 @@ class Storage(Protocol):
     def before_next_state(self, job: Callable[[], object]) -> bool: ...
 
     def upload(self, job: Callable[[], object], files: Path) -> bool:
-        """For a job that may be slow. `files` is where the user is sent if the stage cannot wait for it."""
+        """Queue a job that may be slow. The user is pointed to `files` if the stage cannot wait for it."""
 
 
 class Results:
@@ -49,7 +49,7 @@ class Results:
         self._in_memory: dict[str, Result] = {}  # by folder
         self._modules: dict[str, list[ModuleTotals]] = {}  # by loop
         self._count = 0
-        self._reading: native.Thread | None = None
+        self._reader_thread: native.Thread | None = None
         session.contributors.append(self)
 
     def store(self, state: State) -> None:
@@ -61,40 +61,40 @@ class Results:
     def add(
         self, entry: CaptureEntry, output: Output, window: Window | None = None, exports: Sequence[Export] = ()
     ) -> None:
-        """List a capture, and take over the temporary folder with its files. A trace is read beside training."""
+        """List a capture, and take ownership of its temporary folder. A trace is parsed on a background thread."""
         self.settle()
-        take = functools.partial(self._make_and_take, entry, output, window, exports)
+        take = functools.partial(self._store_or_fail, entry, output, window, exports)
         if not callable(output.result):
             return take()
-        reading = hidden_thread("traces", take)
+        reader = hidden_thread("traces", take)
         try:
-            reading.start()
-        except RuntimeError as error:  # the interpreter is shutting down, or has no room for a thread
+            reader.start()
+        except RuntimeError as error:  # the interpreter is shutting down, or cannot start another thread
             signals.raise_if_from_a_handler(error)
             return take()
-        self._reading = reading
+        self._reader_thread = reader
 
     def settle(self) -> None:
-        """Wait until all is listed. That takes the time to read one local file."""
-        if (reading := self._reading) is not None:
-            reading.join()
-            self._reading = None
+        """Wait until every added capture is listed. That takes at most the time to read one local file."""
+        if (reader := self._reader_thread) is not None:
+            reader.join()
+            self._reader_thread = None
 
-    def _make_and_take(
+    def _store_or_fail(
         self, entry: CaptureEntry, output: Output, window: Window | None, exports: Sequence[Export]
     ) -> None:
         name = f"The {entry.tool} capture"
         try:
-            self._take(entry, output, window, exports)
+            self._store(entry, output, window, exports)
         except Exception as error:
             self._session.faults.fail(name, error)
             shutil.rmtree(output.files, ignore_errors=True)
             if window is not None:
-                window.failed(f"{name} could not be taken: {describe(error)}")
+                window.on_failed(f"{name} could not be taken: {describe(error)}")
 
-    def _take(self, entry: CaptureEntry, output: Output, window: Window | None, exports: Sequence[Export]) -> None:
+    def _store(self, entry: CaptureEntry, output: Output, window: Window | None, exports: Sequence[Export]) -> None:
         started_s = time.monotonic()
-        result = output.made()
+        result = output.resolve()
         if callable(output.result):
             step = self._session.loops[entry.loop].count
             entry = replace(entry, reading_s=time.monotonic() - started_s, read_by_step=step)
@@ -112,7 +112,7 @@ class Results:
         if not self._storage.upload(functools.partial(self._copy, output.files, folder, window, exports), output.files):
             shutil.rmtree(output.files, ignore_errors=True)
             if window is not None:
-                window.failed("The file system does not keep up, so the capture's files were dropped.")
+                window.on_failed("The file system does not keep up, so the capture's files were dropped.")
         self._list(replace(entry, rank=rank, path=path, folder=folder), result)
         self._storage.save_soon()
 
@@ -122,7 +122,7 @@ class Results:
         if len(listed) > MAX_LISTED:
             listed.remove(next(each for each in listed if each.folder not in wanted))
             self._session.faults.note(f"Only the first and the latest of over {MAX_LISTED:,} captures are listed.")
-        self._in_memory = {folder: kept for folder, kept in self._in_memory.items() if folder in wanted}
+        self._in_memory = {folder: cached for folder, cached in self._in_memory.items() if folder in wanted}
         self._in_memory[entry.folder] = result
         self._listed = listed
 
@@ -136,12 +136,12 @@ class Results:
                     Folder.at(export.folder).copy_in(str(export.file), export.name)
         except Exception as error:
             if window is not None:
-                window.failed(f"The capture's files could not be written: {describe(error)}")
+                window.on_failed(f"The capture's files could not be written: {describe(error)}")
             raise
         finally:
             shutil.rmtree(files, ignore_errors=True)
         if window is not None:
-            window.stored()
+            window.on_stored()
 
 
 def _write_result(folder: Folder, result: Result) -> None:

@@ -1,4 +1,4 @@
-"""`Capture`: plain data, checked at construction. No torch, so that commands can build one."""
+"""`Capture`: plain data, validated at construction. It imports no torch, so that the CLI can build one."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ _OBJECT_OPTIONS: dict[str, Any] = {
     "post_processing_timeout_s": float,
     "acc_events": bool,
 }
-_LEAST_OF_OPTION = {"interval_s": 1e-6, "row_limit": -1, "max_events": 1}
+_OPTION_MINIMUMS = {"interval_s": 1e-6, "row_limit": -1, "max_events": 1}
 ACTIVITIES = ("cpu", "cuda", "xpu", "mtia", "hpu", "privateuse1")
 
 
@@ -73,7 +73,7 @@ def unknown(what: str, given: object, known: Iterable[str]) -> CaptureError:
 
 
 def suggests_arguments(cls: C) -> C:
-    """Makes an unknown keyword name the nearest right one. The signature stays, for LightningCLI to read."""
+    """Class decorator: an unknown keyword raises with a "Did you mean". It keeps the signature, for LightningCLI."""
     init = cls.__init__  # type: ignore[misc]
     known = list(inspect.signature(init).parameters)[1:]
 
@@ -133,10 +133,10 @@ class Capture:
         _check("stop_after", self.stop_after, bool)
         if self.when is not None:
             _check("value of when", self.when, ("slow",))
-        for name, (kind, least) in NUMBERS.items():
+        for name, (kind, minimum) in NUMBERS.items():
             value = getattr(self, name)
             if value is not None or name in ("max_captures", "cooldown_s"):
-                _check(name, value, kind, least)
+                _check(name, value, kind, minimum)
                 object.__setattr__(self, name, kind(value))
         if self.ranks is not None:
             object.__setattr__(self, "ranks", _ranks(self.ranks))
@@ -180,7 +180,7 @@ class Capture:
         return f"Capture({', '.join([repr(self.tool), *given])})"
 
 
-# The type and the least value of each field that is a number.
+# The type and the minimum of each numeric field.
 NUMBERS: dict[str, tuple[Any, float]] = {
     "start": (int, 0),
     "steps": (int, 1),
@@ -191,7 +191,9 @@ NUMBERS: dict[str, tuple[Any, float]] = {
     "max_captures": (int, 1),
     "cooldown_s": (float, 0),
 }
-_IN_STEP = "stop_after needs one window of batches on all ranks: ranks that stop at different steps would hang."
+_STOP_AFTER_REASON = (
+    "stop_after needs one window of batches on all ranks: ranks that stop at different steps would hang."
+)
 _EXCLUSIVE = {
     ("start", "after_s"): "A window opens at a batch or at a time.",
     ("steps", "duration_s"): "A window closes after some batches or after some time.",
@@ -200,12 +202,15 @@ _EXCLUSIVE = {
     ("every_s", "start"): "every_s counts seconds; every repeats a window of batches.",
     ("every_s", "every"): "A window repeats by batches or by time.",
     **{("when", name): "Slow steps open this window." for name in ("start", "every", "after_s", "every_s")},
-    **{("stop_after", name): _IN_STEP for name in ("after_s", "duration_s", "every", "every_s", "when", "ranks")},
+    **{
+        ("stop_after", name): _STOP_AFTER_REASON
+        for name in ("after_s", "duration_s", "every", "every_s", "when", "ranks")
+    },
 }
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", list: "a list"}
 
 
-def _check(name: str, value: Any, kind: Any, least: float | None = None) -> None:
+def _check(name: str, value: Any, kind: Any, minimum: float | None = None) -> None:
     if isinstance(kind, tuple):
         if not isinstance(value, str) or value not in kind:
             raise unknown(name, value, kind)
@@ -213,8 +218,8 @@ def _check(name: str, value: Any, kind: Any, least: float | None = None) -> None
     accepted: Any = {int: numbers.Integral, float: numbers.Real, list: (list, tuple, set)}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind in (int, float)):
         raise CaptureError(f"{name} must be {_KIND_NAMES.get(kind) or f'a {kind.__name__}'}; it is {value!r:.100}.")
-    if least is not None and not least <= value < 2**53:
-        bound = "more than 0" if 0 < least < 1 else f"{least} or more"
+    if minimum is not None and not minimum <= value < 2**53:
+        bound = "more than 0" if 0 < minimum < 1 else f"{minimum} or more"
         raise CaptureError(f"{name} must be {bound}, and finite; it is {value!r:.100}.")
 
 
@@ -240,7 +245,7 @@ def _options(tool: str, given: Any) -> dict[str, Any]:
         if name not in known:
             raise unknown(f"option of the {tool} tool", name, known)
         if value is not None:
-            _check(name, value, known[name], _LEAST_OF_OPTION.get(name))
+            _check(name, value, known[name], _OPTION_MINIMUMS.get(name))
     options = {name: value for name, value in (given or {}).items() if value is not None}
     for activity in options.get("activities", ()):
         if isinstance(activity, str) or (not hasattr(activity, "name") and not isinstance(activity, Mapping)):
@@ -262,7 +267,7 @@ def _check_tensor_options(options: dict[str, Any]) -> None:
 
 
 def as_captures(given: Any) -> list[Capture]:
-    """What a profiler's `captures` argument may be: one or several, each a Capture or a mapping of its fields."""
+    """Normalize a profiler's `captures` argument: one or several, each a Capture or a mapping of its fields."""
     if given is None:
         return []
     items = given if isinstance(given, (list, tuple)) else [given]

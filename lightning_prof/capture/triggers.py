@@ -13,16 +13,19 @@ from lightning_prof.recording.session import NEVER
 
 
 class Trigger:
-    """Steps count from 0 in the capture's own loop; times are seconds from the start of the stage."""
+    """Decides when a window opens and closes.
+
+    Steps count from 0 in the capture's own loop. Times are seconds from the start of the stage.
+    """
 
     keeps_warm_up = False  # whether a warm-up stands in for the window if the run ends before it
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
-        self.next_step = 0  # no need to ask before this step; NEVER once it is spent
+        self.next_step = 0  # no need to ask before this step; NEVER if it will not open again
 
     def opens(self, step: int, now_s: float) -> bool:
-        """Asked before a step while no window is open. A yes is acted on."""
+        """Whether the window opens at this step. It is asked while none is open, and True always opens it."""
         raise NotImplementedError
 
     def closes(self, step: int, taken: int, open_s: float) -> bool:
@@ -34,11 +37,11 @@ class Trigger:
         """Whether the tool should run during this step and throw the result away."""
         return False
 
-    def cut_short(self) -> None:
-        """The open window ends before `closes` has said so."""
+    def on_ended_early(self) -> None:
+        """Called when the open window ends before `closes` has returned True."""
 
-    def saw(self, wall_s: float) -> None:
-        """Told the time of each step from `next_step` on that was not captured."""
+    def on_uncaptured_step(self, wall_s: float) -> None:
+        """Called with the time of each step, from `next_step` on, that was not captured."""
 
 
 class AtBatch(Trigger):
@@ -71,61 +74,65 @@ class AtTime(Trigger):
 
 
 class WhenSlow(Trigger):
-    """Several slow steps in a row, so that a checkpoint or a hiccup does not use up the cap."""
+    """Opens after several slow steps in a row, so that a checkpoint or a hiccup does not use up `max_captures`."""
 
     IN_A_ROW = 4
     FACTOR = 1.5
     MARGIN_S = 0.005
-    LEAST_BASELINE = 10
-    FULL_BASELINE = 200
+    MIN_BASELINE = 10
+    MAX_BASELINE = 200
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
         self.next_step = 2  # the first steps are no baseline
         self._baseline: list[float] = []
-        self._limit_s = float("inf")
+        self._threshold_s = float("inf")
         self._recent: collections.deque[float] = collections.deque(maxlen=self.IN_A_ROW)
         self._opened = 0
-        self._quiet_until_s = 0.0
+        self._cooldown_until_s = 0.0
 
-    def saw(self, wall_s: float) -> None:
+    def on_uncaptured_step(self, wall_s: float) -> None:
         self._recent.append(wall_s)
-        if len(self._baseline) < self.FULL_BASELINE and min(self._recent) <= self._limit_s:
+        if len(self._baseline) < self.MAX_BASELINE and min(self._recent) <= self._threshold_s:
             self._baseline.append(wall_s)
-            if len(self._baseline) % self.LEAST_BASELINE == 0:
+            if len(self._baseline) % self.MIN_BASELINE == 0:
                 _, median_s, upper_s = statistics.quantiles(self._baseline)
-                self._limit_s = max(self.FACTOR * upper_s, median_s + self.MARGIN_S)
+                self._threshold_s = max(self.FACTOR * upper_s, median_s + self.MARGIN_S)
 
     def opens(self, step: int, now_s: float) -> bool:
-        if len(self._recent) < self.IN_A_ROW or min(self._recent) <= self._limit_s or now_s < self._quiet_until_s:
+        if (
+            len(self._recent) < self.IN_A_ROW
+            or min(self._recent) <= self._threshold_s
+            or now_s < self._cooldown_until_s
+        ):
             return False
         self._recent.clear()
         self._opened += 1
-        self._quiet_until_s = now_s + self.capture.cooldown_s
+        self._cooldown_until_s = now_s + self.capture.cooldown_s
         if self._opened >= self.capture.max_captures:
             self.next_step = NEVER
         return True
 
 
 class BySchedule(Trigger):
-    """A `torch.profiler.schedule`. It is a function, so it has to be asked at every step."""
+    """Follows a `torch.profiler.schedule`. That is an opaque function, so it is called at every step."""
 
     def __init__(self, capture: Capture, schedule: Callable[[int], Any]) -> None:
         super().__init__(capture)
         self._schedule = schedule
-        self._sits_out_cycle = False
+        self._skips_cycle = False
 
     def opens(self, step: int, now_s: float) -> bool:
-        if self._sits_out_cycle:
-            self._sits_out_cycle = not self._ends_cycle(step)
+        if self._skips_cycle:
+            self._skips_cycle = not self._ends_cycle(step)
             return False
         return self._records(step)
 
     def closes(self, step: int, taken: int, open_s: float) -> bool:
         return self._ends_cycle(step)
 
-    def cut_short(self) -> None:
-        self._sits_out_cycle = True
+    def on_ended_early(self) -> None:
+        self._skips_cycle = True
 
     def _records(self, step: int) -> bool:
         return bool(self._schedule(step).name.startswith("RECORD"))
@@ -138,7 +145,7 @@ class BySchedule(Trigger):
 
 
 class EarlyBatches(Trigger):
-    """PyTorchProfiler's default: batches 2 to 4, moved back as far as it takes to hold an optimiser step.
+    """PyTorchProfiler's default: batches 2 to 4, or later ones if that is needed to include an optimiser step.
 
     A loader's length may be unknown, so batches 0 and 1 are traced too, and kept if the run ends that early.
     """

@@ -1,4 +1,4 @@
-"""A Capture within one stage, and one opening of it."""
+"""`Window`, the state of a Capture within one stage, and `OpenWindow`, one occurrence of it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_prof.capture.triggers import Trigger, trigger_for
 
 
 class Export(NamedTuple):
-    """A copy of one of a tool's files, outside the run folder. A file that the tool did not make is passed over."""
+    """A copy to make of a tool's file, outside the run folder. It is skipped if the tool did not write the file."""
 
     file: Path
     folder: str  # a path or a URL; opening a store can block, so that is left to whoever copies
@@ -21,16 +21,16 @@ class Export(NamedTuple):
 
 
 class Window:
-    """Whoever wants to hear how a window fares overrides the last four methods."""
+    """A scheduled Capture. To follow its progress, override the four `on_` callbacks."""
 
     request: str | None = None  # the name under which a command waits for it
-    is_preset = False  # a profiler's own, for a loop that the stage may not have
+    is_preset = False  # added by the profiler and not the user, for a loop that the stage may not run
 
     def __init__(self, trigger: Trigger) -> None:
         self.trigger = trigger
         self.capture = trigger.capture
         self.has_opened = False
-        self.reserve: Opening | None = None  # a warm-up that is written if the window itself never opens
+        self.fallback: OpenWindow | None = None  # a warm-up that is written if the window itself never opens
 
     @staticmethod
     def of(capture: Capture) -> Window:
@@ -38,25 +38,25 @@ class Window:
 
     @property
     def is_urgent(self) -> bool:
-        """It cuts an open window short: someone is waiting for a request, and a stop cannot come later."""
+        """Whether it ends another open window early: someone is waiting for a request, and a stop cannot be late."""
         return self.request is not None or self.capture.stop_after
 
-    def counted(self, steps: int) -> None:
-        """After each captured step."""
+    def on_step(self, steps: int) -> None:
+        """Called after each captured step, with the number captured so far."""
 
-    def finished(self, tool: Tool) -> Sequence[Export]:
-        """The tool has finished. Returns the copies to make of its files."""
+    def on_finished(self, tool: Tool) -> Sequence[Export]:
+        """Called when the tool has finished. Returns the copies to make of its files."""
         return ()
 
-    def stored(self) -> None:
-        """The files are in the run folder. Called on another thread."""
+    def on_stored(self) -> None:
+        """Called, on another thread, once the files are in the run folder."""
 
-    def failed(self, why: str) -> None:
-        """There will be no capture, or its files were lost. Called on any thread."""
+    def on_failed(self, why: str) -> None:
+        """Called, on any thread, if there will be no capture or its files were lost."""
 
 
 @dataclass(eq=False)
-class Opening:
+class OpenWindow:
     window: Window
     tool: Tool
     start: int

@@ -1,4 +1,4 @@
-"""`PyTorchProfiler`: the account, and a torch capture in each loop."""
+"""`PyTorchProfiler`: the time of each action, and a torch capture in each loop."""
 
 import functools
 import inspect
@@ -45,7 +45,7 @@ class _PresetWindow(Window):
         super().__init__(trigger)
         self._on_finished = on_finished
 
-    def finished(self, tool: Tool) -> list[Export]:
+    def on_finished(self, tool: Tool) -> list[Export]:
         return self._on_finished(tool)
 
 
@@ -119,9 +119,9 @@ class PyTorchProfiler(Profiler):
         self._capture = Capture(tool, options={name: given[name] for name in spec.options_of(tool)})
         self._schedule = _checked_schedule(schedule)
         self._enabled = enabled
-        self._trace_alone()
+        self._start_standalone_tracing()
 
-    def _trace_alone(self) -> None:
+    def _start_standalone_tracing(self) -> None:
         self._latest_pieces: dict[str, list[Any]] = {}  # by loop
         self._result_alone: Result | None = None
         session = self._between_stages.session
@@ -131,22 +131,22 @@ class PyTorchProfiler(Profiler):
             session.recorder.attach(self._alone)
 
     def __getstate__(self) -> dict[str, Any]:
-        of_this_process = dict.fromkeys(("_latest_pieces", "_result_alone", "_alone"))
-        return {**super().__getstate__(), **of_this_process, "_schedule": _portable(self._schedule)}
+        process_local = dict.fromkeys(("_latest_pieces", "_result_alone", "_alone"))
+        return {**super().__getstate__(), **process_local, "_schedule": _portable(self._schedule)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_schedule": portable.unpack(state["_schedule"])})
-        self._trace_alone()
+        self._start_standalone_tracing()
         if is_recording():  # a copy made in mid-run, as of a model for its moving average: nobody would end its trace
-            self._stop_tracing_alone()
+            self._stop_standalone_tracing()
 
     @property
     def run(self) -> Run:
-        """Without a Trainer, asking for it ends the trace that the first action began."""
+        """The profiled run. Without a Trainer, reading this ends the trace that the first action began."""
         if (tool := self._alone.take()) is not None:
-            self._latest_pieces = {"": tool.pieces}
-            self._result_alone = tool.finish(True).made()
-            for export in self._copies(tool, None):
+            self._latest_pieces = {"": tool.segments}
+            self._result_alone = tool.finish(True).resolve()
+            for export in self._exports(tool, None):
                 if export.file.exists():
                     write_files(export.folder, functools.partial(_copy, export), self._faults_to_report)
             shutil.rmtree(tool.folder, ignore_errors=True)
@@ -164,20 +164,20 @@ class PyTorchProfiler(Profiler):
         """torch's events for the latest window of each loop."""
         if not self._latest_pieces:
             return None
-        return trace.function_events([piece for pieces in self._latest_pieces.values() for piece in pieces])
+        return trace.function_events([segment for segments in self._latest_pieces.values() for segment in segments])
 
     def _begin(self, *args: Any, **kwargs: Any) -> None:
-        self._stop_tracing_alone()  # also if the stage then fails to start
+        self._stop_standalone_tracing()  # also if the stage then fails to start
         super()._begin(*args, **kwargs)
 
-    def _stop_tracing_alone(self) -> None:
+    def _stop_standalone_tracing(self) -> None:
         recorder = self._between_stages.session.recorder
         recorder.detach(self._alone)
         recorder.notify(self._alone, self._alone.close)
 
     def _equip(self, stage: Stage) -> None:
         super()._equip(stage)
-        self._stop_tracing_alone()
+        self._stop_standalone_tracing()
         self._latest_pieces = {}
         if not self._enabled:
             return
@@ -196,11 +196,11 @@ class PyTorchProfiler(Profiler):
 
     def _window_finished(self, stage: Stage, loop: str, tool: Tool) -> list[Export]:
         if isinstance(tool, trace.Trace):
-            self._latest_pieces[loop] = tool.pieces
-        return self._copies(tool, f"[Strategy]{stage.settings.strategy or ''}.{STEP_HOOK_OF_LOOP[loop]}")
+            self._latest_pieces[loop] = tool.segments
+        return self._exports(tool, f"[Strategy]{stage.settings.strategy or ''}.{STEP_HOOK_OF_LOOP[loop]}")
 
-    def _copies(self, tool: Tool, action: str | None) -> list[Export]:
-        """Beside the report, named as Lightning names them, where TensorBoard's plugin looks."""
+    def _exports(self, tool: Tool, action: str | None) -> list[Export]:
+        """The copies to make beside the report, named as Lightning names them, where TensorBoard's plugin looks."""
         if not self.dirpath:
             return []
         name = self._prepare_filename(action, extension="")
@@ -254,7 +254,7 @@ def _from_mapping(arguments: Mapping[str, int]) -> Any:
 
 
 def _portable(schedule: Any) -> Any:
-    """torch's own schedule is stored as its arguments, which load with any version of torch and of Python."""
+    """A picklable schedule. torch's own is stored as its arguments, which load with any torch and any Python."""
     if getattr(schedule, "__qualname__", "") == "schedule.<locals>.schedule_fn":
         arguments = inspect.getclosurevars(schedule).nonlocals
         return {key: arguments[key] for key in _SCHEDULE_KEYS if key in arguments}

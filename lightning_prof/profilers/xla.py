@@ -1,4 +1,4 @@
-"""`XLAProfiler`: the account, torch_xla's server, and markers for its traces."""
+"""`XLAProfiler`: the time of each action, torch_xla's profiler server, and markers for its traces."""
 
 from pathlib import Path
 from typing import Any
@@ -47,12 +47,12 @@ class XLAProfiler(Profiler, xla.MarkerSettings):
         self.server: Any = None
         xla.MarkerSettings.__init__(self)
         # Without a Trainer the server starts, as in Lightning, at the first marked action.
-        self._between_stages.session.recorder.attach(xla.Markers(self, self._serve_alone))
+        self._between_stages.session.recorder.attach(xla.Markers(self, self._serve_standalone))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "server": None, "_recording_map": {}}
 
-    def _serve_alone(self) -> None:
+    def _serve_standalone(self) -> None:
         if self._current is None and not self._host_of_stage.is_training:
             self._serve()
 

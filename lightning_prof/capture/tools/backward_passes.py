@@ -1,4 +1,4 @@
-"""Act just before and after each backward pass that fills gradients, in any host."""
+"""Run callbacks before and after each backward pass that accumulates gradients, in any framework."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from lightning_prof.patching import Function, Patches
 def around_backward(
     patches: Patches, name: str, before: Callable[[Sequence[Any]], object], after: Callable[[], object]
 ) -> None:
-    """`before` gets the losses. By `after` DDP has averaged the gradients, and nothing has yet clipped them."""
+    """Patch autograd to call `before(losses)` and `after()` around each backward pass on this thread.
+
+    When `after` is called, DDP has averaged the gradients and nothing has clipped them yet.
+    """
     thread = native.get_ident()
     faults = Faults()
 

@@ -1,4 +1,4 @@
-"""cProfile for each action over a whole stage: what AdvancedProfiler carries."""
+"""AdvancedProfiler's observer: one cProfile profile for each action, over a whole stage."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_prof.recording.observer import Hooks, Observer
 
 
 class ByAction(Observer):
-    """The innermost open action has the interpreter's one profiler slot; the one around it resumes after."""
+    """Profiles the innermost open action. Python allows one profiler, so the enclosing action's is paused meanwhile."""
 
     name = "cProfile by action"
 
@@ -61,15 +61,15 @@ class ByAction(Observer):
     def _resume_innermost(self) -> None:
         if self._suspended or not self._open:
             self._slot.close()
-        elif retainer := python_slot.retainer():
+        elif other := python_slot.current_profiler():
             self._faults.warn(
-                f"AdvancedProfiler stands back while another profiler ({retainer}) runs: Python has room for one.",
+                f"AdvancedProfiler stands back while another profiler ({other}) runs: Python has room for one.",
                 self.name,
             )
         else:
             self._slot.enable(self._open[-1])
 
     def stats(self) -> dict[str, Any]:
-        """A `pstats.Stats` for each action that has any."""
+        """A `pstats.Stats` for each action that recorded calls."""
         found = {name: pstats_data.stats_of(profile) for name, profile in list(self.profiles.items())}
         return {name: stats for name, stats in found.items() if stats.stats}

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from lightning_prof.capture.tools import pstats_data, python_slot
-from lightning_prof.capture.tools.step_parts import PARTS, ToolByParts, heaviest
+from lightning_prof.capture.tools.step_parts import PARTS, StepPartsTool, heaviest
 from lightning_prof.capture.tools.tool import Options, Output, Unavailable
 from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.results import StepPart
 
-FILES_FOR_STEPS = 20  # later steps of a long window are only in the merged files
-_WHOLE = "all.prof"
-_RANGE = "<record "
+MAX_STEP_FILES = 20  # later steps of a long window are only in the merged files
+_MERGED_FILE = "all.prof"
+_RANGE_PREFIX = "<record "
 
 
 def _off_cpu_s() -> float:
@@ -30,7 +30,7 @@ def _off_cpu_s() -> float:
 _CLOCKS: dict[str, Callable[[], float]] = {"wall": time.perf_counter, "cpu": time.thread_time, "off_cpu": _off_cpu_s}
 
 
-class CProfile(ToolByParts):
+class CProfile(StepPartsTool):
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
         self._clock_name = options.get("clock", "wall")
@@ -46,8 +46,8 @@ class CProfile(ToolByParts):
         return cProfile.Profile() if self._clock_name == "wall" else cProfile.Profile(self._clock)
 
     def start(self) -> None:
-        if retainer := python_slot.retainer():
-            raise Unavailable(f"another profiler ({retainer}) is running, and Python has room for one.")
+        if other := python_slot.current_profiler():
+            raise Unavailable(f"another profiler ({other}) is running, and Python has room for one.")
         self._running = True
         self._slot.enable(self._profile)
 
@@ -55,7 +55,7 @@ class CProfile(ToolByParts):
         self._slot.close()
         self._running = False
         if self._slot.was_taken:
-            self.ended_early = python_slot.GAVE_WAY
+            self.ended_early = python_slot.YIELDED_REASON
 
     def watch_range(self, name: str) -> Hooks:
         return self._clock, functools.partial(self._range_ended, name)
@@ -69,7 +69,7 @@ class CProfile(ToolByParts):
         stats = pstats_data.stats_of(self._profile)
         self._profile = self._new_profile()
         for name, (count, total_s) in self._ranges.items():  # shown like functions, with no time of their own
-            stats.stats["~", 0, f"{_RANGE}{name}>"] = (count, count, 0.0, total_s, {})
+            stats.stats["~", 0, f"{_RANGE_PREFIX}{name}>"] = (count, count, 0.0, total_s, {})
         self._ranges = {}
         if stats.stats and self._claim(part, step):
             self._keep(stats, part, loop, step)
@@ -80,7 +80,7 @@ class CProfile(ToolByParts):
 
     def _keep(self, stats: Any, part: str, loop: str, step: int) -> None:
         self._counts[part] += 1
-        if self._counts[part] <= FILES_FOR_STEPS:
+        if self._counts[part] <= MAX_STEP_FILES:
             (self.folder / "steps").mkdir(exist_ok=True)
             stats.dump_stats(self.folder / "steps" / f"{loop or 'run'}-{step:06d}-{part}.prof")
         self._merged.setdefault(part, pstats_data.stats_of()).add(stats)
@@ -97,13 +97,13 @@ class CProfile(ToolByParts):
             whole.add(stats)
             functions = pstats_data.rows(stats, self.options.get("row_limit", 10))
             parts.append(StepPart(label, self.steps_of_part[part], stats.total_tt, functions))
-            stats.stats = {key: value for key, value in stats.stats.items() if not key[2].startswith(_RANGE)}
+            stats.stats = {key: value for key, value in stats.stats.items() if not key[2].startswith(_RANGE_PREFIX)}
             stacks.update(pstats_data.stacks(stats, label))
         result = heaviest(stacks)
         result.clock = self._clock_name
         result.parts = parts
-        result.ranges = [row for row in pstats_data.rows(whole, -1) if row.name.startswith(_RANGE)]
+        result.ranges = [row for row in pstats_data.rows(whole, -1) if row.name.startswith(_RANGE_PREFIX)]
         if not whole.stats:
             return Output(result, self.folder)
-        whole.dump_stats(self.folder / _WHOLE)
-        return Output(result, self.folder, _WHOLE)
+        whole.dump_stats(self.folder / _MERGED_FILE)
+        return Output(result, self.folder, _MERGED_FILE)

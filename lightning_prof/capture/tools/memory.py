@@ -1,4 +1,4 @@
-"""The `memory` tool: what each module keeps for backward, and on CUDA the allocator's history.
+"""The `memory` tool: the activations that each module saves for backward, and on CUDA the allocator's history.
 
 It reads the graph just before backward. Hooks for saved tensors around the forward pass would be simpler, but they
 make torch.func raise, and make the compiler compile again.
@@ -27,11 +27,11 @@ from lightning_prof.store.format import MEMORY_SNAPSHOT
 from lightning_prof.store.results import MemoryResult
 from lightning_prof.store.state import Activations
 
-_MOST_ALLOCATIONS = 100_000
+_MAX_ALLOCATIONS = 100_000
 
 
 class _Owners(ModuleHooks):
-    """Which module was the innermost while each node of the graph was made."""
+    """Records which module was the innermost one running when each autograd node was created."""
 
     name = "Following the modules' memory"
 
@@ -43,13 +43,13 @@ class _Owners(ModuleHooks):
         self._owners: list[str] = []
         super().__init__(names)
 
-    def entered(self, module: torch.nn.Module, name: str | None) -> None:
+    def on_enter(self, module: torch.nn.Module, name: str | None) -> None:
         if name is not None and native.get_ident() == self._thread and not is_in_backward():
             self._types[name] = type(module).__name__
             self._open.append(name)
             self._mark()
 
-    def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
+    def on_exit(self, module: torch.nn.Module, name: str | None, output: object) -> None:
         if name == self._open[-1] and native.get_ident() == self._thread and not is_in_backward():
             self._open.pop()
             self._mark()
@@ -75,7 +75,9 @@ class SavedMemory(Tool):
         self._types: dict[str, str] = {}
         self._patches = Patches()
         self._owners: _Owners | None = None
-        self._hooked: list[tuple[int, int]] = []  # from which node on how many hooks for saved tensors were open
+        self._hook_depths: list[
+            tuple[int, int]
+        ] = []  # (first node number, how many saved_tensors_hooks are open from it on)
         self._step = 0
         self._result = MemoryResult(step=None, activations=Activations(0), types=self._types)
         self._records_history = False
@@ -86,27 +88,34 @@ class SavedMemory(Tool):
         self._owners = _Owners(self._names, self._types)
         around_backward(self._patches, self.name, self._measure, do_nothing)
         if not graphs.can_peek():
-            for edge in ("__enter__", "__exit__"):
-                self._patches.function(torch.autograd.graph.saved_tensors_hooks, edge, self._around_edge_of_hooks(edge))
+            for method_name in ("__enter__", "__exit__"):
+                self._patches.function(
+                    torch.autograd.graph.saved_tensors_hooks, method_name, self._around_hooks_method(method_name)
+                )
         if _may_record_history():
-            torch_private.RECORD_MEMORY_HISTORY(stacks="python", max_entries=_MOST_ALLOCATIONS)
+            torch_private.RECORD_MEMORY_HISTORY(stacks="python", max_entries=_MAX_ALLOCATIONS)
             self._records_history = True
 
     def begin_step(self, loop: str, step: int) -> None:
         self._step = step
-        self._hooked.clear()
+        self._hook_depths.clear()
         if self._owners is not None:
             self._owners.forget()
 
-    def _around_edge_of_hooks(self, edge: str) -> Around:
-        """A torch that does not show a saved tensor has to unpack it. Under a hook that could run a block again."""
+    def _around_hooks_method(self, method_name: str) -> Around:
+        """Track which nodes are created inside `saved_tensors_hooks`, so that they can be skipped.
+
+        Where torch cannot peek at a saved tensor, we must unpack it. Under a hook that could recompute a block.
+        """
 
         def around(method: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
                 result = method(*args, **kwargs)
                 if not torch.compiler.is_compiling() and not is_in_backward():
-                    open_hooks = self._hooked[-1][1] if self._hooked else 0
-                    self._hooked.append((graphs.next_number(), open_hooks + (1 if edge == "__enter__" else -1)))
+                    open_hooks = self._hook_depths[-1][1] if self._hook_depths else 0
+                    self._hook_depths.append(
+                        (graphs.next_number(), open_hooks + (1 if method_name == "__enter__" else -1))
+                    )
                 return result
 
             return call
@@ -114,8 +123,8 @@ class SavedMemory(Tool):
         return around
 
     def _is_packed(self, node: graphs.Node) -> bool:
-        index = bisect.bisect_right(self._hooked, graphs.number_of(node), key=itemgetter(0))
-        return index > 0 and self._hooked[index - 1][1] > 0
+        index = bisect.bisect_right(self._hook_depths, graphs.number_of(node), key=itemgetter(0))
+        return index > 0 and self._hook_depths[index - 1][1] > 0
 
     def _measure(self, losses: Sequence[Any]) -> None:
         if self._owners is None:
@@ -161,5 +170,5 @@ class SavedMemory(Tool):
 
 
 def _may_record_history() -> bool:
-    """Not if the user is recording it."""
+    """Whether CUDA is in use and the user is not already recording the allocator's history."""
     return torch.cuda.is_initialized() and not torch_private.IS_MEMORY_HISTORY_ENABLED()

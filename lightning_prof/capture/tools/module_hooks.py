@@ -1,4 +1,4 @@
-"""Hear of each module's forward, by its name, without touching the model."""
+"""Hooks around every module's forward that know the module's name, without modifying the model."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ _HOOK_WARNING = "Using `torch.compile.module.` when there are global hooks"
 
 
 class ModuleNames:
-    """Without a model, each outermost module names its own parts when it is first called."""
+    """Maps modules to their names. Without a model, each outermost module becomes a root when it is first called."""
 
     def __init__(self, model: torch.nn.Module | None) -> None:
         self.roots: list[torch.nn.Module] = []
         self._names: dict[int, str] = {}
         self._has_no_model = model is None
         if model is not None:
-            self._name_parts(model, "")
+            self._name_submodules(model, "")
 
     def of(self, module: torch.nn.Module) -> str | None:
         if self._has_no_model and id(module) not in self._names:
-            self._name_parts(module, type(module).__name__)
+            self._name_submodules(module, type(module).__name__)
         return self._names.get(id(module))
 
     def parameters(self) -> dict[str, torch.Tensor]:
-        """As they are now, by name. One that modules share stands once."""
+        """The current parameters by name. A shared parameter appears once."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for root in self.roots:
             for module in root.modules():
@@ -38,13 +38,13 @@ class ModuleNames:
                     found.setdefault(id(parameter), (name, parameter))
         return {name: each for name, each in found.values() if not torch.nn.parameter.is_lazy(each)}
 
-    def _name_parts(self, root: torch.nn.Module, root_name: str) -> None:
+    def _name_submodules(self, root: torch.nn.Module, root_name: str) -> None:
         names = {id(module): path.removeprefix(_FABRIC_WRAPPER) or root_name for path, module in root.named_modules()}
         has_weights = any(True for _ in root.parameters())
         if has_weights and not set(self._names.values()).isdisjoint(names.values()):  # as a GAN's two models would
             prefix = f"{root_name}{len(self.roots) + 1}"
             names = {key: prefix if key == id(root) else f"{prefix}.{name}" for key, name in names.items()}
-        if has_weights:  # a loss may be made anew in each step
+        if has_weights:  # a loss module may be created anew in each step
             self.roots.append(root)
         self._names = {key: name for key, name in names.items() if name} | self._names
 
@@ -61,17 +61,17 @@ class ModuleHooks:
         self._filter = warnings.filters[0]
         # Code that is compiled while global hooks exist is guarded on them, and would compile again without them.
         # Older torch guards on their absence too, so there they must stay away from a job that compiles.
-        may_come_back = torch.__version__ >= "2.9"
-        self._compiles = dynamo.CompileCallbacks(self._unhook, self._hook if may_come_back else self._unhook)
+        can_rehook = torch.__version__ >= "2.9"
+        self._compiles = dynamo.CompileCallbacks(self._unhook, self._hook if can_rehook else self._unhook)
         self._compiles.hook()
-        if may_come_back or not dynamo.has_compiled():
+        if can_rehook or not dynamo.has_compiled():
             self._hook()
 
-    def entered(self, module: torch.nn.Module, name: str | None) -> None:
-        """`name` is None for a module that is not the model's."""
+    def on_enter(self, module: torch.nn.Module, name: str | None) -> None:
+        """Called before a module's forward. `name` is None for a module outside the model."""
 
-    def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
-        """Also after an error, and then without an output."""
+    def on_exit(self, module: torch.nn.Module, name: str | None, output: object) -> None:
+        """Called after a module's forward. If it raised, `output` is None."""
 
     def remove(self) -> None:
         self._compiles.close()
@@ -94,7 +94,7 @@ class ModuleHooks:
         if torch.compiler.is_compiling():
             return
         try:
-            self.entered(module, self._names.of(module))
+            self.on_enter(module, self._names.of(module))
         except Exception as error:
             self._give_up(error)
 
@@ -102,7 +102,7 @@ class ModuleHooks:
         if torch.compiler.is_compiling():
             return
         try:
-            self.left(module, self._names.of(module), output)
+            self.on_exit(module, self._names.of(module), output)
         except Exception as error:
             self._give_up(error)
 

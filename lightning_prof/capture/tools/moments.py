@@ -1,4 +1,4 @@
-"""Statistics of tensors: reduced where they lie, a piece at a time, and put together on the host."""
+"""Tensor statistics: reduced in chunks on the tensor's device, and combined on the CPU."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _LARGEST_PIECE = 1 << 22  # elements, so that temporaries stay small and float32
 
 
 class Reduced(NamedTuple):
-    """A tensor's pieces. Each is its mean, spread, least and greatest value, and its non-zero and finite counts."""
+    """A tensor reduced chunk by chunk. A chunk is [mean, std, min, max, non-zero count, finite count]."""
 
-    pieces: list[Tensor]
+    chunks: list[Tensor]
     sizes: list[int]
     implicit_zeros: int = 0  # of a sparse tensor
-    scale: Tensor | None = None  # by which its values are too large
+    scale: Tensor | None = None  # the gradient scaler's factor, which the values must be divided by
 
 
 class Statistics(NamedTuple):
@@ -39,14 +39,14 @@ class Statistics(NamedTuple):
 
 
 @contextlib.contextmanager
-def unseen() -> Iterator[None]:
+def untracked() -> Iterator[None]:
     """Hides our operators from autograd and from every mode. Selective checkpointing, for one, counts operators."""
     with torch.no_grad(), torch_private.DISABLE_TORCH_FUNCTION(), torch_private.DISABLE_TORCH_DISPATCH():
         yield
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """This rank's part of it, unless reading that could wait, start a collective or change a graph."""
+    """This rank's local tensor, or None if reading it could block, start a collective or change a graph."""
     tensor = storages.local(tensor)
     if storages.is_wrapper(tensor) or tensor.is_nested or tensor.device.type in ("meta", "xla", "lazy"):
         return None
@@ -71,56 +71,56 @@ def reduce(tensor: Tensor) -> Reduced:
     implicit_zeros = tensor.numel() - values.numel()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    pieces = list(_pieces(values))
-    return Reduced([_reduce_piece(each) for each in pieces], [each.numel() for each in pieces], implicit_zeros)
+    chunks = list(_chunks(values))
+    return Reduced([_reduce_chunk(each) for each in chunks], [each.numel() for each in chunks], implicit_zeros)
 
 
-def _pieces(values: Tensor) -> Iterator[Tensor]:
+def _chunks(values: Tensor) -> Iterator[Tensor]:
     if values.numel() <= _LARGEST_PIECE:
         yield from [values] if values.numel() else []
     elif len(values) == 1:
-        yield from _pieces(values[0])
+        yield from _chunks(values[0])
     else:
         for part in values.split(max(1, len(values) * _LARGEST_PIECE // values.numel())):
-            yield from _pieces(part)
+            yield from _chunks(part)
 
 
-def _reduce_piece(values: Tensor) -> Tensor:
+def _reduce_chunk(values: Tensor) -> Tensor:
     if values.dtype is not torch.float64:
         values = values.float()
-    spread, mean = torch.std_mean(values, correction=0)
+    std, mean = torch.std_mean(values, correction=0)
     counts = torch.stack([values.count_nonzero(), values.isfinite().count_nonzero()])
-    return torch.cat([torch.stack([mean, spread, *torch.aminmax(values)]), counts.to(values.dtype)])
+    return torch.cat([torch.stack([mean, std, *torch.aminmax(values)]), counts.to(values.dtype)])
 
 
 def fetch(reduced: Sequence[Reduced]) -> list[Reduced]:
-    """The same on the host, in one transfer for each device and type."""
+    """Copy reduced tensors to the CPU, in one transfer for each device and dtype."""
     groups: dict[object, list[Tensor]] = collections.defaultdict(list)
     for each in reduced:
-        for tensor in each.pieces if each.scale is None else [*each.pieces, each.scale]:
+        for tensor in each.chunks if each.scale is None else [*each.chunks, each.scale]:
             groups[tensor.device, tensor.dtype].append(tensor)
     on_host: dict[int, Tensor] = {}
     for tensors in groups.values():
         parts = torch.cat(tensors).cpu().split([len(each) for each in tensors])
         on_host.update(zip(map(id, tensors), parts, strict=True))
     return [
-        each._replace(pieces=[on_host[id(piece)] for piece in each.pieces], scale=on_host.get(id(each.scale)))
+        each._replace(chunks=[on_host[id(chunk)] for chunk in each.chunks], scale=on_host.get(id(each.scale)))
         for each in reduced
     ]
 
 
 def has_not_finite(fetched: Reduced) -> bool:
-    return any(piece[-1].item() < size for size, piece in zip(fetched.sizes, fetched.pieces, strict=True))
+    return any(chunk[-1].item() < size for size, chunk in zip(fetched.sizes, fetched.chunks, strict=True))
 
 
 def statistics(parts: Sequence[Reduced]) -> Statistics:
-    """Over all the values of fetched tensors. They are torch's own figures, NaN where torch would give that."""
+    """Statistics over all values of the fetched tensors. They match torch's own, with NaN where torch gives NaN."""
     rows = np.array([row for part in parts for row in _rows(part)], np.float64)
-    sizes, means, spreads, lows, highs, nonzero, finite = rows.T
+    sizes, means, stds, lows, highs, nonzero, finite = rows.T
     count = sizes.sum()
     with np.errstate(all="ignore"):
         mean = _mean(sizes, means, lows, highs)
-        squares = sizes @ (spreads**2 + (means - mean) ** 2)
+        squares = sizes @ (stds**2 + (means - mean) ** 2)
         norm = np.sqrt(squares + count * mean**2)
         if finite.sum() < count and not np.isnan(highs).any():
             norm = math.inf
@@ -129,15 +129,15 @@ def statistics(parts: Sequence[Reduced]) -> Statistics:
 
 
 def _mean(sizes: Array, means: Array, lows: Array, highs: Array) -> float:
-    """A running mean turns an infinity into NaN, which a sum does not."""
+    """The mean of all chunks. Infinities are handled apart: a running mean turns one into NaN, and a sum does not."""
     bounds = lows.min() + highs.max()
     return float(sizes @ means / sizes.sum() if np.isfinite([lows, highs]).all() else bounds)
 
 
 def _rows(part: Reduced) -> Iterator[list[float]]:
     scale = 1.0 if part.scale is None else part.scale.item()
-    for size, piece in zip(part.sizes, part.pieces, strict=True):
-        *values, nonzero, finite = piece.tolist()
+    for size, chunk in zip(part.sizes, part.chunks, strict=True):
+        *values, nonzero, finite = chunk.tolist()
         yield [size, *(value / (scale or math.nan) for value in values), nonzero, finite]
     if part.implicit_zeros:
         yield [part.implicit_zeros, 0, 0, 0, 0, 0, part.implicit_zeros]

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from lightning_prof.actions import Action
-from lightning_prof.capture.tools.exclusive import GAVE_WAY, ProfilerHandover, refuse_second_profiler
+from lightning_prof.capture.tools.exclusive import YIELDED_REASON, ProfilerHandover, refuse_second_profiler
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable, tracer_name
 from lightning_prof.recording.observer import Hooks
 from lightning_prof.store.results import TextResult
@@ -22,7 +22,7 @@ class Nvtx(Tool):
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
         self._session = contextlib.ExitStack()
-        self._right_of_way: ProfilerHandover | None = None
+        self._handover: ProfilerHandover | None = None
         self._ranges: list[int] = []
         self._step_range = 0
         self._count = 0
@@ -41,15 +41,15 @@ class Nvtx(Tool):
                 torch.autograd.profiler.emit_nvtx(record_shapes=self.options.get("record_shapes", True))
             )
             self._session = session.pop_all()
-        self._right_of_way = ProfilerHandover(self._give_way)
+        self._handover = ProfilerHandover(self._yield_to_other)
 
-    def _give_way(self) -> None:
-        self.ended_early = GAVE_WAY
+    def _yield_to_other(self) -> None:
+        self.ended_early = YIELDED_REASON
         self.stop(keep=True)
 
     def forked(self) -> None:
-        if self._right_of_way is not None:
-            self._right_of_way.close()
+        if self._handover is not None:
+            self._handover.close()
 
     def watch(self, action: Action) -> Hooks:
         return functools.partial(self._open, action.name), self._close
@@ -62,8 +62,8 @@ class Nvtx(Tool):
 
     # Start and end, not push and pop: users' ranges may overlap.
     def _open(self, name: str) -> int:
-        if self._right_of_way is not None:
-            self._right_of_way.yield_if_asked()
+        if self._handover is not None:
+            self._handover.yield_if_asked()
         self._count += 1
         self._ranges.append(torch.cuda.nvtx.range_start(tracer_name(name)))
         return self._ranges[-1]
@@ -79,8 +79,8 @@ class Nvtx(Tool):
                 while self._ranges:
                     self._close(self._ranges[-1])
         finally:
-            if self._right_of_way is not None:
-                self._right_of_way.close()
+            if self._handover is not None:
+                self._handover.close()
 
     def finish(self, run_ended: bool) -> Output:
         return Output(TextResult(text=f"{self._count} ranges went to nsys, if it ran with {NSYS_FLAGS}."), self.folder)

@@ -1,4 +1,4 @@
-"""A torch trace with no steps to schedule by: PyTorchProfiler used alone traces from its first action on."""
+"""The trace of a PyTorchProfiler used without a Trainer. There are no steps, so it starts at the first action."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Read cProfile's statistics: a copy of its data, and that data as rows and as stacks."""
+"""Convert cProfile's statistics to `pstats.Stats`, to table rows and to stacks."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from lightning_prof.store import results
 
 Function = tuple[str, int, str]
 Calls = dict[Function, dict[Function, float]]  # seconds, by caller and callee
-_TOP: Function = ("", 0, "")  # calls whatever ran with no caller that cProfile saw
-_LEAST_S = 1e-12
-_SMALLEST_SHARE = 0.002
+_ROOT: Function = ("", 0, "")  # a made-up root, the caller of every function with no recorded caller
+_MIN_S = 1e-12
+_MIN_SHARE = 0.002
 _MAX_DEPTH = 100
 
 
@@ -38,7 +38,7 @@ def label(function: Function) -> str:
 
 
 def rows(stats: Any, limit: int) -> list[results.Function]:
-    """The functions with the most time of their own."""
+    """The functions with the most self time. A negative `limit` returns all."""
     ranked = sorted(stats.stats.items(), key=lambda item: -item[1][2])
     return [
         results.Function(label(function), calls, self_s, total_s)
@@ -57,35 +57,38 @@ def stacks(stats: Any, root: str) -> dict[tuple[str, ...], float]:
     totals_s: dict[Function, float] = {}
     for function, callees in calls.items():
         callees.update({callee: totals_s[callee] * seconds / called_s[callee] for callee, seconds in callees.items()})
-        totals_s[function] = sum(callees.values()) + (0.0 if function == _TOP else stats.stats[function][2])
+        totals_s[function] = sum(callees.values()) + (0.0 if function == _ROOT else stats.stats[function][2])
     found: dict[tuple[str, ...], float] = collections.defaultdict(float)
 
     def descend(function: Function, seconds: float, path: tuple[str, ...]) -> None:
-        scale = seconds / max(totals_s[function], _LEAST_S)
+        scale = seconds / max(totals_s[function], _MIN_S)
         for callee, callee_s in calls[function].items():
-            if callee_s * scale > _SMALLEST_SHARE * stats.total_tt and len(path) < _MAX_DEPTH:
+            if callee_s * scale > _MIN_SHARE * stats.total_tt and len(path) < _MAX_DEPTH:
                 descend(callee, callee_s * scale, (*path, label(callee)))
                 seconds -= callee_s * scale
         found[path] += max(seconds, 0)
 
-    descend(_TOP, totals_s[_TOP], (root,))
+    descend(_ROOT, totals_s[_ROOT], (root,))
     return found
 
 
 def _calls(stats: Any) -> Calls:
-    calls: Calls = {function: {} for function in (_TOP, *stats.stats)}
+    calls: Calls = {function: {} for function in (_ROOT, *stats.stats)}
     for function, (_, _, _, total_s, callers) in stats.stats.items():
         for caller, (_, _, _, seconds) in callers.items():
-            calls.get(caller, {})[function] = max(seconds, _LEAST_S)
+            calls.get(caller, {})[function] = max(seconds, _MIN_S)
         inside_s = sum(edge[3] for caller, edge in callers.items() if caller != function and caller in calls)
-        calls[_TOP][function] = max(total_s - inside_s, _LEAST_S)
+        calls[_ROOT][function] = max(total_s - inside_s, _MIN_S)
     return calls
 
 
 def _without_cycles(calls: Calls) -> Calls:
-    """Callees before their callers, less the calls back up: cProfile takes all nested `next` for one function."""
+    """The call graph without its back edges, callees before callers.
+
+    Cycles are common, since cProfile counts all nested calls of `next` as one function.
+    """
     done: Calls = {}
-    path = {_TOP: iter(sorted(calls[_TOP], key=calls[_TOP].__getitem__, reverse=True))}
+    path = {_ROOT: iter(sorted(calls[_ROOT], key=calls[_ROOT].__getitem__, reverse=True))}
     while path:
         function = next(reversed(path))
         callee = next((each for each in path[function] if each not in path and each not in done), None)

@@ -1,4 +1,4 @@
-"""Python has room for one profiler. Ours uses it only while nobody else does, and never switches another's off."""
+"""Python has one slot for a profiler. Ours uses it only while it is free, and never disables another profiler."""
 
 from __future__ import annotations
 
@@ -10,42 +10,42 @@ from typing import Any
 
 from lightning_prof.patching import Function, Patches
 
-GAVE_WAY = "it stands back for another profiler, since Python has room for one."
+YIELDED_REASON = "it stands back for another profiler, since Python has room for one."
 
 # Up to Python 3.11, freeing a profile that was never disabled switches off whichever profiler runs then.
 _displaced: list[cProfile.Profile] = []
 
 
-def retainer() -> str | None:
-    """Who has the slot that cProfile needs."""
+def current_profiler() -> str | None:
+    """The name of the profiler that occupies the slot which cProfile needs, or None if it is free."""
     if sys.version_info >= (3, 12):
         return sys.monitoring.get_tool(sys.monitoring.PROFILER_ID)
     return None if sys.getprofile() is None else type(sys.getprofile()).__name__
 
 
 @contextlib.contextmanager
-def newcomer_kept(ours: object) -> Iterator[None]:
-    """Around code that empties the slot without looking who is in it. `ours` is what we had put there."""
-    present: Any = sys.getprofile()
+def preserving_other_profiler(ours: object) -> Iterator[None]:
+    """Restore another profiler after a block that clears the slot unconditionally. `ours` is our own hook."""
+    current: Any = sys.getprofile()
     try:
         yield
     finally:
-        if present is not ours and sys.getprofile() is None:
-            if isinstance(present, cProfile.Profile):
-                present.enable()
-            elif callable(present):
-                sys.setprofile(present)
+        if current is not ours and sys.getprofile() is None:
+            if isinstance(current, cProfile.Profile):
+                current.enable()
+            elif callable(current):
+                sys.setprofile(current)
 
 
-def before_each_claim(leave: Callable[[], None]) -> Patches:
-    """From Python 3.12, `leave` is called when a newcomer asks for the slot, until the patches are removed."""
+def before_each_claim(on_claim: Callable[[], None]) -> Patches:
+    """From Python 3.12, call `on_claim` before any profiler claims the slot, until the patches are removed."""
     patches = Patches()
     if sys.version_info >= (3, 12):
 
         def around(use_tool_id: Function) -> Function:
             def after_ours(*args: Any, **kwargs: Any) -> Any:
                 if args[:1] == (sys.monitoring.PROFILER_ID,):
-                    leave()
+                    on_claim()
                 return use_tool_id(*args, **kwargs)
 
             return after_ours
@@ -54,25 +54,28 @@ def before_each_claim(leave: Callable[[], None]) -> Patches:
     return patches
 
 
-def take_from_torch() -> None:
-    """On early releases of Python 3.12, torch's `with_stack` holds the slot too."""
-    if sys.version_info >= (3, 12) and retainer() == "PyTorch Profiler":
+def release_torch_slot() -> None:
+    """Free the slot if torch's `with_stack` holds it, as it does on early releases of Python 3.12."""
+    if sys.version_info >= (3, 12) and current_profiler() == "PyTorch Profiler":
         sys.monitoring.set_events(sys.monitoring.PROFILER_ID, 0)
         sys.monitoring.free_tool_id(sys.monitoring.PROFILER_ID)
 
 
 class PythonSlot:
-    """Up to Python 3.11 a newcomer simply displaces us. From 3.12 it would raise, so we leave before it asks."""
+    """Runs a cProfile profile, and yields to any other profiler that starts.
+
+    Up to Python 3.11 the other simply displaces ours. From 3.12 it would raise, so ours is disabled first.
+    """
 
     def __init__(self) -> None:
-        self.was_taken = False  # from us, since the last `enable`
+        self.was_taken = False  # by another profiler, since the last `enable`
         self._enabled: cProfile.Profile | None = None
         self._patches: Patches | None = None
 
     def enable(self, profile: cProfile.Profile) -> None:
-        """Only while there is no `holder`."""
+        """Enable the profile. Call it only while `current_profiler()` is None."""
         if self._patches is None:
-            self._patches = before_each_claim(self._give_way)
+            self._patches = before_each_claim(self._yield_to_other)
         _displaced.clear()
         self.was_taken = False
         profile.enable()
@@ -83,8 +86,8 @@ class PythonSlot:
         self._enabled = None
         if profile is None:
             return
-        present: object = sys.getprofile()
-        if sys.version_info >= (3, 12) or present is profile:
+        current: object = sys.getprofile()
+        if sys.version_info >= (3, 12) or current is profile:
             profile.disable()
         else:
             self.was_taken = True
@@ -96,7 +99,7 @@ class PythonSlot:
             self._patches.remove()
             self._patches = None
 
-    def _give_way(self) -> None:
+    def _yield_to_other(self) -> None:
         if self._enabled is not None:
             self.disable()
             self.was_taken = True

@@ -14,7 +14,7 @@ import torch
 from pyinstrument.stack_sampler import get_stack_sampler
 
 from lightning_prof.capture.tools import python_slot
-from lightning_prof.capture.tools.step_parts import PARTS, ToolByParts, heaviest
+from lightning_prof.capture.tools.step_parts import PARTS, StepPartsTool, heaviest
 from lightning_prof.capture.tools.tool import Options, Output, Unavailable
 from lightning_prof.probes.lines.frames import Frame, is_library
 from lightning_prof.recording.observer import Hooks
@@ -25,7 +25,7 @@ _MAX_STACKS = 100_000
 Stack = tuple[str, ...]
 
 
-class Sampler(ToolByParts):
+class Sampler(StepPartsTool):
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
         self._hook_type: type = type(None)  # of what pyinstrument gives to sys.setprofile
@@ -55,8 +55,8 @@ class Sampler(ToolByParts):
         if not self._is_displaced():
             sampler.unsubscribe(self._sampled)
             return
-        # What `unsubscribe` does, less switching off the profiler that has taken our place.
-        self.ended_early = python_slot.GAVE_WAY
+        # Like `unsubscribe`, but without disabling the profiler that has displaced ours.
+        self.ended_early = python_slot.YIELDED_REASON
         sampler.subscribers[:] = [each for each in sampler.subscribers if each.target != self._sampled]
         sampler.current_sampling_interval = None
         sampler.last_profile_time = 0.0
@@ -132,7 +132,7 @@ def _frame(text: str) -> Frame:
 
 
 def _brief(stack: Stack) -> list[str]:
-    """The user's frames and the two innermost: the dozens of library frames between them hide the point."""
+    """Keep only the user's frames and the two innermost: the dozens of library frames between them are noise."""
     frames = list(dict.fromkeys(map(_frame, stack)))
     outer = [frame for frame in frames[:-2] if not frame.file or not is_library(frame.file)]
     return [

@@ -1,4 +1,4 @@
-"""The parts into which the two Python tools split a run."""
+"""The parts (forward, backward and so on) into which the `python` and `sample` tools split each step."""
 
 from __future__ import annotations
 
@@ -22,15 +22,18 @@ PARTS = {
 MAX_STACKS = 1500
 
 
-class ToolByParts(Tool):
-    """Tells a subclass whenever a part is over. Time between steps is named only when it is known what follows."""
+class StepPartsTool(Tool):
+    """Calls `part_ended` at the end of each part of a step.
+
+    The time after a step is labelled only once it is known whether another step follows.
+    """
 
     covers_start_and_end = True
     profiles_python = True
 
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
-        self.steps_of_part: dict[str, tuple[int, int]] = {}  # the first and the last
+        self.steps_of_part: dict[str, tuple[int, int]] = {}  # the first and the last step
         self._part = "startup"
         self._loop = ""
         self._step = 0
@@ -90,13 +93,13 @@ class ToolByParts(Tool):
 
 
 def heaviest(stacks: Mapping[tuple[str, ...], float]) -> StacksResult:
-    """Stacks for a result: frames stand once, and the lightest stacks are cut back to their first frame."""
+    """The `MAX_STACKS` heaviest stacks, with a shared table of frames. The rest are truncated to their first frame."""
     ranked = sorted(stacks.items(), key=lambda item: -item[1])
-    kept = dict(ranked[:MAX_STACKS])
+    top = dict(ranked[:MAX_STACKS])
     for stack, seconds in ranked[MAX_STACKS:]:
-        kept[stack[:1]] = kept.get(stack[:1], 0) + seconds
-    frames = {frame: index for index, frame in enumerate(dict.fromkeys(frame for stack in kept for frame in stack))}
+        top[stack[:1]] = top.get(stack[:1], 0) + seconds
+    frames = {frame: index for index, frame in enumerate(dict.fromkeys(frame for stack in top for frame in stack))}
     return StacksResult(
         frames=list(frames),
-        stacks=[Stack([frames[frame] for frame in stack], seconds) for stack, seconds in kept.items()],
+        stacks=[Stack([frames[frame] for frame in stack], seconds) for stack, seconds in top.items()],
     )

@@ -27,11 +27,11 @@ from lightning_prof.recording.observer import do_nothing
 from lightning_prof.store.results import TENSOR_COLUMNS, TensorFacts, TensorKind, TensorsResult
 
 MOST_ROWS = 200_000
-_MOST_CALLS = 20_000  # of modules, in a step
-_FIRST_NOT_FINITE = 8
+_MAX_CALLS = 20_000  # module calls that are read in one step
+_MAX_NOT_FINITE = 8  # module names kept for each step
 _SHARE_OF_FREE_MEMORY = 0.5
-_FROM_ZERO = 0.01  # times a typical weight's size
-_FIRST_UPDATE_TAKES = 3  # times the gradients: Adam's two moments, and a temporary
+_NEAR_ZERO = 0.01  # times a typical weight's size
+_FIRST_UPDATE_MEMORY_FACTOR = 3  # times the gradients' size: Adam's two moments, and a temporary
 
 
 class _Measured(NamedTuple):
@@ -42,41 +42,44 @@ class _Measured(NamedTuple):
 class _Outputs(ModuleHooks):
     name = "Reading the modules' outputs"
 
-    def __init__(self, names: ModuleNames, take: Callable[[str, Tensor, bool], None]) -> None:
-        self._take = take
+    def __init__(self, names: ModuleNames, on_output: Callable[[str, Tensor, bool], None]) -> None:
+        self._on_output = on_output
         self._thread = native.get_ident()
         super().__init__(names)
 
     @dynamo.uncompiled
-    def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
+    def on_exit(self, module: torch.nn.Module, name: str | None, output: object) -> None:
         if name is None or native.get_ident() != self._thread or is_in_backward() or _is_tracing():
             return
-        with moments.unseen():
+        with moments.untracked():
             found = (each for each in storages.tensors_in(output) if moments.readable(each) is not None)
             if (first := next(found, None)) is not None:
-                self._take(name, first, _may_die(module))
+                self._on_output(name, first, _may_die(module))
 
 
 def _may_die(module: torch.nn.Module) -> bool:
-    """An activation, or a block that may end in one. Zeros out of a linear layer or a reshape have other causes."""
-    place = type(module).__module__
-    return place == "torch.nn.modules.activation" or not place.startswith(("torch.", "torchmetrics."))
+    """Whether zeros in the output can mean dead units: true of an activation, or a block that may end in one.
+
+    Zeros from a linear layer or a reshape have other causes.
+    """
+    module_path = type(module).__module__
+    return module_path == "torch.nn.modules.activation" or not module_path.startswith(("torch.", "torchmetrics."))
 
 
 def _is_tracing() -> bool:
-    """Our operators would become part of what is traced, or would get a tensor that stands for many."""
+    """Whether jit, functorch or a CUDA graph is tracing. Our operators would be traced, or get a batched tensor."""
     is_recording_a_graph = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     return bool(torch_private.IS_JIT_TRACING() or torch_private.IS_FUNCTORCH_ACTIVE() or is_recording_a_graph)
 
 
 class Tensors(Tool):
-    """Gradients are reduced after each backward pass, and those that an optimiser then uses are kept."""
+    """The `tensors` tool. It reduces gradients after each backward pass, and keeps those that an optimiser uses."""
 
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
         self._kinds = set(options.get("kinds") or get_args(TensorKind))
         self._patterns = list(options.get("names") or ["*"])
-        self._is_chosen: dict[str, bool] = {}
+        self._selection_cache: dict[str, bool] = {}
         self._names = ModuleNames(model)
         self._thread = native.get_ident()
         self._patches = Patches()
@@ -87,7 +90,7 @@ class Tensors(Tool):
         self._gradients: dict[str, _Measured] = {}  # as the latest backward pass left them
         self._copies: dict[str, Tensor] = {}
         self._measured: list[_Measured] = []  # in this step
-        self._used: dict[str, _Measured] = {}  # the gradients that an optimiser has had in this step
+        self._used: dict[str, _Measured] = {}  # the gradients that an optimiser has used in this step
         self._has_read_parameters = False
         self._has_seen_update = False
         self._weight_sizes: list[float] = []
@@ -99,7 +102,7 @@ class Tensors(Tool):
     def start(self) -> None:
         if any(each.device.type == "xla" for each in self._parameters().values()):
             raise Unavailable("on XLA, reading tensors in each step would change the graphs.")
-        self._undo.append(_Outputs(self._names, self._take_output).remove)
+        self._undo.append(_Outputs(self._names, self._on_output).remove)
         self._undo.append(all_optimizers.register_optimizer_step_post_hook(self._after_update).remove)
         around_backward(self._patches, self.name, do_nothing, self._after_backward)
         self._patches.function(torch.amp.GradScaler, "scale", self._around_scaling)
@@ -132,31 +135,33 @@ class Tensors(Tool):
 
     # Within a step
 
-    def _chosen(self, name: str) -> bool:
-        """A pattern for a module also takes all that is inside it. A capture file keeps no letter case."""
-        if name not in self._is_chosen:
+    def _is_selected(self, name: str) -> bool:
+        """Whether a name matches a pattern or lies inside a matching module. Case is ignored: capture files lose it."""
+        if name not in self._selection_cache:
             patterns = (each for pattern in self._patterns for each in (pattern, f"{pattern}.*"))
-            self._is_chosen[name] = any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
-        return self._is_chosen[name]
+            self._selection_cache[name] = any(
+                fnmatch.fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns
+            )
+        return self._selection_cache[name]
 
     def _parameters(self) -> dict[str, Tensor]:
-        return {name: each for name, each in self._names.parameters().items() if self._chosen(name)}
+        return {name: each for name, each in self._names.parameters().items() if self._is_selected(name)}
 
-    def _take_output(self, name: str, output: Tensor, may_die: bool) -> None:
-        if "output" not in self._kinds or not self._chosen(name):
+    def _on_output(self, name: str, output: Tensor, may_die: bool) -> None:
+        if "output" not in self._kinds or not self._is_selected(name):
             return
-        if len(self._measured) < _MOST_CALLS:
+        if len(self._measured) < _MAX_CALLS:
             for facts, reduced in _measure(name, "output", output):
                 self._measured.append(_Measured(facts._replace(may_die=may_die), reduced))
         else:
-            self._faults.note(f"Only the first {_MOST_CALLS:,} calls of modules in a step were read.")
+            self._faults.note(f"Only the first {_MAX_CALLS:,} calls of modules in a step were read.")
 
     def _after_backward(self) -> None:
         scale = self._scale
         self._scale = None
         if _is_tracing():
             return
-        with moments.unseen():
+        with moments.untracked():
             parameters = self._parameters()
             self._read_parameters(parameters)
             for name, parameter in parameters.items():
@@ -167,7 +172,10 @@ class Tensors(Tool):
                 self._copy({name: parameters[name] for name in self._gradients if name in parameters})
 
     def _read_parameters(self, parameters: dict[str, Tensor]) -> None:
-        """Once in a step, before its update. The first step's are always read: they tell how to judge the rest."""
+        """Measure the parameters once per step, before the update.
+
+        The first step's are always measured, since the other statistics are judged against them.
+        """
         if ("parameter" in self._kinds or not self._rows) and not self._has_read_parameters:
             self._has_read_parameters = True
             self._measured += [
@@ -183,13 +191,13 @@ class Tensors(Tool):
         if needed_bytes > _SHARE_OF_FREE_MEMORY * free_bytes:
             self._kinds.discard("update")
             self._faults.note("Updates are left out: a copy of the parameters would not fit. Choose fewer names.")
-        elif needed_bytes > _SHARE_OF_FREE_MEMORY * (free_bytes - self._state_to_come_bytes()):
+        elif needed_bytes > _SHARE_OF_FREE_MEMORY * (free_bytes - self._pending_state_bytes()):
             self._faults.note("The first update is left out, to leave room for the optimiser's state.")
         else:
             self._copies = {name: value.detach().clone() for name, value in values.items()}
 
-    def _state_to_come_bytes(self) -> int:
-        """An optimiser makes its state in its first update, which the window's first may be."""
+    def _pending_state_bytes(self) -> int:
+        """The memory that the optimiser may still allocate for its state, if its first update has not been seen."""
         if self._has_seen_update:
             return 0
         trained = [
@@ -197,7 +205,7 @@ class Tensors(Tool):
             for each in self._names.parameters().values()
             if each.requires_grad and not is_lazy(each)
         ]
-        return _FIRST_UPDATE_TAKES * sum(each.numel() * each.element_size() for each in trained)
+        return _FIRST_UPDATE_MEMORY_FACTOR * sum(each.numel() * each.element_size() for each in trained)
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling() and native.get_ident() == self._thread:
@@ -210,22 +218,22 @@ class Tensors(Tool):
             for name, parameter in self._parameters().items():
                 if id(parameter) in updated and name in self._gradients:
                     self._used[name] = self._gradients.pop(name)
-            self._has_seen_update |= bool(optimizer.state) or not self._has_scaler  # which skips the first few
+            self._has_seen_update |= bool(optimizer.state) or not self._has_scaler  # a scaler skips the first few
 
     def _around_scaling(self, scale: Function) -> Function:
         def call(scaler: Any, *args: Any, **kwargs: Any) -> Any:
             scaled = scale(scaler, *args, **kwargs)
             if not torch.compiler.is_compiling() and scaler.is_enabled():
-                with self._faults.guard(self.name), moments.unseen():
+                with self._faults.guard(self.name), moments.untracked():
                     self._has_scaler = True
                     device = storages.tensors_in(scaled)[0].device
-                    self._scale = scale(scaler, torch.ones(1, device=device))  # asking for the number would wait
+                    self._scale = scale(scaler, torch.ones(1, device=device))  # `get_scale` would synchronize
             return scaled
 
         return call
 
     def _around_scaled_update(self, update: Function) -> Function:
-        """A scaler that skips an update calls no hook."""
+        """Report an update from `GradScaler.step` too: when a scaler skips the update, no optimiser hook is called."""
 
         def call(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             result = update(scaler, optimizer, *args, **kwargs)
@@ -234,11 +242,11 @@ class Tensors(Tool):
 
         return call
 
-    # At its end
+    # At the end of a step
 
     def end_step(self, loop: str, step: int) -> None:
         try:
-            with moments.unseen():
+            with moments.untracked():
                 if self._measured or self._gradients or self._used:  # else the step had no batch
                     parameters = self._parameters()
                     self._read_parameters(parameters)
@@ -260,7 +268,7 @@ class Tensors(Tool):
 
     def _add_rows(self, step: int, measured: list[_Measured]) -> None:
         calls: dict[int, list[Reduced]] = {}
-        broken = []
+        not_finite = []
         for (facts, _), reduced in zip(measured, moments.fetch([each.reduced for each in measured]), strict=True):
             if facts.kind == "parameter" and not self._rows and "bias" not in facts.name.rpartition(".")[2]:
                 self._weight_sizes.append(_typical_value(facts, reduced))
@@ -271,9 +279,9 @@ class Tensors(Tool):
                 self._tensors.append(facts)
             calls.setdefault(index, []).append(reduced)
             if facts.kind == "output" and moments.has_not_finite(reduced):
-                broken.append(facts.name)
-        if broken:
-            self._first_not_finite[str(step)] = list(dict.fromkeys(broken))[:_FIRST_NOT_FINITE]
+                not_finite.append(facts.name)
+        if not_finite:
+            self._first_not_finite[str(step)] = list(dict.fromkeys(not_finite))[:_MAX_NOT_FINITE]
         for index, parts in calls.items():
             self._rows.extend((step, index, *moments.statistics(parts)))
         if len(self._rows) >= MOST_ROWS * len(TENSOR_COLUMNS):
@@ -281,7 +289,7 @@ class Tensors(Tool):
 
 
 def _measure(name: str, kind: TensorKind, tensor: Tensor, like: Tensor | None = None) -> list[_Measured]:
-    """Nothing if it cannot be read."""
+    """A list with the tensor's measurement, which is empty if the tensor cannot be read."""
     values = moments.readable(tensor)
     if values is None:
         return []
@@ -296,11 +304,11 @@ def _typical_value(facts: TensorFacts, reduced: Reduced) -> float:
 
 def _has_one_near_zero(sizes: list[float]) -> bool:
     finite = [each for each in sizes if np.isfinite(each)]
-    return bool(finite and min(finite) < _FROM_ZERO * np.quantile(finite, 0.75))
+    return bool(finite and min(finite) < _NEAR_ZERO * np.quantile(finite, 0.75))
 
 
 def _free_bytes(device: torch.device) -> int:
-    """At the peak of a step, since another backward pass may follow while the copy is held."""
+    """The memory that is free at a step's peak, since another backward pass may run while the copy is held."""
     if device.type != "cuda":
         return limits.free_bytes()
     free_bytes, _ = torch.cuda.mem_get_info(device)

@@ -1,4 +1,4 @@
-"""What the scheduler asks of a tool, and the list of tools."""
+"""The base class of capture tools, and their registry."""
 
 from __future__ import annotations
 
@@ -34,19 +34,19 @@ class Unavailable(Refusal, RuntimeError):
 
 
 class Output(NamedTuple):
-    result: Result | Callable[[], Result]  # for reports; or the work that makes it, which needs no particular thread
+    result: Result | Callable[[], Result]  # for reports; or a function that computes it on any thread
     files: Path  # a temporary folder
     main_file: str | None = None  # within it
 
-    def made(self) -> Result:
-        """Only after this are the files complete."""
+    def resolve(self) -> Result:
+        """The result, computed now if it was deferred. Only after this are the files complete."""
         return self.result() if callable(self.result) else self.result
 
 
 class Tool(Observer):
     """One window of one tool. It observes the recorder only between `start` and `stop`.
 
-    When another loop cuts into the window, the tool is stopped and later started again.
+    When another loop interrupts the window, as validation does, the tool is stopped and later started again.
     """
 
     covers_start_and_end = False  # whether it also wants the time before the first step and after the last
@@ -56,7 +56,7 @@ class Tool(Observer):
         self.folder = folder
         self.model = model
         self.ended_early: str | None = None  # set to the reason, and the window closes after this step
-        self.is_in_a_hurry = False  # the job is failing: `stop` should leave all that it can to `finish`
+        self.should_defer_work = False  # the job is failing: `stop` should defer all that it can to `finish`
 
     @classmethod
     def check(cls) -> None:
@@ -78,8 +78,8 @@ class Tool(Observer):
 
 
 def tool_class(name: str) -> type[Tool]:
-    module, _, its_class = _TOOLS[name].partition(":")
-    found: type[Tool] = getattr(imports.module(f"{__package__}.{module}"), its_class)
+    module, _, class_name = _TOOLS[name].partition(":")
+    found: type[Tool] = getattr(imports.module(f"{__package__}.{module}"), class_name)
     return found
 
 

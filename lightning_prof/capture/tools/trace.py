@@ -20,11 +20,11 @@ from lightning_prof.capture.tools import python_slot, trace_files
 from lightning_prof.capture.tools.backward_passes import is_in_backward
 from lightning_prof.capture.tools.event_limit import DEFAULT_MAX_EVENTS, EventLimit
 from lightning_prof.capture.tools.exclusive import (
-    GAVE_WAY,
+    YIELDED_REASON,
     ProfilerHandover,
-    discard_overrun,
+    discard_preempted,
     refuse_second_profiler,
-    stop_for_good,
+    stop_and_clean_up,
 )
 from lightning_prof.capture.tools.folded import folded_stacks
 from lightning_prof.capture.tools.tool import Options, Output, Tool, tracer_name
@@ -33,7 +33,7 @@ from lightning_prof.patching import Patches
 from lightning_prof.recording.observer import Hooks
 from lightning_prof.traces.names import ACTION, STEP
 
-_PASSED_ON = (
+_FORWARDED_OPTIONS = (
     "profile_memory",
     "with_modules",
     "execution_trace_observer",
@@ -51,15 +51,15 @@ class Trace(Tool):
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
         self.profiles_python = bool(options.get("with_stack") or options.get("export_to_flame_graph"))
-        self.pieces: list[Any] = []  # a stopped torch profiler for each stretch that nothing cut into
-        self._unread: list[Any] = []  # stopped, and not yet among the pieces
-        self._files: list[Path] = []  # one for each piece
+        self.segments: list[Any] = []  # a stopped torch profiler for each uninterrupted segment of the window
+        self._unread: list[Any] = []  # stopped profilers that are not yet in `segments`
+        self._files: list[Path] = []  # one for each segment
         self._limit = EventLimit(options.get("max_events", DEFAULT_MAX_EVENTS), self.profiles_python)
         self._profile: Any = None
         self._python_hook: object = None  # what `with_stack` gives to sys.setprofile
         self._slot_patches = Patches()
         self._thread = native.get_ident()
-        self._right_of_way: ProfilerHandover | None = None
+        self._handover: ProfilerHandover | None = None
         self._modules: ModuleRanges | None = None
         self._ranges: list[Range] = []
         self._step_range: Range | None = None
@@ -67,24 +67,24 @@ class Trace(Tool):
 
     def start(self) -> None:
         refuse_second_profiler()
-        self._read_pieces()
+        self._read_segments()
         profile = torch.profiler.profile(**self._arguments())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*clears events at the end of each cycle")
             profile.start()
         self._profile = profile
         self._python_hook = sys.getprofile()
-        self._right_of_way = ProfilerHandover(functools.partial(self._end_early, GAVE_WAY))
+        self._handover = ProfilerHandover(functools.partial(self._end_early, YIELDED_REASON))
         if profile.with_stack:
-            self._slot_patches = python_slot.before_each_claim(python_slot.take_from_torch)
+            self._slot_patches = python_slot.before_each_claim(python_slot.release_torch_slot)
         profile.add_metadata("Framework", "pytorch-lightning")
         if self.options.get("record_module_names", True):
             self._modules = ModuleRanges(self.model, self._may_open_range)
-        self._limit.begin_piece()
+        self._limit.begin_segment()
 
     def _arguments(self) -> dict[str, Any]:
         options = self.options
-        arguments = {name: options[name] for name in _PASSED_ON if name in options}
+        arguments = {name: options[name] for name in _FORWARDED_OPTIONS if name in options}
         arguments["activities"] = self._activities()
         arguments["record_shapes"] = options.get("record_shapes", True) or options.get("group_by_input_shapes", False)
         # FLOPs cost little once shapes are there, and the hotspot finding needs them.
@@ -120,8 +120,8 @@ class Trace(Tool):
         self.stop(keep=True)
 
     def forked(self) -> None:
-        if self._right_of_way is not None:
-            self._right_of_way.close()
+        if self._handover is not None:
+            self._handover.close()
         if self._modules is not None:
             self._modules.remove()
         torch_private.ENABLE_RECORD_FUNCTION(False)
@@ -139,11 +139,14 @@ class Trace(Tool):
         self._close_range(self._step_range)
 
     def _may_open_range(self) -> bool:
-        """The moments at which a trace can end within a step. Only its own thread can stop it."""
-        if self._right_of_way is not None and self._profile is not None and native.get_ident() == self._thread:
-            self._right_of_way.yield_if_asked()
+        """Whether the trace is still running, after ending it if it is at its limit or another profiler waits.
+
+        This is the only place where a trace can end within a step. Only its own thread can stop it.
+        """
+        if self._handover is not None and self._profile is not None and native.get_ident() == self._thread:
+            self._handover.yield_if_asked()
             # Autograd restores the profiler's state when it returns, so a trace must not be stopped inside it.
-            if self._limit.is_passed_by_one_more_range() and not is_in_backward():
+            if self._limit.add_range_and_check() and not is_in_backward():
                 self._end_early(self._limit.explanation())
         return self._profile is not None
 
@@ -173,69 +176,71 @@ class Trace(Tool):
         self._profile = None
         if profile is None:
             return
-        right_of_way = self._right_of_way
-        self._right_of_way = None
-        if right_of_way is not None and right_of_way.was_overrun:
-            self.ended_early = f"{GAVE_WAY} Its events are lost."
-            right_of_way.close()
+        handover = self._handover
+        self._handover = None
+        if handover is not None and handover.was_preempted:
+            self.ended_early = f"{YIELDED_REASON} Its events are lost."
+            handover.close()
             self.close()
-            discard_overrun(profile)
+            discard_preempted(profile)
             return
-        with contextlib.ExitStack() as in_any_case:
-            if right_of_way is not None:
-                in_any_case.callback(right_of_way.close)
-            in_any_case.enter_context(python_slot.newcomer_kept(self._python_hook))
-            in_any_case.callback(stop_for_good, profile)
+        with contextlib.ExitStack() as cleanup:
+            if handover is not None:
+                cleanup.callback(handover.close)
+            cleanup.enter_context(python_slot.preserving_other_profiler(self._python_hook))
+            cleanup.callback(stop_and_clean_up, profile)
             self.close()
         if keep:
             self._unread.append(profile)
-        if not self.is_in_a_hurry:
-            self._read_pieces()
+        if not self.should_defer_work:
+            self._read_segments()
 
-    def _read_pieces(self) -> None:
+    def _read_segments(self) -> None:
         while self._unread:
-            self._keep(self._unread.pop(0))
+            self._save_segment(self._unread.pop(0))
 
-    def _keep(self, profile: Any) -> None:
+    def _save_segment(self, profile: Any) -> None:
         events = profile.profiler.kineto_results.events()
         if self._limit.would_exhaust_memory(len(events)):
             self.ended_early = f"writing its last {len(events):,} events would take all free memory, so they are lost."
             return
-        self.pieces.append(profile)
-        self._limit.end_piece(len(events))
+        self.segments.append(profile)
+        self._limit.end_segment(len(events))
         profile.step_num = self._step + 1
-        self._files.append(self.folder / f"piece-{len(self.pieces):06d}")
+        self._files.append(self.folder / f"piece-{len(self.segments):06d}")
         trace_files.save(profile, self._files[-1], self.options)
 
     def finish(self, run_ended: bool) -> Output:
         options = self.options
-        self._read_pieces()
+        self._read_segments()
         if "on_trace_ready" in options:
-            for piece in self.pieces:
-                options["on_trace_ready"](piece)
+            for segment in self.segments:
+                options["on_trace_ready"](segment)
         if options.get("export_to_flame_graph"):
-            traces = (piece.profiler.kineto_results.events() for piece in self.pieces)
+            traces = (segment.profiler.kineto_results.events() for segment in self.segments)
             stacks = folded_stacks(traces, on_device="cpu" not in options.get("metric", "cpu"))
             (self.folder / trace_files.STACKS).write_text(stacks, encoding="utf-8")
-        whole = trace_files.joined(self._files) if self._files else None
-        read = functools.partial(trace_files.read, whole, options, self._torchs_table())
-        return Output(read, self.folder, trace_files.TRACE if whole and trace_files.is_kept(options) else None)
+        merged = trace_files.merge(self._files) if self._files else None
+        read = functools.partial(trace_files.read, merged, options, self._torch_table())
+        return Output(
+            read, self.folder, trace_files.TRACE if merged and trace_files.keeps_trace_file(options) else None
+        )
 
-    def _torchs_table(self) -> str | None:
-        """As Lightning's class prints it."""
+    def _torch_table(self) -> str | None:
+        """torch's table of operators, as Lightning's PyTorchProfiler prints it. None without `table_kwargs`."""
         options = self.options
-        if "table_kwargs" not in options or not self.pieces:
+        if "table_kwargs" not in options or not self.segments:
             return None
-        averages = function_events(self.pieces).key_averages(options.get("group_by_input_shapes", False))
+        averages = function_events(self.segments).key_averages(options.get("group_by_input_shapes", False))
         has_device = any(event.device_type.name != "CPU" for event in averages)
         sort_by = options.get("sort_by_key") or ("cuda_time_total" if has_device else "cpu_time_total")
         table: str = averages.table(sort_by=sort_by, row_limit=options.get("row_limit", 20), **options["table_kwargs"])
         return table
 
 
-def function_events(pieces: Sequence[Any]) -> EventList:
-    """torch's own form of the events. Building it is slow, so it waits until someone asks."""
-    lists: list[EventList] = [piece.events() for piece in pieces]
+def function_events(segments: Sequence[Any]) -> EventList:
+    """The segments' events as one torch `EventList`. Building it is slow, so it is done only on demand."""
+    lists: list[EventList] = [segment.events() for segment in segments]
     if len(lists) == 1:
         return lists[0]
     events = EventList([event for each in lists for event in each])

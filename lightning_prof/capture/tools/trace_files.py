@@ -1,4 +1,4 @@
-"""The files of a torch capture: one for each stretch that nothing cut into, and then one for the window."""
+"""The files of a torch capture: one for each uninterrupted segment, which are then merged into one."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ TRACE = "window.pt.trace.json"
 STACKS = "window.stack"
 
 
-def is_kept(options: Options) -> bool:
-    """With a handler, the trace is the handler's to save."""
+def keeps_trace_file(options: Options) -> bool:
+    """Whether the trace file is kept. With an `on_trace_ready` handler, saving it is left to the handler."""
     return "on_trace_ready" not in options and bool(options.get("export_to_chrome", True))
 
 
@@ -35,19 +35,19 @@ def _save_again(trace: bytes, path: str | os.PathLike[str], *_: Any, **__: Any) 
     Path(path).write_bytes(gzip.compress(trace) if os.fspath(path).endswith(".gz") else trace)
 
 
-def read(whole: Path | None, options: Options, table: str | None) -> TraceResult:
-    """It makes no call into torch, so any thread can do it."""
-    if whole is not None and is_kept(options):
-        _mask_header(whole)
-    result = windows.result_of(None if whole is None else Folder.at(str(whole)), options)
+def read(merged: Path | None, options: Options, table: str | None) -> TraceResult:
+    """Parse a trace file into a result. It makes no call into torch, so any thread can do it."""
+    if merged is not None and keeps_trace_file(options):
+        _mask_header(merged)
+    result = windows.result_of(None if merged is None else Folder.at(str(merged)), options)
     result.table = table
-    if whole is not None and not is_kept(options):
-        whole.unlink()
+    if merged is not None and not keeps_trace_file(options):
+        merged.unlink()
     return result
 
 
 def _mask_header(file: Path) -> None:
-    """What stands before and after the events can hold the job's environment and command line."""
+    """Mask secrets in the metadata before and after the events, which can hold the environment and command line."""
     if not file.stat().st_size:
         return
     with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as trace:
@@ -60,17 +60,19 @@ def _mask_header(file: Path) -> None:
         file.write_bytes(events.join(masked))
 
 
-def joined(pieces: list[Path]) -> Path:
-    target = pieces[0].with_name(TRACE)
-    if len(pieces) == 1:
-        return pieces[0].rename(target)
-    whole, *rest = (json.loads(piece.read_text(encoding="utf-8", errors="replace"), strict=False) for piece in pieces)
+def merge(segments: list[Path]) -> Path:
+    target = segments[0].with_name(TRACE)
+    if len(segments) == 1:
+        return segments[0].rename(target)
+    merged, *rest = (
+        json.loads(segment.read_text(encoding="utf-8", errors="replace"), strict=False) for segment in segments
+    )
     for number, trace in enumerate(rest, 1):
         for event in trace["traceEvents"]:
-            if event.get("ph") in ("s", "f"):  # each piece numbers its flow arrows from 1
+            if event.get("ph") in ("s", "f"):  # each segment numbers its flow arrows from 1
                 event["id"] += number << 32
-        whole["traceEvents"] += trace["traceEvents"]
-    target.write_text(json.dumps(whole), encoding="utf-8")
-    for piece in pieces:
-        piece.unlink()
+        merged["traceEvents"] += trace["traceEvents"]
+    target.write_text(json.dumps(merged), encoding="utf-8")
+    for segment in segments:
+        segment.unlink()
     return target

@@ -14,7 +14,7 @@ from lightning_prof.traces.names import MODULE
 
 
 class Range:
-    """Not `record_function`: that calls operators, which would land in a model that is being traced or exported."""
+    """An open range in the trace. `record_function` calls operators, which would land in a traced or exported model."""
 
     def __init__(self, name: str) -> None:
         self._handle = torch_private.ENTER_RANGE(name)
@@ -38,11 +38,11 @@ class ModuleRanges(ModuleHooks):
         super().__init__(ModuleNames(model))
 
     def close_open_ranges(self) -> None:
-        """Those of this thread, for when the trace stops inside a forward pass."""
+        """Close this thread's open ranges, for when the trace stops inside a forward pass."""
         for entered in reversed(self._entered.pop(native.get_ident(), [])):
             entered.opened.close()
 
-    def entered(self, module: torch.nn.Module, name: str | None) -> None:
+    def on_enter(self, module: torch.nn.Module, name: str | None) -> None:
         if not self._may_open() or name is None:  # any module's call counts towards the limit
             return
         if id(module) not in self._labels:
@@ -50,7 +50,7 @@ class ModuleRanges(ModuleHooks):
         entered = _Entered(id(module), Range(self._labels[id(module)]))
         self._entered.setdefault(native.get_ident(), []).append(entered)
 
-    def left(self, module: torch.nn.Module, name: str | None, output: object) -> None:
+    def on_exit(self, module: torch.nn.Module, name: str | None, output: object) -> None:
         stack = self._entered.get(native.get_ident())
         if stack and stack[-1].module_id == id(module):
             stack.pop().opened.close()

@@ -1,4 +1,4 @@
-"""The `xla` tool, and the markers and the server that XLAProfiler carries. torch_xla's private names stand here."""
+"""The `xla` tool, and XLAProfiler's trace markers and profiler server."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from lightning_prof.patching import Function, Patches
 from lightning_prof.recording.observer import Hooks, Observer, do_nothing
 from lightning_prof.store.results import TextResult
 
-INSTALL = "torch_xla is not installed. Install it with: pip install torch_xla (in the version of your torch)."
+INSTALL_HINT = "torch_xla is not installed. Install it with: pip install torch_xla (in the version of your torch)."
 STEP_FUNCTIONS = frozenset(STEP_HOOKS)
 RECORD_FUNCTIONS = STEP_FUNCTIONS | {"backward", "optimizer_step", "batch_to_device", "train_dataloader_next"}
-_NO_SERVER = object()  # in the place of one, so that no other is tried in this stage
+_NO_SERVER = object()  # a placeholder, so that no other server is tried in this stage
 _LEVEL = 1  # the level of detail at which a TraceMe is recorded
 
 
@@ -36,11 +36,14 @@ def profiler_module() -> Any:
     try:
         return importlib.import_module("torch_xla.debug.profiler")
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(INSTALL, name="torch_xla") from error
+        raise ModuleNotFoundError(INSTALL_HINT, name="torch_xla") from error
 
 
 def start_server(port: int, is_public: bool) -> Any:
-    """The server runs until its last reference goes. torch_xla says nothing about a busy port, so try it first."""
+    """Start torch_xla's profiler server, which runs until its last reference is dropped.
+
+    torch_xla does not report a busy port, so the port is tested first.
+    """
     with socket.socket() as probe:
         if sys.platform != "win32":
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections that just ended do not count
@@ -52,7 +55,7 @@ def start_server(port: int, is_public: bool) -> Any:
     server = profiler_module().start_server(port, only_on_master=False)  # the default would initialise the runtime
     try:
         if not is_public:
-            _keep_to_loopback(port)
+            _bind_to_loopback(port)
     except OSError as error:  # before Linux 5.7 it takes a privilege
         signals.raise_if_from_a_handler(error)
         advice = "XLAProfiler(public=True) starts one that other machines can reach."
@@ -61,8 +64,8 @@ def start_server(port: int, is_public: bool) -> Any:
     return server
 
 
-def _keep_to_loopback(port: int) -> None:
-    """torch_xla takes no address: it listens on every interface, without authentication."""
+def _bind_to_loopback(port: int) -> None:
+    """Bind the server to loopback. torch_xla takes no address, and listens on all interfaces with no authentication."""
     for each in psutil.Process().net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr.port == port:
             with socket.fromfd(each.fd, each.family, each.type) as listener:
@@ -142,7 +145,7 @@ class Markers(Observer):
 
 
 class MarkerSettings:
-    """What Lightning's XLAProfiler has, and its subclasses use: two sets of names, open recordings and a counter."""
+    """The attributes of Lightning's XLAProfiler that subclasses use: two sets of names, open recordings, counters."""
 
     STEP_FUNCTIONS: Collection[str] = set(STEP_FUNCTIONS)
     RECORD_FUNCTIONS: Collection[str] = set(RECORD_FUNCTIONS)
@@ -160,7 +163,7 @@ class XlaTrace(Tool):
     def __init__(self, options: Options, folder: Path, model: torch.nn.Module | None) -> None:
         super().__init__(options, folder, model)
         self.markers: Observer = Markers(MarkerSettings())
-        self._pieces = 0
+        self._segments = 0
         self._tracing = False
         self._patches = Patches()
 
@@ -174,7 +177,7 @@ class XlaTrace(Tool):
     def start(self) -> None:
         if torch_private.XLA_TRACE_ME.get().is_enabled(_LEVEL):
             raise Unavailable("another XLA trace is being taken, and there is room for one.")
-        profiler_module().start_trace(self.folder / f"piece-{self._pieces}")
+        profiler_module().start_trace(self.folder / f"piece-{self._segments}")
         self._tracing = True
         self._patches.function(profiler_module(), "start_trace", self._around_start_trace)
 
@@ -206,17 +209,19 @@ class XlaTrace(Tool):
         self._patches.remove()
         try:
             if torch_private.IS_XLA_INITIALISED():
-                # For the window's last execution. It cuts no graph.
+                # So that the trace has the window's last execution. It cuts no graph.
                 importlib.import_module("torch_xla.core.xla_model").wait_device_ops()
             profiler_module().stop_trace()
         finally:
             torch_private.XLA_PROFILE_STATE.get().reset()  # after a failed export it would refuse every later trace
-        # torch_xla names a trace by the second, so two pieces of one window could land on each other.
-        for made in (self.folder / f"piece-{self._pieces}").glob("plugins/profile/*"):
-            target = self.folder / "plugins" / "profile" / (made.name + (f"_{self._pieces}" if self._pieces else ""))
+        # torch_xla names a trace by the second, so two segments of one window could overwrite each other.
+        for made in (self.folder / f"piece-{self._segments}").glob("plugins/profile/*"):
+            target = (
+                self.folder / "plugins" / "profile" / (made.name + (f"_{self._segments}" if self._segments else ""))
+            )
             target.parent.mkdir(parents=True, exist_ok=True)
             made.rename(target)
-        self._pieces += 1
+        self._segments += 1
 
     def finish(self, run_ended: bool) -> Output:
         planes = sorted(self.folder.rglob("*.xplane.pb"))
