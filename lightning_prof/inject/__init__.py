@@ -1,1 +1,1 @@
-"""What `run` and `tune` put into the user's process."""
+"""The code that `run` and `tune` inject into the user's process."""

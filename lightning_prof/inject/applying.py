@@ -13,11 +13,14 @@ from lightning_prof.environment import APPLIED_TO
 from lightning_prof.report.layout import clean
 from lightning_prof.trials.options import Options
 
-_BAD_INPUT = 2  # the exit status of all commands for that
+_BAD_INPUT = 2  # the exit status of all commands for bad input
 
 
 class AppliedSettings:
-    """They were found for the script's first fit, so a later one gets them only if its model is of the same class."""
+    """Settings from `tune`, which were found for the script's first fit.
+
+    A later fit gets them only if its model is of the same class.
+    """
 
     def __init__(self, settings: str, model: object, profiler: Any) -> None:
         self.options = msgspec.json.decode(settings, type=Options)
@@ -30,11 +33,11 @@ class AppliedSettings:
         return os.environ.get(APPLIED_TO, self._model_name) == self._model_name
 
     def remember_the_model(self) -> None:
-        """In the environment, where the children of a later fit see it too."""
+        """Store the model's class in the environment, where the child processes of a later fit see it too."""
         os.environ.setdefault(APPLIED_TO, self._model_name)
 
     def on_not_applicable(self, reason: str, has_trained: bool) -> None:
-        """Before any training this ends the script. Later it costs a warning."""
+        """Handle a setting that cannot be applied: exit if nothing has trained yet, and otherwise warn."""
         if has_trained or not self._is_first_fit:
             faults.warn(f"{reason} Training goes on without it.")
             return

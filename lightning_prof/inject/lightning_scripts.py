@@ -17,7 +17,7 @@ from lightning_prof.trials.hosts.lightning_trial import run_fit
 from lightning_prof.trials.processes import spec_of_this_process
 
 
-def equip(trainer: Any, settings: dict[str, Any]) -> None:
+def attach_profiler(trainer: Any, settings: dict[str, Any]) -> None:
     profiler = slot.ours_in(trainer.profiler)
     is_made_here = False
     if profiler is None:  # the script's own profiler is kept, so that the stage is recorded once
@@ -43,7 +43,7 @@ def run_in_trial(trainer: Any, model: torch.nn.Module, run: Callable[[], Any]) -
     run_fit(trainer, model, spec_of_this_process(), run)
 
 
-def run_with(settings: str, trainer: Any, model: torch.nn.Module, run: Callable[[], Any]) -> Any:
+def run_with_settings(settings: str, trainer: Any, model: torch.nn.Module, run: Callable[[], Any]) -> Any:
     applied = AppliedSettings(settings, model, slot.ours_in(trainer.profiler))
     if not is_a_real_fit(trainer) or not applied.are_for_this_model:
         return run()

@@ -1,4 +1,4 @@
-"""Inside a script that has no Trainer: begin the profile, or the trial, where its training does."""
+"""In a script without a Trainer: detect where training starts, and begin the profile or the trial there."""
 
 from __future__ import annotations
 
@@ -16,47 +16,47 @@ from lightning_prof.inject.request import Request
 from lightning_prof.patching import Function, Patches
 from lightning_prof.recording.ranges import is_recording
 
-_LIGHTNINGS_MODULES = ("pytorch_lightning.core.module", "lightning.pytorch.core.module")
+_LIGHTNING_MODULES = ("pytorch_lightning.core.module", "lightning.pytorch.core.module")
 
 
 class LoopDetector:
-    """Once there is an optimiser, training begins with the next pass over a DataLoader, or the next backward pass."""
+    """Detects the start of training: the first DataLoader iteration or backward pass after an optimiser is created."""
 
     def __init__(self, request: Request, on_found: Callable[[], object]) -> None:
         self._request = request
         self._on_found = on_found
         self._patches = Patches()
-        self._is_looking = True
-        self._heeds_loaders = True
+        self._is_detecting = True
+        self._loaders_trigger = True
         self._block: Any = None
-        self._trained: set[int] = set()  # the ids of the first optimiser's parameters
+        self._parameter_ids: set[int] = set()  # the ids of the first optimiser's parameters
         self._patches.function(torch.optim.Optimizer, "__init__", self._around_optimizer)
         self._begin_before(torch.autograd, "backward")
         self._begin_before(torch_private.LOADER_ITERATOR_CLASS.get(), "__next__")
         self.watch_loader(torch.utils.data.DataLoader)
 
     def watch_loader(self, loader_class: type) -> None:
-        if self._is_looking:
+        if self._is_detecting:
             self._begin_before(loader_class, "__iter__")
 
     def ignore_loaders(self) -> None:
-        """The script has a Trainer of transformers, which reads them to evaluate too."""
-        self._heeds_loaders = False
+        """Stop treating DataLoader iteration as training. transformers' Trainer also iterates them to evaluate."""
+        self._loaders_trigger = False
 
     def stop_for_a_trainer(self) -> None:
-        self._stop_looking()
+        self._stop_detecting()
         if self._block is not None:
             self._block.close()
 
-    def _stop_looking(self) -> None:
-        self._is_looking = False
+    def _stop_detecting(self) -> None:
+        self._is_detecting = False
         self._patches.remove()
 
     def _around_optimizer(self, make: Function) -> Function:
         def call(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             make(optimizer, *args, **kwargs)
-            if not self._trained:
-                self._trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            if not self._parameter_ids:
+                self._parameter_ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
                 _import_the_profiler()
 
         return call
@@ -64,10 +64,15 @@ class LoopDetector:
     def _begin_before(self, owner: Any, name: str) -> None:
         def around(original: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
-                is_heeded = self._heeds_loaders or owner is torch.autograd
-                if torch.compiler.is_compiling() or not self._trained or not is_heeded or _is_elsewhere():
+                is_trigger = self._loaders_trigger or owner is torch.autograd
+                if (
+                    torch.compiler.is_compiling()
+                    or not self._parameter_ids
+                    or not is_trigger
+                    or _is_other_thread_or_worker()
+                ):
                     return original(*args, **kwargs)
-                self._stop_looking()
+                self._stop_detecting()
                 is_outermost = getattr(owner, name) is original  # else another's wrapper has run, and must not again
                 self._begin()
                 return (getattr(owner, name) if is_outermost else original)(*args, **kwargs)
@@ -86,8 +91,8 @@ class LoopDetector:
         profiler = model = None
         with Faults().guard("Starting the profile"):
             modules = _all_modules()
-            may_change = not _awaits_lightnings_trainer(modules)
-            model = _module_with(self._trained, modules)
+            may_change = not _expects_lightning_trainer(modules)
+            model = _module_with(self._parameter_ids, modules)
             if may_change if request.is_trial else not is_recording():
                 profiler = request.new_profiler()
                 self._block = _open_blocks().OpenBlock(profiler)
@@ -98,29 +103,29 @@ class LoopDetector:
 
 
 def _all_modules() -> list[torch.nn.Module]:
-    """From the collector's list. A hook that noted each new module would be traced by `torch.compile`."""
+    """All live modules, from the garbage collector. A hook on module creation would be traced by `torch.compile`."""
     objects = gc.get_objects()
     is_a_module = map(type.__subclasscheck__, itertools.repeat(torch.nn.Module), map(type, objects))
     return [each for each in itertools.compress(objects, is_a_module) if torch_private.SUBMODULES.name in vars(each)]
 
 
-def _awaits_lightnings_trainer(modules: list[torch.nn.Module]) -> bool:
-    """The script has a LightningModule, and no Fabric. Then settings are meant for its fit, and not for this."""
-    bases = [sys.modules[name].LightningModule for name in _LIGHTNINGS_MODULES if name in sys.modules]
+def _expects_lightning_trainer(modules: list[torch.nn.Module]) -> bool:
+    """Whether the script has a LightningModule and no Fabric. Settings are then meant for its fit, not this loop."""
+    bases = [sys.modules[name].LightningModule for name in _LIGHTNING_MODULES if name in sys.modules]
     has_fabric = any(type(each).__name__ == "_FabricModule" for each in modules)
     return any(base.__subclasses__() for base in bases) and not has_fabric
 
 
-def _module_with(trained: set[int], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
+def _module_with(parameter_ids: set[int], modules: list[torch.nn.Module]) -> torch.nn.Module | None:
     """The smallest module that has the most of those parameters, which leaves out wrappers such as DDP's."""
 
-    def fit(module: torch.nn.Module) -> tuple[int, bool, int]:
-        held = sum(id(each) in trained for each in torch.nn.Module.parameters(module))
+    def score(module: torch.nn.Module) -> tuple[int, bool, int]:
+        held = sum(id(each) in parameter_ids for each in torch.nn.Module.parameters(module))
         size = sum(1 for _ in torch.nn.Module.modules(module))
         return held, size > 1, -size  # a lone layer is the model only if nothing holds it
 
-    best = max(modules, key=fit, default=None)
-    return best if best is not None and fit(best)[0] else None
+    best = max(modules, key=score, default=None)
+    return best if best is not None and score(best)[0] else None
 
 
 def _open_blocks() -> Any:
@@ -128,11 +133,11 @@ def _open_blocks() -> Any:
 
 
 def _import_the_profiler() -> None:
-    """All ranks make their optimiser together, so none is timed waiting for this."""
+    """Import the profiler early. All ranks create their optimiser together, so none is timed waiting for this."""
     with Faults().guard("Importing the profiler"):
         _open_blocks()
         dynamo.hide_our_code()  # or a step that is compiled whole would hide its backward pass from us
 
 
-def _is_elsewhere() -> bool:
+def _is_other_thread_or_worker() -> bool:
     return not native.is_first_thread() or torch.utils.data.get_worker_info() is not None

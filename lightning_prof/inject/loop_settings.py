@@ -10,21 +10,21 @@ import torch
 from lightning_prof.inject.applying import AppliedSettings
 from lightning_prof.trials.hosts import transformers_trial
 from lightning_prof.trials.hosts.loop_controls import LoopControls
-from lightning_prof.trials.hosts.loop_trial import Length, LoopTrial
+from lightning_prof.trials.hosts.loop_trial import LoopTrial, RemainingTraining
 from lightning_prof.trials.processes import spec_of_this_process
 
 
-def try_loop(profiler: Any, model: torch.nn.Module | None, trainer: Any) -> None:
-    """The trainer is that of transformers, or None."""
-    length = Length()
+def run_loop_as_trial(profiler: Any, model: torch.nn.Module | None, trainer: Any) -> None:
+    """Run the detected loop as a trial. `trainer` is transformers' Trainer, or None."""
+    length = RemainingTraining()
     if trainer is not None:
-        transformers_trial.keep_from_saving(trainer)
-        length = transformers_trial.length_of(trainer)
+        transformers_trial.disable_saving_and_evaluation(trainer)
+        length = transformers_trial.remaining_training(trainer)
     LoopTrial(spec_of_this_process(), profiler._block_host, lambda: profiler.run, model, length).begin()
 
 
 def apply_to_loop(settings: str, profiler: Any, model: torch.nn.Module | None) -> Callable[[], object] | None:
-    """Returns what undoes it."""
+    """Apply settings to the detected loop. Returns a function that undoes them, or None if none were applied."""
     applied = AppliedSettings(settings, model, profiler)
     if not applied.are_for_this_model:
         return None

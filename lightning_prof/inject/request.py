@@ -12,7 +12,7 @@ from lightning_prof import imports
 @dataclass(frozen=True)
 class Request:
     profiler_arguments: dict[str, Any]
-    settings: str | None  # to apply
+    settings: str | None  # JSON, from `run --apply`
     is_trial: bool
 
     def new_profiler(self) -> Any:
@@ -20,12 +20,15 @@ class Request:
         return imports.module("lightning_prof.profilers.core").ProfilerCore(**arguments)
 
     def begin_changes(self, profiler: Any, model: Any, trainer: Any = None) -> Callable[[], object] | None:
-        """Returns what undoes them. The profiler is None if the script has its own."""
+        """Start the trial or apply the settings. Returns a function that undoes the settings, if there are any.
+
+        `profiler` is None if the script has its own.
+        """
         if not self.is_trial and self.settings is None:
             return None
         loop_settings = imports.module("lightning_prof.inject.loop_settings")
         if self.settings is not None:
             undo: Callable[[], object] | None = loop_settings.apply_to_loop(self.settings, profiler, model)
             return undo
-        loop_settings.try_loop(profiler, model, trainer)
+        loop_settings.run_loop_as_trial(profiler, model, trainer)
         return None

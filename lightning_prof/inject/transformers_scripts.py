@@ -15,9 +15,9 @@ from lightning_prof.recording.ranges import is_recording
 def around_train(request: Request, train: Function) -> Function:
     def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         handler = trainer.callback_handler
-        has_its_own = is_recording() or any(map(_is_our_callback, handler.callbacks))
+        has_profiler = is_recording() or any(map(_is_our_callback, handler.callbacks))
         profiler = None
-        if request.is_trial or not has_its_own:
+        if request.is_trial or not has_profiler:
             with Faults().guard("Starting the profile"):
                 profiler = request.new_profiler()
         patches = Patches()

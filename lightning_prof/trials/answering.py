@@ -1,4 +1,4 @@
-"""How a trial ends, whatever runs its fit: it answers, and waits to be killed, so that no more of the script runs."""
+"""How a trial ends: it reports its outcome and waits to be killed, so that no more of the script runs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lightning_prof import faults
 from lightning_prof.trials.records import Failure, Outcome, TrialSpec
 
 COMPARED_LOSSES = 32
-_LONGEST_REASON = 300
+_MAX_REASON_CHARS = 300
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
@@ -24,15 +24,15 @@ def end_trial(spec: TrialSpec, outcome: Outcome | None) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if outcome is not None:
-        spec.answer(outcome)
+        spec.write_outcome(outcome)
     while True:
         threading.Event().wait()
 
 
 def at_the_next_line(call: Callable[[BaseException | None], object]) -> None:
-    """Before the script runs another line, with the error that it is then handling.
+    """Call `call` before the script runs another line, with the exception that it is then handling, if any.
 
-    An iterator that is let go cannot tell `break` from an error. One that nothing handles leads to no line at all.
+    A released iterator cannot tell `break` from an exception. After an unhandled one, no further line runs.
     """
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
@@ -49,12 +49,12 @@ def at_the_next_line(call: Callable[[BaseException | None], object]) -> None:
 
 def failure_of(error: BaseException) -> Failure:
     text = " ".join(faults.describe(error).split())
-    is_memory = isinstance(error, MemoryError) or any(words in text for words in _OUT_OF_MEMORY)
-    return Failure(f"{'out of memory' if is_memory else 'crashed'}: {text[:_LONGEST_REASON]}")
+    is_oom = isinstance(error, MemoryError) or any(words in text for words in _OUT_OF_MEMORY)
+    return Failure(f"{'out of memory' if is_oom else 'crashed'}: {text[:_MAX_REASON_CHARS]}")
 
 
-def when_done(device: torch.device) -> float:
-    """The time, once the device has finished what it was given."""
+def synchronized_time(device: torch.device) -> float:
+    """Synchronize the device, and return `time.perf_counter()`."""
     if device.type in ("cuda", "mps"):
         torch.accelerator.synchronize(device)
     return time.perf_counter()

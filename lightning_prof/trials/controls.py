@@ -1,4 +1,4 @@
-"""How settings reach a host's training: the base of each host's controls."""
+"""The base class through which settings are applied to a framework's training."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ OnNotApplicable = Callable[[str, bool], None]  # gets the reason, and whether th
 
 
 class Controls(Target, abc.ABC):
-    """A subclass calls `apply_at` and `apply_to_loader` at the right moments of its host's fit."""
+    """Applies options to one fit. A subclass calls `apply_at` and `apply_to_loader` at the right points of it."""
 
     def __init__(self, model: torch.nn.Module, options: Options, on_not_applicable: OnNotApplicable) -> None:
         self.model = model
@@ -29,17 +29,17 @@ class Controls(Target, abc.ABC):
     @property
     @abc.abstractmethod
     def has_trained(self) -> bool:
-        """From then on, a setting that cannot be applied must not end the job."""
+        """Whether training has begun. From then on, a setting that cannot be applied must not end the job."""
 
     def can_apply(self, options: Options) -> bool:
-        """Whether this host lets these be changed from outside the script."""
+        """Whether this framework lets these options be changed from outside the script."""
         return True
 
-    def apply_at(self, moment: str) -> None:
-        """`moment` names a method of `SettingChange`."""
+    def apply_at(self, hook: str) -> None:
+        """Call the `SettingChange` method named `hook` on each change that the options ask for."""
         for change in self._wanted:
             with self._reporting(change):
-                getattr(change, moment)()
+                getattr(change, hook)()
 
     def apply_to_loader(self, loader: Any, is_training: bool) -> Any:
         for change in self._wanted:

@@ -1,41 +1,41 @@
-"""From the first batches of a fit: when enough have been timed, and how long a batch and a pass's start take."""
+"""Time the first batches of a fit: decide when there are enough, and estimate a batch and an epoch's start-up."""
 
 from __future__ import annotations
 
 import statistics
 from typing import NamedTuple
 
-_LEAST_UPDATES = 3
-_PLENTY_OF_UPDATES = 48
-_PLENTY_S = 2.0
-_STILL_WARMING = 3  # times the quickest update, as when a second shape is compiled
-_MOST_WARMING = 4  # updates
-_SHORT_PASS = 8  # times the batches that workers make ahead
+_MIN_UPDATES = 3
+_ENOUGH_UPDATES = 48
+_ENOUGH_S = 2.0
+_WARM_UP_FACTOR = 3  # an update this many times the fastest is still warm-up, as when a second shape is compiled
+_MAX_WARM_UP_UPDATES = 4
+_SHORT_EPOCH_FACTOR = 8  # an epoch is short if it has at most this many times the prefetched batches
 
 
 class Batch(NamedTuple):
     seconds: float  # from the end of the one before
-    starts_a_pass: bool
+    starts_epoch: bool
 
 
 class Pace:
-    """Times whole updates after the first.
+    """Times whole optimiser updates, after the first.
 
-    Workers make batches ahead while the model warms up, and rest at the end of a pass. So a short pass is timed
-    whole, and in a long one the batches that were made ahead are left out.
+    Workers prefetch batches while the model warms up, and are idle at the end of an epoch. So a short epoch is timed
+    whole, and in a long one the prefetched batches are left out.
     """
 
-    def __init__(self, measure_s: float, workers: int, made_ahead: int, batches_per_pass: float) -> None:
-        is_short = batches_per_pass <= _SHORT_PASS * made_ahead
+    def __init__(self, measure_s: float, workers: int, prefetched: int, batches_per_epoch: float) -> None:
+        is_short = batches_per_epoch <= _SHORT_EPOCH_FACTOR * prefetched
         self._measure_s = measure_s
-        self._to_skip = 0 if is_short else made_ahead
-        self._least_batches = batches_per_pass if is_short else 2 * workers  # they deliver in bursts
+        self._to_skip = 0 if is_short else prefetched
+        self._min_batches = batches_per_epoch if is_short else 2 * workers  # they deliver in bursts
         self.all: list[Batch] = []
         self._update: list[Batch] = []
         self._timed: list[list[Batch]] = []
         self._timed_s = 0.0
         self._timed_batches = 0
-        self._warming = 0
+        self._warm_up_updates = 0
 
     def add(self, batch: Batch, ends_an_update: bool) -> None:
         self.all.append(batch)
@@ -51,37 +51,37 @@ class Pace:
             return
         self._timed.append(update)
         self._count(update, 1)
-        if len(self._timed) == _LEAST_UPDATES and self._is_warming():
-            self._warming += 1
+        if len(self._timed) == _MIN_UPDATES and self._is_warming():
+            self._warm_up_updates += 1
             self._count(self._timed.pop(0), -1)
 
-    def lengthen_last(self, seconds: float) -> None:
-        """By the wait for a device that was still working on the timed batches."""
+    def add_device_wait(self, seconds: float) -> None:
+        """Add to the last timed batch the wait for a device that was still working on the timed batches."""
         last = self._timed[-1][-1]
         self._timed[-1][-1] = last._replace(seconds=last.seconds + seconds)
 
     @property
-    def has_begun(self) -> bool:
-        """Which update is the first to be timed is settled."""
-        return len(self._timed) >= _LEAST_UPDATES
+    def is_warmed_up(self) -> bool:
+        """Whether the warm-up is over, so that the first timed update is known."""
+        return len(self._timed) >= _MIN_UPDATES
 
     @property
     def has_enough(self) -> bool:
-        if self._update or not self.has_begun or self._timed_batches < self._least_batches:
+        if self._update or not self.is_warmed_up or self._timed_batches < self._min_batches:
             return False
-        has_plenty = len(self._timed) >= _PLENTY_OF_UPDATES and self._timed_s >= _PLENTY_S
+        has_plenty = len(self._timed) >= _ENOUGH_UPDATES and self._timed_s >= _ENOUGH_S
         return has_plenty or self._timed_s >= self._measure_s
 
     @property
     def batch_s(self) -> float:
         batches = self._batches() or self.all
-        later_s = [each.seconds for each in batches if not each.starts_a_pass]
+        later_s = [each.seconds for each in batches if not each.starts_epoch]
         return statistics.fmean(later_s or [each.seconds for each in batches])
 
     @property
     def pass_start_s(self) -> float | None:
-        """What the first batch of a pass takes beyond any other. None if none was timed."""
-        first_s = [each.seconds for each in self._batches() if each.starts_a_pass]
+        """How much longer the first batch of an epoch takes than any other. None if no such batch was timed."""
+        first_s = [each.seconds for each in self._batches() if each.starts_epoch]
         return statistics.fmean(first_s) - self.batch_s if first_s else None
 
     def _batches(self) -> list[Batch]:
@@ -93,4 +93,4 @@ class Pace:
 
     def _is_warming(self) -> bool:
         seconds = [sum(each.seconds for each in update) for update in self._timed]
-        return self._warming < _MOST_WARMING and max(seconds[:-1]) > _STILL_WARMING * min(seconds)
+        return self._warm_up_updates < _MAX_WARM_UP_UPDATES and max(seconds[:-1]) > _WARM_UP_FACTOR * min(seconds)

@@ -28,7 +28,10 @@ _TAIL_LINES = 15
 
 
 class TrialRunner:
-    """If the script as it is fails under the first method of protection, the next one is tried, and then kept."""
+    """Runs trials in a sandbox.
+
+    If the unchanged script fails under the first sandbox method, the others are tried, and the one that works is kept.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class TrialRunner:
 
     @property
     def restrictions(self) -> str:
-        """What can make a script fail in a trial though it runs by itself."""
+        """A message on what can make a script fail in a trial though it runs by itself."""
         text = ""
         if self.method not in (*OVERLAYS, "unprotected"):
             text += "This machine allows no overlay. If compiled code or another program could not write or find a "
@@ -82,7 +85,7 @@ def _wait(process: SandboxedProcess, spec: TrialSpec, limit_s: float) -> Outcome
     started_s = time.monotonic()
     while (outcome := spec.outcome()) is None:
         if (status := process.wait(_POLL_S)) is not None:
-            return spec.outcome() or Failure(_about_exit(status))
+            return spec.outcome() or Failure(_describe_exit(status))
         if process.fills_the_disk:
             return Failure("what it wrote, or opened for writing, nearly filled the temporary folder; set TMPDIR")
         if time.monotonic() - started_s > limit_s:
@@ -90,7 +93,7 @@ def _wait(process: SandboxedProcess, spec: TrialSpec, limit_s: float) -> Outcome
     return outcome
 
 
-def _about_exit(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status == 0:
         return "the script ended without training"
     if status == -signal.SIGKILL:
@@ -114,7 +117,7 @@ def spec_of_this_process() -> TrialSpec:
 
 @functools.cache
 def begin_trial() -> None:
-    """In a trial's process, when it imports torch. A script that sets seeds of its own does so later."""
+    """Seed the random generators when a trial's process imports torch. A script's own seeds come later, and win."""
     import numpy as np
     import torch
 

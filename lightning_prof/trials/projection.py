@@ -1,4 +1,4 @@
-"""From the part of a fit that a trial has run: the time of the whole fit, and what to try next."""
+"""Project the time of the whole fit from the part that a trial has run, and propose what to try next."""
 
 from __future__ import annotations
 
@@ -20,35 +20,35 @@ from lightning_prof.trials.controls import Controls
 from lightning_prof.trials.pace import Pace
 from lightning_prof.trials.records import Measurement
 
-ENDLESS_BATCHES = 100_000  # stands for a length that is not known
+UNKNOWN_LENGTH_BATCHES = 100_000  # stands for a length that is not known
 
 
 @dataclass(frozen=True)
 class Validation:
-    every_batches: float  # of training
-    batches_in_trial: int  # of one pass
+    every_batches: float  # training batches between two validations
+    batches_in_trial: int  # of one validation epoch
     batches_left_out: int
-    timed_s: list[float]  # the passes that fell into the trial
+    timed_s: list[float]  # the validation epochs that ran in the trial
 
 
 @dataclass(frozen=True)
 class Progress:
     training_s: float  # since the fit began, without validation
     batches_left: float
-    batches_per_pass: float
+    batches_per_epoch: float
     validation: Validation
     losses: list[float]
     rates: tuple[float, ...] = ()
 
 
 def measurement(job: Job, pace: Pace, progress: Progress, controls: Controls) -> Measurement:
-    left = progress.batches_left if math.isfinite(progress.batches_left) else ENDLESS_BATCHES - len(pace.all)
+    left = progress.batches_left if math.isfinite(progress.batches_left) else UNKNOWN_LENGTH_BATCHES - len(pace.all)
     batches = len(pace.all) + left
     steps = job.loops["train"]
     loading = BatchMaking(job, steps)
-    pass_start_s = _start_of_workers_s(loading) if pace.pass_start_s is None else pace.pass_start_s
-    fit_s = progress.training_s + left * pace.batch_s + left // progress.batches_per_pass * pass_start_s
-    fit_s += batches // progress.validation.every_batches * _validation_pass_s(job, loading, progress.validation)
+    pass_start_s = _worker_startup_s(loading) if pace.pass_start_s is None else pace.pass_start_s
+    fit_s = progress.training_s + left * pace.batch_s + left // progress.batches_per_epoch * pass_start_s
+    fit_s += batches // progress.validation.every_batches * _validation_epoch_s(job, loading, progress.validation)
     applied = [setting for change in controls.changes if change.given for setting in change.as_settings()]
     return Measurement(
         fit_s=float(fit_s),
@@ -60,19 +60,19 @@ def measurement(job: Job, pace: Pace, progress: Progress, controls: Controls) ->
         losses=tuple(loss if math.isfinite(loss) else None for loss in progress.losses),
         rates=progress.rates,
         peak_bytes=_peak_bytes(controls.device),
-        proposals=proposals.of_trial(job, controls, fit_s, batches / progress.batches_per_pass, pass_start_s),
+        proposals=proposals.from_trial(job, controls, fit_s, batches / progress.batches_per_epoch, pass_start_s),
         lines=tuple(line for setting in applied for line in job.dialect.code(setting)),
     )
 
 
-def _start_of_workers_s(loading: BatchMaking) -> float:
+def _worker_startup_s(loading: BatchMaking) -> float:
     if not loading.loader.num_workers or loading.loader.persistent_workers:
         return 0.0
     return max(0.0, float(loading.waits_s[0]) - loading.usual_wait_s)
 
 
-def _validation_pass_s(job: Job, loading: BatchMaking, validation: Validation) -> float:
-    """A sample that the trial leaves out is taken to load and go forward as quickly as one of training."""
+def _validation_epoch_s(job: Job, loading: BatchMaking, validation: Validation) -> float:
+    """Estimate one whole validation. A sample that was left out is assumed to load and go forward as in training."""
     loader = job.tree.loader("validate")
     forward_s = model_time.steady_s(job, "forward") / loading.steps.count
     batch_s = (
@@ -86,7 +86,7 @@ def _validation_pass_s(job: Job, loading: BatchMaking, validation: Validation) -
 
 
 def _peak_bytes(device: torch.device) -> int:
-    """A GPU's; or else this process's, with what its loaders' workers now hold of their own."""
+    """Peak memory: the GPU's, or else this process's plus what its loaders' workers now hold privately."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -10,16 +10,16 @@ from lightning_prof.trials.controls import Controls
 from lightning_prof.trials.options import Options
 from lightning_prof.trials.records import Proposal
 
-_HARDLY = 0.03  # of a step
+_NEGLIGIBLE_WAIT_SHARE = 0.03  # of a step
 
 
-def of_trial(job: Job, controls: Controls, fit_s: float, passes: float, pass_start_s: float) -> tuple[Proposal, ...]:
-    """The last three arguments are projected for the whole fit."""
+def from_trial(job: Job, controls: Controls, fit_s: float, epochs: float, epoch_start_s: float) -> tuple[Proposal, ...]:
+    """The settings to try next. `fit_s`, `epochs` and `epoch_start_s` are projected for the whole fit."""
     if job.state.model is None:
         return ()
     steps_s = max(job.steps_s, 1e-9)
     is_last_update_full = all(has_whole_updates(each, controls.accumulation) for each in controls.training_loaders)
-    fit = candidates.WholeFit(fit_s / steps_s, passes, pass_start_s, is_last_update_full)
+    fit = candidates.WholeFit(fit_s / steps_s, epochs, epoch_start_s, is_last_update_full)
     found: dict[Options, Proposal] = {}
     for remedy in candidates.settings_to_try(job, job.state.model, fit):
         options = Options(**remedy.values)  # type: ignore[misc,arg-type]
@@ -34,7 +34,7 @@ def of_trial(job: Job, controls: Controls, fit_s: float, passes: float, pass_sta
 
 
 def _waits_for_nothing(job: Job) -> bool:
-    """What a change saves in one part is saved in the fit only if no device or worker is waited for instead."""
+    """Whether the fit waits for no device and no worker. Only then is time saved in one part saved in the fit."""
     loading = BatchMaking(job, job.loops["train"])
-    waits_for_workers = loading.loader.num_workers and loading.usual_wait_s > _HARDLY * loading.rest_s
+    waits_for_workers = loading.loader.num_workers and loading.usual_wait_s > _NEGLIGIBLE_WAIT_SHARE * loading.rest_s
     return job.settings.device == "cpu" and not waits_for_workers

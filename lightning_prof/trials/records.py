@@ -1,4 +1,4 @@
-"""What passes between the `tune` command and the process of a trial. No torch."""
+"""The records that pass between the `tune` command and a trial's process. It imports no torch."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from msgspec import Struct
 from lightning_prof.remedies.records import Effect
 from lightning_prof.trials.options import Options
 
-Span = Literal["fit", "model", "optimizer"]  # each holds the next
+Span = Literal["fit", "model", "optimizer"]  # each contains the next
 
 
 class Proposal(Struct, frozen=True):
-    """A remedy as it travels to the command."""
+    """A remedy that a trial proposes to the `tune` command."""
 
     options: Options
     effect: Effect
@@ -57,19 +57,19 @@ class TrialSpec(Struct, frozen=True):
     folder: str  # the trial's own
     measure_s: float
 
-    def answer(self, outcome: Outcome) -> None:
-        """The first answer stands: when one rank fails, the others fail after it."""
+    def write_outcome(self, outcome: Outcome) -> None:
+        """Write the trial's outcome. The first one wins: when one rank fails, the others fail after it."""
         draft = Path(self.folder, f"outcome-{os.getpid()}")
         draft.write_bytes(msgspec.json.encode(outcome))
         with contextlib.suppress(FileExistsError):
-            os.link(draft, self._answer)
+            os.link(draft, self._outcome_file)
 
     def outcome(self) -> Outcome | None:
-        if not self._answer.exists():
+        if not self._outcome_file.exists():
             return None
-        outcome: Outcome = msgspec.json.decode(self._answer.read_bytes(), type=Outcome)
+        outcome: Outcome = msgspec.json.decode(self._outcome_file.read_bytes(), type=Outcome)
         return outcome
 
     @property
-    def _answer(self) -> Path:
+    def _outcome_file(self) -> Path:
         return Path(self.folder, "outcome.json")

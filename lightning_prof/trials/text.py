@@ -1,4 +1,4 @@
-"""The end of `lightning-prof tune`: the trials, the lines to paste, and how to use the file."""
+"""The final report of `lightning-prof tune`: the trials, the lines to paste, and how to use the settings file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lightning_prof.report.layout import clean, paragraph, table
 from lightning_prof.trials.result import Result, TrialRow
 
 _HEADINGS = ("Change", "Speed-up", "95% interval", "Loss", "Memory", "Effect", "Verdict")
-EFFECT_MEANS = {
+EFFECT_DESCRIPTIONS = {
     "none": "The model trains as before.",
     "rounding": "The arithmetic is the same, but is rounded otherwise, so the weights differ in their last digits.",
     "numerics": "THIS CHANGES THE NUMERICS: the model should learn as well as before, but ends with other weights.",
@@ -92,7 +92,7 @@ def _what_to_do(result: Result, command: list[str], file: str) -> list[str]:
         f"  {clean(shlex.join(['lightning-prof', 'run', '--apply', file, *command]))}",
         "",
         f"Effect on training: {result.effect}",
-        *paragraph(EFFECT_MEANS[result.effect]),
+        *paragraph(EFFECT_DESCRIPTIONS[result.effect]),
         *caveats,
     ]
 

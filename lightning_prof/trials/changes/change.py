@@ -24,8 +24,8 @@ class Target(Protocol):
     """
 
     model: torch.nn.Module
-    accumulation: int  # as the script has it
-    training_loaders: list[Any]  # as they are used
+    accumulation: int  # the script's own accumulate_grad_batches
+    training_loaders: list[Any]  # with the settings applied
 
     @property
     def device(self) -> torch.device: ...
@@ -37,7 +37,7 @@ class Target(Protocol):
     def ddp(self) -> torch.nn.parallel.DistributedDataParallel | None: ...
 
     def allows_fused_optimizer(self, precision: str | None = None) -> bool:
-        """With that precision, or with the present one."""
+        """Whether a fused optimiser works with `precision`, which defaults to the current one."""
 
     def set_precision(self, precision: str) -> None: ...
 
@@ -46,18 +46,24 @@ class Target(Protocol):
     def set_accumulation(self, batches: int) -> None: ...
 
     def check_accumulation(self, batches: int) -> None:
-        """Once the schedulers are made and a checkpoint is restored: whether they can take that change."""
+        """Raise NotApplicable if the schedulers or a restored checkpoint rule out this accumulation.
+
+        It is called once the schedulers are created and any checkpoint is restored.
+        """
 
     def set_ddp(self, arguments: dict[str, Any]) -> None: ...
 
     def around_calls(self, module: torch.nn.Module, around: Around) -> None:
-        """In training. Nothing of it is in a pickle, a copy or an export of the module."""
+        """Wrap the module's calls during training. The wrapper is not in a pickle, copy or export of the module."""
 
     def at_end(self, undo: Callable[[], object]) -> None: ...
 
 
 class SettingChange:
-    """The methods from `at_start` on are called, in their order here, only if one of `names` is among the options."""
+    """Applies a group of related settings to a target.
+
+    The methods from `at_start` on are called, in their order here, only if one of `names` is among the options.
+    """
 
     names: ClassVar[tuple[SettingName, ...]]
     touches: ClassVar[Span] = "fit"  # the part of a fit that it can speed up
@@ -75,17 +81,17 @@ class SettingChange:
         return True
 
     def at_start(self) -> None:
-        """Before the framework has done anything for this fit."""
+        """Called before the framework has done anything for this fit."""
 
     def on_model(self) -> None:
-        """The model is built, and not yet wrapped or given an optimiser."""
+        """Called when the model is built, and not yet wrapped or given an optimiser."""
 
     def on_optimizers(self) -> None:
-        """They are made, and restored if the fit resumes."""
+        """Called when the optimisers are created, and restored if the fit resumes."""
 
     def on_loader(self, loader: Any, is_training: bool) -> Any:
         return loader
 
     def as_settings(self) -> list[Setting]:
-        """What it has done, for the lines to paste. Remarks become comments."""
+        """The settings that were applied, for the lines to paste. Their remarks become comments."""
         return [Setting({name: self.given[name] for name in self.names if name in self.given})]

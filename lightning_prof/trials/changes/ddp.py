@@ -22,6 +22,6 @@ class DataParallel(SettingChange):
         return options.bucket_cap_mb is None or bool(wrapper.bucket_bytes_cap == USUAL_BUCKET_MB * 2**20)
 
     def at_start(self) -> None:
-        """A file of settings has one name for all versions of torch."""
+        """Set DDP's arguments. A settings file has one name for each, which is mapped to this torch's name."""
         in_this_torch = {"broadcast_buffers": ddp_buffers_argument()}
         self.target.set_ddp({in_this_torch.get(name, name): value for name, value in self.given.items()})

@@ -1,4 +1,4 @@
-"""Other kernels for the same arithmetic."""
+"""Settings that select other kernels for the same arithmetic."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from lightning_prof.weak import WeakObjects
 
 
 class ChannelsLast(SettingChange):
-    """Each convolution gets its input in that layout, and gives its output in it.
+    """Converts each convolution's input to channels_last, so that its output has that layout too.
 
     The weights keep theirs, since safetensors and `view` refuse any other, and a script may save at any moment.
     """
@@ -126,27 +126,29 @@ class _FusedUpdates:
 
 
 class Compile(SettingChange):
-    """The model's parts are compiled in place, so `self.log` stays outside and checkpoints keep their keys."""
+    """Compiles the model's submodules in place, so that `self.log` stays outside and checkpoints keep their keys."""
 
     names = ("compile",)
 
     def can_try(self, options: Options) -> bool:
-        return any(_parts(self.target.model, ""))
+        return any(_compilable_submodules(self.target.model, ""))
 
     def on_model(self) -> None:
         if not self.options.compile:
             return
-        parts = dict(_parts(self.target.model, ""))
-        if not parts:
+        submodules = dict(_compilable_submodules(self.target.model, ""))
+        if not submodules:
             raise NotApplicable("the model has no submodule with parameters")
-        for part in parts.values():
-            self.target.around_calls(part, torch.compile)
+        for submodule in submodules.values():
+            self.target.around_calls(submodule, torch.compile)
 
     def as_settings(self) -> list[Setting]:
-        return [Setting({"compile": True}, targets=(path,)) for path, _ in _parts(self.target.model, "")]
+        return [
+            Setting({"compile": True}, targets=(path,)) for path, _ in _compilable_submodules(self.target.model, "")
+        ]
 
 
-def _parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+def _compilable_submodules(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     """The outermost submodules that can be called, each with its path from the model, such as `.blocks[0]`."""
     for name, child in module.named_children():
         where = f"{path}.{name}"
@@ -155,6 +157,6 @@ def _parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         elif isinstance(module, nn.ModuleDict) or not name.isidentifier():
             where = f"{path}.get_submodule({name!r})"
         if type(child).forward is nn.Module.forward:
-            yield from _parts(child, where)
+            yield from _compilable_submodules(child, where)
         elif any(True for _ in child.parameters()):
             yield where, child

@@ -1,4 +1,4 @@
-"""Workers and threads, which share the cores, and the size of the batches that a loader makes."""
+"""Settings for DataLoader workers and torch's threads, which share the cores, and for the batch size."""
 
 from __future__ import annotations
 
@@ -16,19 +16,22 @@ from lightning_prof.trials.options import Options
 
 
 def is_data_loader(loader: Any) -> bool:
-    """A subclass that skips `__init__` is not one that can be changed."""
+    """Whether it is a DataLoader that can be changed, which a subclass that skips `__init__` is not."""
     return isinstance(loader, DataLoader) and "num_workers" in vars(loader)
 
 
 def _copy_with(loader: DataLoader[Any], values: dict[str, Any]) -> DataLoader[Any]:
-    """A DataLoader refuses most assignments, and its subclasses have constructors of their own."""
+    """A copy of the loader with other attributes.
+
+    A DataLoader refuses most assignments, and its subclasses have constructors of their own.
+    """
     changed = copy.copy(loader)
     vars(changed).update(values, _iterator=None)
     return changed
 
 
 class Workers(SettingChange):
-    """For the training loaders, and for those validation loaders that can take it."""
+    """Sets the worker options of the training loaders, and of those validation loaders that can take them."""
 
     names = ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor")
 
@@ -83,7 +86,7 @@ class Threads(SettingChange):
 
 
 class MicroBatches(SettingChange):
-    """Fewer and larger batches for each update, of the same samples."""
+    """Trades gradient accumulation for a larger batch size, with the same samples in each update."""
 
     names = ("batch_size", "accumulate_grad_batches")
 
@@ -100,13 +103,13 @@ class MicroBatches(SettingChange):
         if not _has_plain_batches(loader):
             raise NotApplicable("the training loader is no DataLoader with a batch_size of its own")
         size = self.given["batch_size"]
-        together = self.given["accumulate_grad_batches"]
+        accumulation = self.given["accumulate_grad_batches"]
         effective = loader.batch_size * self.target.accumulation
-        if size * together != effective:
+        if size * accumulation != effective:
             raise NotApplicable(
-                f"the script's effective batch is {effective}, and this would make it {size * together}"
+                f"the script's effective batch is {effective}, and this would make it {size * accumulation}"
             )
-        self.target.set_accumulation(together)
+        self.target.set_accumulation(accumulation)
         return _copy_with(
             loader, {"batch_size": size, "batch_sampler": BatchSampler(loader.sampler, size, loader.drop_last)}
         )
@@ -125,9 +128,9 @@ def _has_plain_batches(loader: Any) -> bool:
     return is_data_loader(loader) and bool(loader.batch_size) and type(loader.batch_sampler) is BatchSampler
 
 
-def has_whole_updates(loader: Any, together: int) -> bool:
+def has_whole_updates(loader: Any, accumulation: int) -> bool:
     """Whether an epoch ends with a full update of full batches."""
     try:
-        return _has_plain_batches(loader) and not len(loader.sampler) % (loader.batch_size * together)
+        return _has_plain_batches(loader) and not len(loader.sampler) % (loader.batch_size * accumulation)
     except TypeError:  # a stream
         return False

@@ -1,4 +1,4 @@
-"""The type of number that the model computes in, and autograd's checks of it."""
+"""Settings for numeric precision and for autograd's anomaly detection."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""For each host, how settings reach its training and how a trial times it."""
+"""For each framework: how settings are applied to its training, and how a trial times it."""

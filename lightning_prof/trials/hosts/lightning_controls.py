@@ -18,11 +18,11 @@ from lightning_prof.trials.changes.change import NotApplicable
 from lightning_prof.trials.controls import Controls, OnNotApplicable
 from lightning_prof.trials.options import Options
 
-_COUNTS_OF_BATCHES = ("limit_train_batches", "val_check_interval")
+_BATCH_COUNT_ARGUMENTS = ("limit_train_batches", "val_check_interval")
 
 
 def is_a_real_fit(trainer: Any) -> bool:
-    """Lightning's Tuner runs its searches as fits that end early."""
+    """Whether the Trainer runs a fit, and not one of the Tuner's searches, which are fits that end early."""
     is_a_search = any(
         getattr(each, names.ENDS_THE_FIT, False) for each in trainer.callbacks if isinstance(each, TUNERS)
     )
@@ -56,12 +56,12 @@ class TrainerControls(Controls):
 
     @property
     def has_trained(self) -> bool:
-        """A loader can be loaded again in a later epoch."""
+        """Whether the epoch has changed since the training loader was first loaded. It can be reloaded later."""
         return bool(self._loaded_in_epoch.get(True, self._trainer.current_epoch) != self._trainer.current_epoch)
 
-    def _before(self, moment: str, method: Function) -> Function:
+    def _before(self, hook: str, method: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            self.apply_at(moment)
+            self.apply_at(hook)
             return method(*args, **kwargs)
 
         return call
@@ -77,7 +77,7 @@ class TrainerControls(Controls):
 
         return call
 
-    # What changes use
+    # The `Target` protocol
 
     @property
     def device(self) -> torch.device:
@@ -103,11 +103,11 @@ class TrainerControls(Controls):
 
     def set_precision(self, precision: str) -> None:
         plugins = self._package.plugins
-        present = self._trainer.strategy.precision_plugin
-        if present.precision == precision:
+        current = self._trainer.strategy.precision_plugin
+        if current.precision == precision:
             return
-        if type(present) not in (plugins.Precision, plugins.MixedPrecision, plugins.DoublePrecision):
-            raise NotApplicable(f"the Trainer's precision is {type(present).__name__}'s to handle")
+        if type(current) not in (plugins.Precision, plugins.MixedPrecision, plugins.DoublePrecision):
+            raise NotApplicable(f"the Trainer's precision is {type(current).__name__}'s to handle")
         plugin = plugins.MixedPrecision(precision, self.device.type) if "mixed" in precision else plugins.Precision()
         self._set(self._trainer.strategy, "precision_plugin", plugin)
 
@@ -121,13 +121,13 @@ class TrainerControls(Controls):
         self._set_private(names.DDP_ARGUMENTS, {**(self._internals.read(names.DDP_ARGUMENTS) or {}), **arguments})
 
     def set_accumulation(self, batches: int) -> None:
-        """What the Trainer counts in batches is scaled, so that it stands for the same samples."""
+        """Set accumulate_grad_batches, and rescale the Trainer's batch counts so that they cover the same samples."""
         trainer = self._trainer
         if trainer.accumulate_grad_batches == batches:
             return
         if not self.model.automatic_optimization:
             raise NotApplicable("the model steps its optimisers itself")
-        counts = {name: count for name in _COUNTS_OF_BATCHES if type(count := getattr(trainer, name)) is int}
+        counts = {name: count for name in _BATCH_COUNT_ARGUMENTS if type(count := getattr(trainer, name)) is int}
         for name, count in counts.items():
             if count * batches % self.accumulation:
                 raise NotApplicable(f"{name}={count} would be no whole number of those batches")

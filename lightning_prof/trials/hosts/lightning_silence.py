@@ -8,8 +8,8 @@ from lightning_prof.hosts.lightning import private_names as names
 from lightning_prof.hosts.lightning.packages import CHECKPOINTS, package_of
 
 
-class _Nothing:
-    """Takes whatever a script does with an experiment."""
+class _NoOp:
+    """A no-op that accepts any call, attribute or index, in place of a logger's experiment or a callback's hook."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -28,8 +28,8 @@ class _Nothing:
         return iter(())
 
 
-class _SilentLogger(_Nothing):
-    """Passes for the logger that it replaces, since scripts look for theirs by its class."""
+class _SilentLogger(_NoOp):
+    """A no-op logger that reports the class of the one it replaces, since scripts find their logger by class."""
 
     name = "trial"
     version = 0
@@ -52,14 +52,14 @@ def silence_loggers(trainer: Any, folder: str) -> None:
 
 
 def silence_callback(trainer: Any, callback: Any) -> None:
-    """It stays in the Trainer, where the script may look for it."""
+    """Disable a callback's hooks. It stays in the Trainer, where the script may look for it."""
     for hook in vars(package_of(trainer).Callback):
         if hook.startswith("on_") or hook in ("setup", "teardown"):
-            setattr(callback, hook, _Nothing())
+            setattr(callback, hook, _NoOp())
 
 
 def _save_an_empty_file(filepath: Any, *args: Any, **kwargs: Any) -> None:
-    """The script may go on to copy it."""
+    """Stands in for `save_checkpoint`. The file must exist, since the script may go on to copy it."""
     open(filepath, "wb").close()
 
 

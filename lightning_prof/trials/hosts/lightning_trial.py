@@ -1,4 +1,4 @@
-"""One trial of `lightning-prof tune`, inside the script: time the start of a fit, answer, and wait to be ended.
+"""A trial of `lightning-prof tune` on a Lightning Trainer: time the start of a fit, report, and wait to be killed.
 
 The fit never returns, so nothing that the script does after it can run.
 """
@@ -21,7 +21,7 @@ from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, quiet_h
 from lightning_prof.patching import Function
 from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.trials import projection
-from lightning_prof.trials.answering import COMPARED_LOSSES, end_trial, failure_of, when_done
+from lightning_prof.trials.answering import COMPARED_LOSSES, end_trial, failure_of, synchronized_time
 from lightning_prof.trials.hosts import lightning_silence
 from lightning_prof.trials.hosts.lightning_controls import TrainerControls
 from lightning_prof.trials.pace import Batch, Pace
@@ -31,10 +31,10 @@ _VALIDATION_BATCHES = 2
 
 
 def run_fit(trainer: Any, model: torch.nn.Module, spec: TrialSpec, fit: Callable[[], object]) -> NoReturn:
-    """The Trainer's profiler must be one of ours."""
+    """Run `fit` as a trial. The Trainer's profiler must be one of ours."""
     controls = TrainerControls(trainer, model, spec.options, lambda reason, _: end_trial(spec, Failure(reason)))
-    meter = _Meter(spec, controls, trainer.limit_val_batches)
-    trainer.callbacks.append(meter)
+    callback = _TrialCallback(spec, controls, trainer.limit_val_batches)
+    trainer.callbacks.append(callback)
     if trainer.limit_val_batches and (type(trainer.limit_val_batches) is float or trainer.limit_val_batches > 1):
         trainer.limit_val_batches = _VALIDATION_BATCHES
 
@@ -45,7 +45,7 @@ def run_fit(trainer: Any, model: torch.nn.Module, spec: TrialSpec, fit: Callable
 
         return call
 
-    # All callbacks are known by then. A search of Lightning's needs its own checkpoint, and runs later still.
+    # All callbacks are known by then. A Tuner's search needs its own checkpoint, and runs later still.
     has_search = any(isinstance(each, TUNERS) for each in trainer.callbacks)
     names.Internals(trainer).patch(names.RUN_STAGE if has_search else names.STRATEGY_SETUP, without_checkpoints)
     try:
@@ -57,8 +57,8 @@ def run_fit(trainer: Any, model: torch.nn.Module, spec: TrialSpec, fit: Callable
     end_trial(spec, Failure("the fit ended before its first batch"))
 
 
-class _Meter(AnyCallback):
-    """Rank 0 answers for all. The others wait for it in their next collective."""
+class _TrialCallback(AnyCallback):
+    """Times the batches and reports the outcome. Rank 0 reports for all; the others wait in their next collective."""
 
     _pace: Pace
 
@@ -72,9 +72,9 @@ class _Meter(AnyCallback):
         self._validations_s: list[float] = []
         self._first_step = self._step = 0
         self._batch_index = -1
-        self._batches_per_pass = math.inf
+        self._batches_per_epoch = math.inf
         self._losses: list[list[torch.Tensor]] = [[]]
-        self._rates: list[float] = []
+        self._learning_rates: list[float] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AnyCallback, ()
@@ -83,47 +83,52 @@ class _Meter(AnyCallback):
         loaders = self._controls.training_loaders
         workers = max((getattr(each, "num_workers", 0) for each in loaders), default=0)
         prefetch = max((getattr(each, "prefetch_factor", 0) or 0 for each in loaders), default=0)
-        self._batches_per_pass = trainer.num_training_batches
-        self._pace = Pace(self._spec.measure_s, workers, workers * prefetch, self._batches_per_pass)
+        self._batches_per_epoch = trainer.num_training_batches
+        self._pace = Pace(self._spec.measure_s, workers, workers * prefetch, self._batches_per_epoch)
         self._first_step = self._step = trainer.global_step
         self._last_s = time.perf_counter()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._validation_started_s = when_done(self._controls.device)
+        self._validation_started_s = synchronized_time(self._controls.device)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self._validations_s.append(when_done(self._controls.device) - self._validation_started_s)
+            self._validations_s.append(synchronized_time(self._controls.device) - self._validation_started_s)
             self._last_s += self._validations_s[-1]
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if len(self._losses) <= COMPARED_LOSSES:
-            self._rates += [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
+            self._learning_rates += [
+                group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)
+            ]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         pace = self._pace
         is_update = trainer.global_step != self._step
         self._step = trainer.global_step
-        if batch_idx <= self._batch_index:  # a loader without a length has shown it
-            self._batches_per_pass = self._batch_index + 1
+        if batch_idx <= self._batch_index:  # a new epoch reveals the length of a loader that has none
+            self._batches_per_epoch = self._batch_index + 1
         self._batch_index = batch_idx
         if len(self._losses) <= COMPARED_LOSSES:
-            self._keep_loss(trainer, outputs, is_update)
-        now_s = when_done(self._controls.device) if is_update and not pace.has_begun else time.perf_counter()
+            self._record_loss(trainer, outputs, is_update)
+        now_s = synchronized_time(self._controls.device) if is_update and not pace.is_warmed_up else time.perf_counter()
         pace.add(Batch(now_s - self._last_s, batch_idx == 0), is_update)
         self._last_s = now_s
         if pace.has_enough and trainer.is_global_zero:
-            pace.lengthen_last(when_done(self._controls.device) - now_s)
-            self._answer(trainer, self._batches_left(trainer))
+            pace.add_device_wait(synchronized_time(self._controls.device) - now_s)
+            self._report_outcome(trainer, self._batches_left(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             end_trial(self._spec, None)
         if self._pace.all:
-            self._answer(trainer, 0)
+            self._report_outcome(trainer, 0)
 
-    def _keep_loss(self, trainer: Any, outputs: Any, is_update: bool) -> None:
-        """Lightning has divided it by the batches of an update. A model that returns none may have logged one."""
+    def _record_loss(self, trainer: Any, outputs: Any, is_update: bool) -> None:
+        """Record the batch's loss, or a logged one if the model returns none.
+
+        Lightning has already divided it by the number of accumulated batches.
+        """
         loss = outputs.get("loss") if isinstance(outputs, collections.abc.Mapping) else outputs
         if loss is None:
             loss = next((value for name, value in trainer.callback_metrics.items() if "loss" in name), None)
@@ -135,7 +140,7 @@ class _Meter(AnyCallback):
     def _batches_left(self, trainer: Any) -> float:
         left = math.inf
         if trainer.max_epochs not in (None, -1):
-            left = (trainer.max_epochs - trainer.current_epoch) * self._batches_per_pass - self._batch_index - 1
+            left = (trainer.max_epochs - trainer.current_epoch) * self._batches_per_epoch - self._batch_index - 1
         if trainer.max_steps != -1:
             batches_per_step = len(self._pace.all) / (self._step - self._first_step)
             left = min(left, (trainer.max_steps - self._step) * batches_per_step)
@@ -148,17 +153,17 @@ class _Meter(AnyCallback):
         in_trial = min(whole, sum(min(length, _VALIDATION_BATCHES) for length in lengths))
         every = getattr(trainer, "val_check_batch", None) or math.inf
         if trainer.check_val_every_n_epoch is not None:
-            every = min(every, self._batches_per_pass) * trainer.check_val_every_n_epoch
+            every = min(every, self._batches_per_epoch) * trainer.check_val_every_n_epoch
         return projection.Validation(every, in_trial, whole - in_trial, self._validations_s)
 
-    def _answer(self, trainer: Any, batches_left: float) -> NoReturn:
+    def _report_outcome(self, trainer: Any, batches_left: float) -> NoReturn:
         progress = projection.Progress(
-            training_s=when_done(self._controls.device) - self._started_s - sum(self._validations_s),
+            training_s=synchronized_time(self._controls.device) - self._started_s - sum(self._validations_s),
             batches_left=batches_left,
-            batches_per_pass=self._batches_per_pass,
+            batches_per_epoch=self._batches_per_epoch,
             validation=self._validation(trainer),
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
-            rates=tuple(map(float, self._rates)),
+            rates=tuple(map(float, self._learning_rates)),
         )
         trainer.profiler._current.probe(DependenceProbe).settle()
         run = trainer.profiler.run

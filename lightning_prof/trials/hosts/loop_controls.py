@@ -20,18 +20,18 @@ from lightning_prof.trials.options import Options
 from lightning_prof.weak import WeakObjects
 
 _ONLY_WITH_LIGHTNING = "only Lightning's Trainer lets that be changed from outside"
-OUT_OF_REACH = (
+UNSUPPORTED_SETTINGS_NOTE = (
     "Without Lightning's Trainer, tune cannot change the batch size, DDP's arguments, or the precision other than to "
     "bf16. `lightning-prof run` says whether those would help."
 )
 
 
 class LoopControls(Controls):
-    """The script has made its loaders and optimisers, so each is changed when it is first used.
+    """Applies settings to a loop whose loaders and optimisers exist already, by changing each at its first use.
 
-    Any pass over the data may be the script's last, and a loop that counts steps ends in mid-pass. So when a pass ends,
-    or the model is used for anything else, all that the rest of the script could notice is put back, until training
-    goes on.
+    Any epoch may be the script's last, and a loop that counts steps ends in mid-epoch. So when an epoch ends, or the
+    model is used for anything else, every change that the rest of the script could notice is undone until training
+    resumes.
     """
 
     accumulation = 1
@@ -42,10 +42,10 @@ class LoopControls(Controls):
         self._has_trained = False
         self._has_model = model is not None
         self._patches = Patches()
-        self._of_the_pass = Patches()
-        self._undoing = self._patches  # where `at_end` puts its work
+        self._epoch_patches = Patches()
+        self._undo_target = self._patches  # where `at_end` registers its callbacks
         self._is_suspended = False
-        self._has_a_batch = False  # that no update has used yet
+        self._has_pending_batch = False  # a training batch that no update has used yet
         self._mode_in_training: bool | None = None
         self._changed: WeakObjects[object] = WeakObjects()  # loaders
         self._training_loaders: WeakObjects[object] = WeakObjects()
@@ -64,11 +64,11 @@ class LoopControls(Controls):
                 if not self.can_apply(Options(**change.given)):
                     self._wanted.remove(change)
                     raise NotApplicable(_ONLY_WITH_LIGHTNING)
-        self._patches.also(self._of_the_pass.remove)
-        self._set_switches()
+        self._patches.also(self._epoch_patches.remove)
+        self._apply_global_settings()
         self.apply_at("on_model")
         for loader_class in (*plain_loaders(), *prefetching_loaders()):
-            self._patches.function(loader_class, "__iter__", self._before_a_pass)
+            self._patches.function(loader_class, "__iter__", self._around_loader_iter)
         self._patches.function(torch.nn.Module, "train", self._around_mode)
         self._patches.also(all_optimizers.register_optimizer_step_pre_hook(self._before_update).remove)
 
@@ -83,8 +83,8 @@ class LoopControls(Controls):
             self._resume()
 
     def batch_came(self, loop: str) -> None:
-        self._has_a_batch = loop == "train"
-        if self._has_a_batch:
+        self._has_pending_batch = loop == "train"
+        if self._has_pending_batch:
             self._resume()
 
     def step_ended(self, loop: str) -> None:
@@ -96,19 +96,19 @@ class LoopControls(Controls):
 
     def _suspend(self) -> None:
         self._is_suspended = True
-        self._has_a_batch = False
-        self._of_the_pass.remove()
+        self._has_pending_batch = False
+        self._epoch_patches.remove()
         self._changed.clear()
 
     def _resume(self) -> None:
         if self._is_suspended:
             self._is_suspended = False
-            self._set_switches()
+            self._apply_global_settings()
 
     def _around_mode(self, train: Function) -> Function:
         def call(module: torch.nn.Module, mode: bool = True) -> Any:
             is_ours = not torch.compiler.is_compiling() and module is self.model and self.has_trained
-            if is_ours and not self._has_a_batch and mode != module.training:
+            if is_ours and not self._has_pending_batch and mode != module.training:
                 if mode != self._mode_in_training:
                     self._suspend()
                 elif not self._training_loaders.values():  # else the next batch does it
@@ -117,14 +117,14 @@ class LoopControls(Controls):
 
         return call
 
-    def _set_switches(self) -> None:
-        self._undoing = self._of_the_pass
+    def _apply_global_settings(self) -> None:
+        self._undo_target = self._epoch_patches
         try:
             self.apply_at("at_start")
         finally:
-            self._undoing = self._patches
+            self._undo_target = self._patches
 
-    def _before_a_pass(self, start: Function) -> Function:
+    def _around_loader_iter(self, start: Function) -> Function:
         def call(given: Any) -> Any:
             loader = data_loader_in(given)
             if loader is not None and loader not in self._changed and torch.utils.data.get_worker_info() is None:
@@ -132,7 +132,7 @@ class LoopControls(Controls):
                     self._training_loaders.add(loader)
                 self._changed.add(loader)
                 settings = {name: value for name, value in vars(loader).items() if name in Workers.names}
-                self._of_the_pass.also(
+                self._epoch_patches.also(
                     functools.partial(vars(loader).update, settings, timeout=vars(loader)["timeout"])
                 )
                 changed = self.apply_to_loader(loader, loader in self._training_loaders)
@@ -146,14 +146,14 @@ class LoopControls(Controls):
         if torch.compiler.is_compiling():
             return
         self._resume()
-        self._has_a_batch = False
+        self._has_pending_batch = False
         self._mode_in_training = self.model.training
         if optimizer not in self.optimizers:
             self._optimizers.append(optimizer)
             self.apply_at("on_optimizers")
             self._has_trained = True
 
-    # What changes use
+    # The `Target` protocol
 
     @property
     def device(self) -> torch.device:
@@ -172,7 +172,7 @@ class LoopControls(Controls):
         return True
 
     def at_end(self, undo: Callable[[], object]) -> None:
-        self._undoing.also(undo)
+        self._undo_target.also(undo)
 
     def around_calls(self, module: torch.nn.Module, around: Around) -> None:
         def in_training(plain: Function) -> Function:
@@ -182,14 +182,16 @@ class LoopControls(Controls):
         self.at_end(dynamo.replace_call(module, in_training))
 
     def _is_training(self) -> bool:
-        """Without a batch that waits for its update, the call itself has to tell."""
+        """Whether the current call is training. With no batch pending, grad mode and the model's mode decide."""
         is_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if is_exported or self._is_suspended:
             return False
-        return self._has_a_batch or (torch.is_grad_enabled() and self._mode_in_training in (None, self.model.training))
+        return self._has_pending_batch or (
+            torch.is_grad_enabled() and self._mode_in_training in (None, self.model.training)
+        )
 
     def set_precision(self, precision: str) -> None:
-        """As Fabric and Accelerate do it: forward runs under autocast, and what it returns is float32 again."""
+        """Run forward under bf16 autocast and cast its outputs back to float32, as Fabric and Accelerate do."""
         if not self._has_model:
             raise NotApplicable("no module holds the optimiser's parameters")
         self.around_calls(self.model, functools.partial(_in_bf16, self.device.type))
@@ -211,10 +213,10 @@ class LoopControls(Controls):
 def _in_bf16(device_type: str, forward: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device_type, torch.bfloat16):
-            return torch_private.TREE_MAP_ONLY(torch.Tensor, _widened, forward(*args, **kwargs))
+            return torch_private.TREE_MAP_ONLY(torch.Tensor, _to_float32, forward(*args, **kwargs))
 
     return call
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def _to_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

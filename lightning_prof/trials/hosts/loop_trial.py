@@ -1,6 +1,6 @@
-"""One trial of `lightning-prof tune` on a loop that was found.
+"""A trial of `lightning-prof tune` on a detected training loop.
 
-Nothing tells which pass over the data is the script's last, so a trial ends with the first that trains, at the latest.
+Nothing tells which epoch is the script's last, so a trial ends with the first training epoch at the latest.
 """
 
 from __future__ import annotations
@@ -25,16 +25,16 @@ from lightning_prof.patching import Patches
 from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.store.run_data import RunData
 from lightning_prof.trials import projection
-from lightning_prof.trials.answering import COMPARED_LOSSES, at_the_next_line, end_trial, failure_of, when_done
-from lightning_prof.trials.hosts.loop_controls import OUT_OF_REACH, LoopControls
+from lightning_prof.trials.answering import COMPARED_LOSSES, at_the_next_line, end_trial, failure_of, synchronized_time
+from lightning_prof.trials.hosts.loop_controls import UNSUPPORTED_SETTINGS_NOTE, LoopControls
 from lightning_prof.trials.pace import Batch, Pace
 from lightning_prof.trials.records import Failure, Measurement, TrialSpec
 
 _NO_VALIDATION = projection.Validation(math.inf, 0, 0, [])
 
 
-class Length(NamedTuple):
-    """Of the training that is left, where a framework knows it."""
+class RemainingTraining(NamedTuple):
+    """How much training is left, where a framework knows it."""
 
     steps: float = math.inf
     batches_per_step: int = 1
@@ -47,7 +47,7 @@ class LoopTrial:
         host: SteppedHost,
         run: Callable[[], RunData],
         model: torch.nn.Module | None,
-        length: Length,
+        length: RemainingTraining,
     ) -> None:
         self._length = length
         self._spec = spec
@@ -56,13 +56,13 @@ class LoopTrial:
         self._controls = LoopControls(model, spec.options, lambda reason, _: end_trial(spec, Failure(reason)))
         self._pace = self._no_pace()
         self._last_s = time.perf_counter()
-        self._steps_per_pass = math.inf
-        self._starts_a_pass = self._has_updated = False
+        self._steps_per_epoch = math.inf
+        self._starts_epoch = self._has_updated = False
         self._losses: list[list[torch.Tensor]] = [[]]
 
     def begin(self) -> None:
         self._controls.apply()
-        Patches().function(torch.autograd, "backward", reporting_loss(self._keep_loss))
+        Patches().function(torch.autograd, "backward", reporting_loss(self._record_loss))
         all_optimizers.register_optimizer_step_post_hook(self._after_update)
         self._host.listen(self)
         self._host.on_close(self._script_ended)
@@ -74,11 +74,11 @@ class LoopTrial:
         if hasattr(found, "timeout"):  # else it stands in for one that had been started
             self._controls.use_training_loader(found)
         with contextlib.suppress(TypeError, NotImplementedError, AttributeError):
-            self._steps_per_pass = math.ceil(len(loader) / self._length.batches_per_step)
+            self._steps_per_epoch = math.ceil(len(loader) / self._length.batches_per_step)
         workers = getattr(found, "num_workers", 0)
-        made_ahead = math.ceil(workers * found.prefetch_factor / self._length.batches_per_step) if workers else 0
-        self._pace = Pace(self._spec.measure_s, workers, made_ahead, self._steps_per_pass)
-        self._starts_a_pass = True
+        prefetched = math.ceil(workers * found.prefetch_factor / self._length.batches_per_step) if workers else 0
+        self._pace = Pace(self._spec.measure_s, workers, prefetched, self._steps_per_epoch)
+        self._starts_epoch = True
         self._last_s = time.perf_counter()
 
     def batch_came(self, loop: str) -> None:
@@ -87,36 +87,36 @@ class LoopTrial:
     def step_ended(self, loop: str) -> None:
         pace = self._pace
         is_update = self._has_updated
-        now_s = when_done(self._controls.device) if is_update and not pace.has_begun else time.perf_counter()
+        now_s = synchronized_time(self._controls.device) if is_update and not pace.is_warmed_up else time.perf_counter()
         if loop == "train":
-            pace.add(Batch(now_s - self._last_s, self._starts_a_pass), is_update)
-            self._starts_a_pass = self._has_updated = False
+            pace.add(Batch(now_s - self._last_s, self._starts_epoch), is_update)
+            self._starts_epoch = self._has_updated = False
         self._last_s = now_s
         if is_update and self._losses[-1]:
             self._losses.append([])
         if pace.has_enough and self._host.stage.session.rank == 0:
-            pace.lengthen_last(when_done(self._controls.device) - now_s)
-            self._answer()
+            pace.add_device_wait(synchronized_time(self._controls.device) - now_s)
+            self._report_outcome()
 
     def pass_ended(self, loop: str, is_cut_short: bool) -> None:
         has_trained = self._controls.has_trained or self._losses[0]  # a compiled optimiser runs no hooks
         if loop != "train" or not self._pace.all or not has_trained:
             return
         if not is_cut_short:
-            self._answer()
+            self._report_outcome()
         if self._host.stage.session.loops["train"].count > 1:
             at_the_next_line(self._script_ended)
         else:  # a check of one batch, before the real loop
             self._pace = self._no_pace()
 
     def _no_pace(self) -> Pace:
-        return Pace(self._spec.measure_s, workers=0, made_ahead=0, batches_per_pass=math.inf)
+        return Pace(self._spec.measure_s, workers=0, prefetched=0, batches_per_epoch=math.inf)
 
     def _after_update(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self._has_updated = True
 
-    def _keep_loss(self, loss: object) -> None:
+    def _record_loss(self, loss: object) -> None:
         if len(self._losses) <= COMPARED_LOSSES and isinstance(loss, torch.Tensor) and loss.numel() == 1:
             self._losses[-1].append(loss.detach().clone())
 
@@ -124,9 +124,9 @@ class LoopTrial:
         if error is not None:
             end_trial(self._spec, failure_of(error))
         if self._pace.all:
-            self._answer()
+            self._report_outcome()
 
-    def _answer(self) -> NoReturn:
+    def _report_outcome(self) -> NoReturn:
         if self._host.stage.session.rank:
             end_trial(self._spec, None)
         try:
@@ -139,7 +139,7 @@ class LoopTrial:
         progress = projection.Progress(
             training_s=sum(each.seconds for each in self._pace.all),
             batches_left=max(0, self._length.steps - len(self._pace.all)),
-            batches_per_pass=self._steps_per_pass,
+            batches_per_epoch=self._steps_per_epoch,
             validation=_NO_VALIDATION,
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
         )
@@ -147,4 +147,4 @@ class LoopTrial:
         run = self._run()
         job = Job(run, run.lead, Thresholds())
         found = projection.measurement(job, self._pace, progress, self._controls)
-        return msgspec.structs.replace(found, notes=("Times leave out validation too.", OUT_OF_REACH))
+        return msgspec.structs.replace(found, notes=("Times leave out validation too.", UNSUPPORTED_SETTINGS_NOTE))

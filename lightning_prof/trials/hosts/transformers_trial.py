@@ -1,19 +1,21 @@
-"""What a trial needs of the Trainer of transformers. Its steps are timed as those of any loop."""
+"""Trial support for transformers' Trainer. Its steps are timed like those of any other loop."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from lightning_prof.patching import Function, Patches
-from lightning_prof.trials.hosts.loop_trial import Length
+from lightning_prof.trials.hosts.loop_trial import RemainingTraining
 
 
-def length_of(trainer: Any) -> Length:
-    return Length(trainer.state.max_steps - trainer.state.global_step, trainer.args.gradient_accumulation_steps)
+def remaining_training(trainer: Any) -> RemainingTraining:
+    return RemainingTraining(
+        trainer.state.max_steps - trainer.state.global_step, trainer.args.gradient_accumulation_steps
+    )
 
 
-def keep_from_saving(trainer: Any) -> None:
-    """Its reporters, such as that for MLflow, leave, and it neither saves nor evaluates."""
+def disable_saving_and_evaluation(trainer: Any) -> None:
+    """Remove the Trainer's integrations, such as MLflow's callback, and stop it from saving and evaluating."""
     handler = trainer.callback_handler
     handler.callbacks = [each for each in handler.callbacks if ".integrations" not in type(each).__module__]
 
