@@ -1,4 +1,4 @@
-"""Inside a sandboxed Python: send its file functions to the mirror, if it has one.
+"""Inside a sandboxed Python: redirect its file functions to the mirror (its writable view of the files), if any.
 
 The working directory lies in the mirror already. This is for the absolute paths of a script.
 """
@@ -23,7 +23,7 @@ from lightning_prof.sandbox.mirror import Mirror
 from lightning_prof.sandbox.spec import is_within
 
 VARIABLE = "LIGHTNING_PROF_MIRROR"
-# These open their file in compiled code. By module: the function, and the place and name of its path.
+# These open their file in compiled code. By module: the function, and the position and keyword of its path.
 _COMPILED_WRITERS = {
     "torch.serialization": ("save", 1, "f"),
     torch_private.JIT_SAVE.module: (torch_private.JIT_SAVE.path, 1, "f"),
@@ -32,14 +32,15 @@ _COMPILED_WRITERS = {
     "sqlite3.dbapi2": ("connect", 0, "database"),
     "cv2": ("imwrite", 0, "filename"),
 }
-_KEEP_COPIES = ("bz2", "glob", "pathlib", "tarfile", "tokenize")
+# These keep their own references to file functions.
+_MODULES_WITH_EARLY_COPIES = ("bz2", "glob", "pathlib", "tarfile", "tokenize")
 
 Locate = Callable[..., str]  # gets a path and all of the call's arguments, and returns the path to use
 _state = threading.local()
 
 
 def install() -> dict[str, Callable[[Any], None]]:
-    """Before the script's first line. Returns what to do with some modules once they are imported."""
+    """Patch the file functions, before the script's first line. Returns callbacks to run after some modules' import."""
     patches = Patches()
     for name in ("rename", "replace"):
         patches.builtin(os, name, _across_file_systems)
@@ -49,25 +50,25 @@ def install() -> dict[str, Callable[[Any], None]]:
     mirror = Mirror(root, scratch=os.path.dirname(os.path.dirname(root)))
     functions = [each for each in _functions(mirror) if hasattr(*each[:2])]
     originals = {id(getattr(module, name)): (module, name) for module, name, *_ in functions}
-    for module, name, place, keyword, locate in functions:
-        patches.builtin(module, name, _redirected(place, keyword, locate))
+    for module, name, position, keyword, locate in functions:
+        patches.builtin(module, name, _redirected(position, keyword, locate))
     patches.builtin(os, "scandir", functools.partial(_listing, mirror))
     _replace_early_copies(originals)
     patches.builtin(shutil, "rmtree", functools.partial(_removing_tree, mirror))
 
-    def redirect_writer(name: str, place: int, keyword: str, module: Any) -> None:
+    def redirect_writer(name: str, position: int, keyword: str, module: Any) -> None:
         def locate(path: str, *args: Any, **kwargs: Any) -> str:
             is_a_file = path and not path.startswith((":memory:", "file:"))
             return mirror.to_write(path, keeps_content=name == "connect") if is_a_file else path
 
-        patches.function(module, name, _redirected(place, keyword, locate))
+        patches.function(module, name, _redirected(position, keyword, locate))
 
     return {module: functools.partial(redirect_writer, *writer) for module, writer in _COMPILED_WRITERS.items()}
 
 
 def _replace_early_copies(originals: dict[int, tuple[Any, str]]) -> None:
-    """Those that the standard library took before we came."""
-    modules = [sys.modules[name] for name in _KEEP_COPIES if name in sys.modules]
+    """Replace the references to file functions that the standard library took before they were patched."""
+    modules = [sys.modules[name] for name in _MODULES_WITH_EARLY_COPIES if name in sys.modules]
     classes = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
     for owner in (*modules, *classes):
         for name, value in list(vars(owner).items()):
@@ -86,15 +87,15 @@ def _functions(mirror: Mirror) -> list[tuple[Any, str, int, str, Locate]]:
             return mirror.entry(path)
         return mirror.to_write(path, "w" not in mode) if set(mode) & set("wa+") else mirror.to_read(path)
 
-    def for_os_open(whole: str, /, path: object, flags: int, *args: Any, **kwargs: Any) -> str:
+    def for_os_open(decoded: str, /, path: object, flags: int, *args: Any, **kwargs: Any) -> str:
         if flags & os.O_EXCL and flags & os.O_CREAT:
-            return mirror.entry(whole)
+            return mirror.entry(decoded)
         if not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
-            return mirror.to_read(whole)
-        return mirror.folder(whole) if os.path.isdir(whole) else mirror.to_write(whole, not flags & os.O_TRUNC)
+            return mirror.to_read(decoded)
+        return mirror.folder(decoded) if os.path.isdir(decoded) else mirror.to_write(decoded, not flags & os.O_TRUNC)
 
     def as_a_folder(path: str, /, *args: Any, **kwargs: Any) -> str:
-        """If it is one: only an empty folder can be removed or replaced."""
+        """Locate a path that may be a folder, with its entries: only an empty folder can be removed or replaced."""
         return mirror.folder(path) if mirror.is_stand_in(found := mirror.entry(path)) else found
 
     def write(path: str, /, *args: Any, follow_symlinks: bool = True, **kwargs: Any) -> str:
@@ -124,17 +125,17 @@ def _functions(mirror: Mirror) -> list[tuple[Any, str, int, str, Locate]]:
     ]
 
 
-def _redirected(place: int, keyword: str, locate: Locate) -> Around:
+def _redirected(position: int, keyword: str, locate: Locate) -> Around:
     def around(function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            path = args[place] if place < len(args) else kwargs.get(keyword)
+            path = args[position] if position < len(args) else kwargs.get(keyword)
             is_by_descriptor = any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items())
             if isinstance(path, (str, bytes, os.PathLike)) and not is_by_descriptor and os.fspath(path):
                 found = _unredirected(locate, os.fsdecode(path), *args, **kwargs)
                 if found is not None and found != os.fsdecode(path):
                     path = os.fsencode(found) if isinstance(path, bytes) else found
-                    if place < len(args):
-                        args = (*args[:place], path, *args[place + 1 :])
+                    if position < len(args):
+                        args = (*args[:position], path, *args[position + 1 :])
                     else:
                         kwargs[keyword] = path
             return function(*args, **kwargs)
@@ -145,7 +146,7 @@ def _redirected(place: int, keyword: str, locate: Locate) -> Around:
 
 
 def _unredirected(work: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """The mirror's own calls go to the real files. None for one of those."""
+    """Call `work` with redirection off, so that the mirror reaches the real files. A nested call returns None."""
     if getattr(_state, "is_inside", False):
         return None
     _state.is_inside = True
@@ -178,7 +179,10 @@ def _removing_tree(mirror: Mirror, rmtree: Function) -> Function:
 
 
 def _across_file_systems(rename: Function) -> Function:
-    """Two folders of one disk can be two overlays. Nor can all overlays, or Landlock's first version, move a folder."""
+    """Wrap a rename so that it falls back to copying and deleting on EXDEV.
+
+    Two folders of one disk can be two overlays. Also, some overlays and Landlock's first version cannot move a folder.
+    """
 
     def call(src: Any, dst: Any, **kwargs: Any) -> None:
         try:

@@ -1,4 +1,4 @@
-"""How the processes of one job come to the same value without a collective, which one rank alone could hang in."""
+"""Agree on a value across ranks without a collective, which would hang if only one rank entered it."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RUNS, part_name, timestamp
 
 WAIT_FOR_RANK_ZERO_S = 5.0
-_ATTEMPT = "lightning_prof/attempt"
-_CLOCKS_DIFFER_S = 10
+_ATTEMPT_KEY = "lightning_prof/attempt"
+_MAX_CLOCK_SKEW_S = 10
 
 
 def has_store() -> bool:
@@ -25,7 +25,7 @@ def has_store() -> bool:
 
 
 def agree(rank: int, topic: str, offer: bytes) -> bytes:
-    """Rank 0's offer, through torch.distributed's key-value store. If rank 0 makes none in time, the first one's."""
+    """Return rank 0's offer, through torch.distributed's store. If it makes none in time, the first offer wins."""
     store = torch_private.DEFAULT_STORE()
     prefix = f"lightning_prof/{_attempt(store, rank)}/{topic}"
     turn = store.add(f"{prefix}/turns-of-{rank}", 1)
@@ -45,16 +45,19 @@ def _attempt(store: Any, rank: int) -> str:
     started_s = psutil.Process().create_time()
     me = f"{socket.gethostname()}-{os.getpid()}"
     new = f"{time.time():.3f}-{me}"
-    name: str = store.compare_set(_ATTEMPT, "", new).decode()
+    name: str = store.compare_set(_ATTEMPT_KEY, "", new).decode()
     member = store.compare_set(f"lightning_prof/{name}/rank-{rank}", "", me).decode()
-    if member != me or float(name.partition("-")[0]) < started_s - _CLOCKS_DIFFER_S:
-        name = store.compare_set(_ATTEMPT, name, new).decode()
+    if member != me or float(name.partition("-")[0]) < started_s - _MAX_CLOCK_SKEW_S:
+        name = store.compare_set(_ATTEMPT_KEY, name, new).decode()
         store.set(f"lightning_prof/{name}/rank-{rank}", me)
     return name
 
 
 def agree_through_folder(rank: int, root: str, name: str) -> str:
-    """Without torch.distributed, as on TPUs: the name of the run of this stage that rank 0 has just begun."""
+    """The name of the run that rank 0 has just begun for this stage, found by listing the folder of runs.
+
+    This is for jobs without torch.distributed, as on TPUs. It falls back to `name`.
+    """
     stage = name.partition("-")[0]
     earliest = f"{stage}-{timestamp(time.time_ns() - int(WAIT_FOR_RANK_ZERO_S * 1e9))}"
     end_s = time.monotonic() + WAIT_FOR_RANK_ZERO_S
@@ -70,7 +73,7 @@ def agree_through_folder(rank: int, root: str, name: str) -> str:
                     found.append(candidate)
                     return
             native.sleep(pause_s)
-            pause_s = min(2 * pause_s, 1.0)  # each look lists a folder, on every rank
+            pause_s = min(2 * pause_s, 1.0)  # each poll lists a folder, on every rank
 
     if rank:
         run_within(WAIT_FOR_RANK_ZERO_S, [search])
