@@ -63,7 +63,7 @@ class Action:
         return cls(name, name, Role.USER, None, hook=name)
 
     @property
-    def is_users(self) -> bool:
+    def is_user_defined(self) -> bool:
         return self.role is Role.USER
 
     @property
@@ -75,11 +75,11 @@ class Action:
         return self.role is Role.FETCH
 
     @property
-    def is_profilers(self) -> bool:
+    def is_profiler_overhead(self) -> bool:
         return self.role is Role.PROFILER
 
     @property
-    def is_of_a_loop(self) -> bool:
+    def belongs_to_loop(self) -> bool:
         """Whether the action is a loop, one of its steps or its loader's start. `owner` is then the loop's name."""
         return self.role in (Role.LOOP, Role.BATCH, Role.LOADER_START)
 
@@ -93,6 +93,6 @@ def phase_in_context(action: Action, enclosing: str, validating: bool) -> str:
     """The phase of an action's self time. `validating` is true inside the validation loop of a fit."""
     if action.phase is None:
         return enclosing
-    if validating and action.phase in _PHASES_COUNTED_AS_VALIDATION and not action.is_profilers:
+    if validating and action.phase in _PHASES_COUNTED_AS_VALIDATION and not action.is_profiler_overhead:
         return "validation"
     return action.phase

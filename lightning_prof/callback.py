@@ -9,7 +9,7 @@ from lightning_prof.faults import Faults, Refusal
 from lightning_prof.hosts.lightning import slot
 from lightning_prof.hosts.lightning.host import LightningHost
 from lightning_prof.hosts.lightning.live_scalars import LiveScalars
-from lightning_prof.hosts.lightning.packages import AnyCallback, quiet_hooks
+from lightning_prof.hosts.lightning.packages import AnyCallback, disable_unused_hooks
 from lightning_prof.profilers.base import Profiler
 from lightning_prof.profilers.simple import SimpleProfiler
 from lightning_prof.stage.stage import Stage
@@ -38,7 +38,7 @@ class ProfilerCallback(AnyCallback):
                 "Give any other to Trainer(profiler=...), where it keeps working beside the callback."
             )
         self.profiler = self._own = profiler or SimpleProfiler()
-        quiet_hooks(self)
+        disable_unused_hooks(self)
         self._chosen = profiler is not None
         self._config = None if config is None else ConfigFile(config)
         self._log_scalars = log  # Lightning puts the module's own `log` on every callback

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_prof.analysis.comparison import run_comparison, trace_comparison
 from lightning_prof.analysis.comparison.trace_comparison import TraceComparison
 from lightning_prof.report import comparison_text, trace_text
-from lightning_prof.report.notebook import Text, in_a_frame
+from lightning_prof.report.notebook import Text, as_iframe
 from lightning_prof.run import Run, load
 from lightning_prof.store.json_files import to_plain
 from lightning_prof.trace import Trace
@@ -49,7 +49,7 @@ class Comparison:
         return html.render_comparison(self._figures)
 
     def _repr_html_(self) -> str:
-        return in_a_frame(self.to_html())
+        return as_iframe(self.to_html())
 
     def __repr__(self) -> str:
         return f"<Comparison: {self.verdict}>"

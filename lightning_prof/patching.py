@@ -88,17 +88,17 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
-    def method(self, owner: object, name: str, around: Around, kept: bool = True) -> None:
+    def method(self, owner: object, name: str, around: Around, may_be_stored: bool = True) -> None:
         """Patch a method of one object.
 
-        `kept=False` promises that callers keep no reference to the method, which makes each call cheaper.
+        `may_be_stored=False` promises that callers keep no reference to the method, which makes each call cheaper.
         """
         method = getattr(owner, name)
         wrapper = _Wrapper(method, around(method))
         self._undo.append(functools.partial(setattr, wrapper, "__call__", method))  # for callers that keep a reference
         defining_class = next((cls for cls in type(owner).__mro__ if name in vars(cls)), None)
         if defining_class is not None and _is_defined_by(defining_class, owner, name, method):
-            self._patch_class(defining_class, name, owner, wrapper if kept else wrapper.__call__)
+            self._patch_class(defining_class, name, owner, wrapper if may_be_stored else wrapper.__call__)
         elif name in getattr(owner, "__dict__", ()):  # the user has put a function there, and it pickles as theirs
             self._replace(owner, name, wrapper)
 

@@ -18,7 +18,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CPU_INFO = Path("/proc/cpuinfo")
 _FLAGS_OF_TYPE = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
-_LONGEST_READING_NS = 500_000
+_MAX_READING_NS = 500_000
 _MALLINFO = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
 
 
@@ -98,7 +98,7 @@ def heap_gauge() -> Gauge | None:
     in_use_bytes()  # warms the caches
     started_ns = time.thread_time_ns()
     in_use_bytes()
-    return in_use_bytes if time.thread_time_ns() - started_ns < _LONGEST_READING_NS else None
+    return in_use_bytes if time.thread_time_ns() - started_ns < _MAX_READING_NS else None
 
 
 def cgroup_number(*names: str, field: int = 0) -> int | None:

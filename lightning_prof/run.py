@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.report import data, tables, text
-from lightning_prof.report.notebook import Text, in_a_frame
+from lightning_prof.report.notebook import Text, as_iframe
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.reader import find_runs, read_run
 from lightning_prof.store.run_data import RunData
@@ -39,7 +39,7 @@ class Run(RunData):
         return html.render(self, self.thresholds)
 
     def _repr_html_(self) -> str:
-        return in_a_frame(self.to_html())
+        return as_iframe(self.to_html())
 
     def table(self, name: str) -> Any:
         """A `pyarrow.Table`: steps, actions, lines, operators, modules, tensors, system, cuda or xla."""

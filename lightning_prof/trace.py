@@ -12,12 +12,12 @@ from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.traces.windows import chosen_window
 from lightning_prof.analysis.units import plural
 from lightning_prof.report import tables, trace_data, trace_text
-from lightning_prof.report.notebook import Text, in_a_frame
+from lightning_prof.report.notebook import Text, as_iframe
 from lightning_prof.report.trace_data import TraceFile, TraceReport
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RunError
 from lightning_prof.store.trace_figures import AcrossRanks
-from lightning_prof.traces import finding
+from lightning_prof.traces import discovery
 from lightning_prof.traces.decoding import NoTrace
 from lightning_prof.traces.figures import Measured, measure_file
 from lightning_prof.traces.ranks import across_ranks
@@ -52,11 +52,11 @@ class Trace:
         return html.render_traces(self._report())
 
     def _repr_html_(self) -> str:
-        return in_a_frame(self.to_html())
+        return as_iframe(self.to_html())
 
     def table(self, name: str) -> Any:
         """A `pyarrow.Table` over all files: `traces`, or any of the tables of one, such as `by_kernel` or `steps`."""
-        return tables.of_traces(self._files, name)
+        return tables.trace_table(self._files, name)
 
     def __repr__(self) -> str:
         return f"<Trace of {plural(len(self._files), 'file')}, at {self.path}>"
@@ -74,21 +74,21 @@ def open_trace(
     path: str | os.PathLike[str], thresholds: Thresholds | None, on_progress: OnProgress | None = None
 ) -> Trace:
     problems: list[RunError] = []
-    for files in finding.find_files(path):
+    for files in discovery.find_files(path):
         if measured := _measure_all(files, problems, on_progress):
             notes = [f"Left out: {problem}" for problem in problems]
             found = [TraceFile(each.path, each.figures) for each in measured]
             across = across_ranks([measured[index] for index in chosen_window([each.figures for each in found])])
             return Trace(str(Folder.at(path)), found, across, notes, thresholds or Thresholds())
     damaged = [each for each in problems if not isinstance(each, NoTrace)]
-    if damaged or finding.is_file(path):
+    if damaged or discovery.is_file(path):
         raise (damaged or problems)[0]
     raise NoTrace(f"{Folder.at(path)} has no trace of torch.profiler below it.")
 
 
 def _measure_all(files: list[Folder], problems: list[RunError], on_progress: OnProgress | None) -> list[Measured]:
     """Measure the files one at a time, so that a folder needs no more memory than its largest file."""
-    sizes = [finding.size_bytes(file) if on_progress else 0 for file in files]
+    sizes = [discovery.size_bytes(file) if on_progress else 0 for file in files]
 
     def report_progress(before_bytes: int, read_bytes: int) -> None:
         if on_progress is not None:

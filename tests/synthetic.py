@@ -7,7 +7,7 @@ import msgspec
 from lightning_prof.probes.lines.tally import Tally
 from lightning_prof.recording.session import Session
 from lightning_prof.run import Run
-from lightning_prof.stage.own_part import part_of
+from lightning_prof.stage.own_rank import rank_data_of
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.state import Call, Dependence, Manifest, Settings, Workers, WorkerTime
 from lightning_prof.store.writer import RankWriter
@@ -141,7 +141,7 @@ class Script:
 
     def rank_data(self):
         self.session.status = "finished"
-        return part_of(self.session)
+        return rank_data_of(self.session)
 
     def run(self):
         return Run(self.manifest(), [self.rank_data()])

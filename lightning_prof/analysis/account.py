@@ -128,7 +128,7 @@ class Tree:
         self.total_ns = [node.self_ns for node in self.nodes]
         for index, node in enumerate(self.nodes[1:], 1):
             self.children[node.parent].append(index)
-            self.loop[index] = node.action.owner if node.action.is_of_a_loop else self.loop[node.parent]
+            self.loop[index] = node.action.owner if node.action.belongs_to_loop else self.loop[node.parent]
         for index in range(len(self.nodes) - 1, 0, -1):
             self.total_ns[self.nodes[index].parent] += self.total_ns[index]
 

@@ -26,7 +26,7 @@ class Job:
         self.run = run
         self.rank_data = rank_data
         self.state = rank_data.state
-        self.limits = thresholds
+        self.thresholds = thresholds
         self.settings = rank_data.settings
         self.dialect = dialect_of(self.settings)
         self.model: str = self.settings.model or "the model"
@@ -46,11 +46,11 @@ class Job:
     @functools.cached_property
     def stacks(self) -> list[Stack]:
         """The stacks sampled on the training thread."""
-        return sampled.of_training(self.rank_data)
+        return sampled.training_stacks(self.rank_data)
 
     @functools.cached_property
     def worker_stacks(self) -> list[Stack]:
-        return sampled.of_workers(self.rank_data)
+        return sampled.worker_stacks(self.rank_data)
 
     def stacks_in(self, nodes: Iterable[int]) -> list[Stack]:
         wanted = set(nodes)
@@ -96,13 +96,13 @@ class Job:
     @functools.cached_property
     def working_s(self) -> float:
         """Wall time without set-up, compilation and the profiler's work, so that a long start hides no slow loop."""
-        once = self.tree.select(lambda node: node.phase in ("setup", "compile") or node.action.is_profilers)
+        once = self.tree.select(lambda node: node.phase in ("setup", "compile") or node.action.is_profiler_overhead)
         return self.wall_s - self.tree.self_s(once)
 
     def matters(self, seconds: float, share: float | None = None) -> bool:
         """Whether a saving is large enough to report, both in seconds and as a share of `working_s`."""
-        share = self.limits.min_share if share is None else share
-        return seconds >= self.limits.min_saving_s and seconds >= share * self.working_s
+        share = self.thresholds.min_share if share is None else share
+        return seconds >= self.thresholds.min_saving_s and seconds >= share * self.working_s
 
     def share(self, seconds: float) -> str:
         return f"{seconds / self.wall_s:.0%} of the run" if seconds >= 0.01 * self.wall_s else duration(seconds)

@@ -19,7 +19,7 @@ from lightning_prof.probes.lines.hiding import hidden_thread
 from lightning_prof.recording.session import Session
 from lightning_prof.store import json_files
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.format import RESULT, part_name
+from lightning_prof.store.format import RESULT, rank_folder_name
 from lightning_prof.store.results import ModuleTotals, Result, TraceResult, add_modules, first_and_latest
 from lightning_prof.store.state import CaptureEntry, State
 
@@ -62,7 +62,7 @@ class Results:
         self, entry: CaptureEntry, output: Output, window: Window | None = None, exports: Sequence[Export] = ()
     ) -> None:
         """List a capture, and take ownership of its temporary folder. A trace is parsed on a background thread."""
-        self.settle()
+        self.wait()
         take = functools.partial(self._store_or_fail, entry, output, window, exports)
         if not callable(output.result):
             return take()
@@ -74,7 +74,7 @@ class Results:
             return take()
         self._reader_thread = reader
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait until every added capture is listed. That takes at most the time to read one local file."""
         if (reader := self._reader_thread) is not None:
             reader.join()
@@ -100,7 +100,7 @@ class Results:
             entry = replace(entry, reading_s=time.monotonic() - started_s, read_by_step=step)
         run = self._storage.folder
         rank = self._session.rank
-        folder = f"{part_name(rank)}/captures/{self._count:03d}-{entry.tool}-{entry.loop}"
+        folder = f"{rank_folder_name(rank)}/captures/{self._count:03d}-{entry.tool}-{entry.loop}"
         self._count += 1
         if isinstance(result, TraceResult):
             modules = add_modules(self._modules.get(entry.loop, ()), result, entry.steps)

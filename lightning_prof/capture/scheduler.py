@@ -161,7 +161,7 @@ class Scheduler:
         self._windows.clear()
         self._stops.clear()
         with self._overhead_span:
-            self._results.settle()
+            self._results.wait()
 
     def _report_unopened(self, window: Window, loops: Sequence[str]) -> None:
         capture = window.capture
@@ -273,13 +273,13 @@ class Scheduler:
             with self._guard_tool(current.window, current):
                 current.tool.should_defer_work = self._is_failing()
                 current.tool.stop(keep)
-            recorder.make_way_for(None)
+            recorder.notify_tool_change(None)
         if opened is not None:
             with self._guard_tool(opened.window, opened):
                 self._running = opened
                 if not opened.tool.ended_early:
-                    self._results.settle()  # reading the last trace would show in this capture
-                    recorder.make_way_for(opened.tool)
+                    self._results.wait()  # reading the last trace would show in this capture
+                    recorder.notify_tool_change(opened.tool)
                     opened.tool.start()
                     recorder.attach(opened.tool)
 

@@ -22,7 +22,7 @@ from lightning_prof.store import pace
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RunError
 from lightning_prof.store.mailbox import Mailbox
-from lightning_prof.store.reader import find_runs, read_part
+from lightning_prof.store.reader import find_runs, read_rank_data
 from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import Answer
 
@@ -56,7 +56,7 @@ def _show(run: Run, folder: Folder, name: str, all_rank_data: list[RankData]) ->
     lines = []
     for rank_data, entry in taken[:1]:
         if (result := rank_data.result(entry)) is not None:
-            lines += [*capture_text.one(replace(entry, path=None), result, run, Thresholds()), ""]
+            lines += [*capture_text.render_one(replace(entry, path=None), result, run, Thresholds()), ""]
     lines += [f"File: {folder / entry.path}" for _, entry in taken if entry.path]
     terminal.show("".join(f"{line}\n" for line in lines))
 
@@ -116,7 +116,7 @@ def _wait(
     finished: dict[int, RankData] = {}
     update_index_at = time.monotonic() + _UPDATE_INDEX_EVERY_S
     while True:
-        all_rank_data = [read_part(folder, rank) for rank in ranks if rank not in finished]
+        all_rank_data = [read_rank_data(folder, rank) for rank in ranks if rank not in finished]
         answers = {rank_data.rank: _answer(rank_data, name) for rank_data in all_rank_data}
         finished |= {
             rank_data.rank: rank_data

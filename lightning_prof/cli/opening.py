@@ -18,7 +18,7 @@ from lightning_prof.run import Run, open_run
 from lightning_prof.store.format import NoRun, RunError
 from lightning_prof.store.reader import find_runs
 from lightning_prof.trace import Trace, open_trace
-from lightning_prof.traces import finding
+from lightning_prof.traces import discovery
 from lightning_prof.traces.decoding import NoTrace
 
 _MAX_LISTED = 10
@@ -46,7 +46,7 @@ def choose_run_or_trace(
         try:
             return open_trace(path, _thresholds(settings), _Progress(set_status).show)
         except NoTrace:
-            if finding.is_file(path):
+            if discovery.is_file(path):
                 raise
             raise RunError(f"{no_run} Nor does it have a trace of torch.profiler.") from None
 

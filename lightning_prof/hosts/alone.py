@@ -8,7 +8,7 @@ from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.stage import Stage
 
 
-class AloneHost(Host):
+class StandaloneHost(Host):
     """A host without a training job. Misuse raises, as with Lightning's profilers, since no job depends on it."""
 
     is_training = False

@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_prof import signals, torch_private
 from lightning_prof.faults import Faults
 from lightning_prof.probes.memory.attributes import own_attributes
-from lightning_prof.probes.training import BatchInspector, BatchPart
+from lightning_prof.probes.training import BatchEntry, BatchInspector
 from lightning_prof.store.format import UNMEASURED
 
 _MAX_DEPTH = 4
@@ -81,29 +81,29 @@ def _shape(item: Any) -> tuple[int, ...] | None:
     return shape if type(shape) in (tuple, torch.Size) else None
 
 
-def show_batch(batch: object, inspector: BatchInspector, faults: Faults) -> bool:
+def run_batch_inspector(batch: object, inspector: BatchInspector, faults: Faults) -> bool:
     """Pass the batch's tensors to `inspector`. Returns whether it wants the next batch too."""
     with faults.guard("Looking at batches"), torch_private.DISABLE_TORCH_FUNCTION():
         return inspector(batch_tensors(batch))
     return False
 
 
-def batch_tensors(batch: object) -> dict[str, BatchPart]:
+def batch_tensors(batch: object) -> dict[str, BatchEntry]:
     """The tensors and arrays in a batch, by name."""
     with torch_private.DISABLE_TORCH_FUNCTION():
         return dict(itertools.islice(_named_tensors(batch, "", _MAX_DEPTH), _MAX_TENSORS))
 
 
-def _named_tensors(item: Any, name: str, depth: int) -> Iterator[tuple[str, BatchPart]]:
+def _named_tensors(item: Any, name: str, depth: int) -> Iterator[tuple[str, BatchEntry]]:
     kind = type(item)
     if issubclass(kind, Tensor):
         if not Tensor.is_nested.__get__(item):  # type: ignore[attr-defined]
             is_plain = kind is Tensor and item.is_cpu and item.layout is torch.strided
             dtype = str(Tensor.dtype.__get__(item)).removeprefix("torch.")  # type: ignore[attr-defined]
-            yield name or "batch", BatchPart(_shape(item) or (), dtype, item if is_plain else None)
+            yield name or "batch", BatchEntry(_shape(item) or (), dtype, item if is_plain else None)
     elif issubclass(kind, np.ndarray):
         dtype = vars(np.ndarray)["dtype"].__get__(item).name
-        yield name or "batch", BatchPart(_shape(item) or (), dtype, item if kind is np.ndarray else None)
+        yield name or "batch", BatchEntry(_shape(item) or (), dtype, item if kind is np.ndarray else None)
     elif depth:
         for key, inner in itertools.islice(_members(item), _MAX_TENSORS):
             yield from _named_tensors(inner, _name_of_member(name, key), depth - 1)

@@ -15,13 +15,13 @@ import torch
 from torch.optim import optimizer as all_optimizers
 
 from lightning_prof import action_names
-from lightning_prof.hosts.batches import batch_size, batch_tensors, show_batch
+from lightning_prof.hosts.batches import batch_size, batch_tensors, run_batch_inspector
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
 from lightning_prof.hosts.loaders import datasets_of, describe_loader
 from lightning_prof.hosts.losses import reporting_loss
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.training import BatchInspector, BatchPart, LossListener
+from lightning_prof.probes.training import BatchEntry, BatchInspector, LossListener
 from lightning_prof.recording.session import Loop
 from lightning_prof.recording.span import Span
 from lightning_prof.stage.stage import Stage
@@ -36,14 +36,14 @@ class Stopped(SystemExit):
 class StepListener(Protocol):
     """Callbacks for the passes over a loader, and for their batches and steps."""
 
-    def pass_began(self, loader: object, loop: str) -> None: ...
+    def on_pass_start(self, loader: object, loop: str) -> None: ...
 
-    def batch_came(self, loop: str) -> None: ...
+    def on_batch(self, loop: str) -> None: ...
 
     def step_ended(self, loop: str) -> None:
         """Called at the end of each step that had a batch."""
 
-    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+    def on_pass_end(self, loop: str, is_cut_short: bool) -> None:
         """Called at the end of a pass. `is_cut_short` means that `break` or an error ended it."""
 
 
@@ -79,7 +79,7 @@ class SteppedHost(Host):
         self._has_scaler = False
         self._batch: object = None
         self._is_out_of_batches = False
-        self._last_shapes: dict[str, BatchPart] = {}  # of the batch at which a loop was left
+        self._last_shapes: dict[str, BatchEntry] = {}  # of the batch at which a loop was left
         self._datasets: WeakValues[str, object] = WeakValues()  # by loop
 
     @classmethod
@@ -125,7 +125,7 @@ class SteppedHost(Host):
     def datasets(self) -> list[object]:
         return self._datasets.values()
 
-    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
+    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchEntry]:
         return self._last_shapes if self._batch is None else batch_tensors(self._batch)
 
     def is_out_of_batches(self) -> bool:
@@ -194,7 +194,7 @@ class SteppedHost(Host):
         self._session.epoch = self._epochs - 1
         self._session.begin_pass(loop)
         if self._listener is not None:
-            self._listener.pass_began(loader, loop.name)
+            self._listener.on_pass_start(loader, loop.name)
 
     def begin_step(self, loop: Loop) -> None:
         self.end_step()
@@ -207,10 +207,10 @@ class SteppedHost(Host):
         self._batch = batch
         samples = batch_size(batch, self._loader_batch_sizes.get(loop.name))
         session.samples = samples if samples == UNMEASURED else samples + max(0, session.samples or 0)
-        if self._inspector is not None and not show_batch(batch, self._inspector, session.faults):
+        if self._inspector is not None and not run_batch_inspector(batch, self._inspector, session.faults):
             self._inspector = None
         if self._listener is not None:
-            self._listener.batch_came(loop.name)
+            self._listener.on_batch(loop.name)
 
     def begin_body(self, loop: Loop) -> None:
         self._body.enter_context(self._span(action_names.forward(loop.name)))
@@ -221,7 +221,7 @@ class SteppedHost(Host):
         self.release_batch()
         self.enter_loop(self._loop_between_passes)
         if self._listener is not None:
-            self._listener.pass_ended(left, is_cut_short)
+            self._listener.on_pass_end(left, is_cut_short)
 
     def release_batch(self) -> None:
         with self._session.faults.guard("Reading the last batch"):

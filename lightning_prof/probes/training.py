@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 
-class BatchPart(NamedTuple):
+class BatchEntry(NamedTuple):
     """One tensor or array in a batch."""
 
     shape: tuple[int, ...]
@@ -18,7 +18,7 @@ class BatchPart(NamedTuple):
 
 
 # Gets a batch's tensors by name, and returns whether it wants the next batch too.
-BatchInspector = Callable[[dict[str, BatchPart]], bool]
+BatchInspector = Callable[[dict[str, BatchEntry]], bool]
 # Gets the loss before its backward pass, and may return a callback to run after that pass. Neither raises.
 LossListener = Callable[[Any], Callable[[], object] | None]
 
@@ -57,7 +57,7 @@ class Training:
     def inspect_batches(self, inspector: BatchInspector) -> None:
         """Pass each coming batch to `inspector`, before it is moved to the device, until it returns False."""
 
-    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
+    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchEntry]:
         """The tensors of the current step's batch by name, or an empty dict if there is no batch."""
         return {}
 

@@ -75,7 +75,9 @@ class AdvancedProfiler(Profiler):
         self._by_action = ByAction(stage.faults)
         # The user's actions from before the stage are part of its report, as in the time breakdown.
         earlier = self._outside_stages.profiles
-        self._by_action.profiles.update({name: profile for name, profile in earlier.items() if parse(name).is_users})
+        self._by_action.profiles.update(
+            {name: profile for name, profile in earlier.items() if parse(name).is_user_defined}
+        )
         earlier.clear()
         self._outside_stages.suspend(True)
         stage.session.recorder.attach(self._by_action)
@@ -110,7 +112,9 @@ class AdvancedProfiler(Profiler):
         elif self._current is None:
             unsaved = self._outside_stages.stats()
         else:
-            unsaved = {name: stats for name, stats in self._outside_stages.stats().items() if parse(name).is_users}
+            unsaved = {
+                name: stats for name, stats in self._outside_stages.stats().items() if parse(name).is_user_defined
+            }
         if result := self._result(unsaved):
             run.lead.unsaved_capture = (CaptureEntry(tool="python", loop=run.main_loop, rank=run.lead.rank), result)
         return run

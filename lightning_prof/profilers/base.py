@@ -1,18 +1,18 @@
 """`Profiler`: `ProfilerCore` as a profiler that Lightning's Trainer accepts."""
 
 from lightning_prof import imports
-from lightning_prof.hosts.alone import AloneHost
+from lightning_prof.hosts.alone import StandaloneHost
 from lightning_prof.hosts.host import Host
 from lightning_prof.hosts.lightning.private_names import MODULE_OF_PROFILER
 from lightning_prof.hosts.lightning.profiler_base import AnyProfiler, is_lightning_imported
-from lightning_prof.probes.system.garbage_collection import settle_imports
+from lightning_prof.probes.system.garbage_collection import move_imports_to_old_generation
 from lightning_prof.profilers.core import ProfilerCore
 
 _LIGHTNING_HOST_MODULE = "lightning_prof.hosts.lightning.host"
 
 if is_lightning_imported():  # now, and not at the start of a fit
     imports.module(_LIGHTNING_HOST_MODULE)
-settle_imports()
+move_imports_to_old_generation()
 
 
 class Profiler(ProfilerCore, AnyProfiler):
@@ -38,7 +38,7 @@ class Profiler(ProfilerCore, AnyProfiler):
         return self._local_rank or 0
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
-        host: Host = AloneHost(local_rank)
+        host: Host = StandaloneHost(local_rank)
         if is_lightning_imported():
             lightning = imports.module(_LIGHTNING_HOST_MODULE)
             if (trainer := lightning.running_trainer(self)) is not None:

@@ -15,12 +15,12 @@ from lightning_prof.capture.config import VARIABLE, ConfigFile, files_named_by_v
 from lightning_prof.capture.spec import Capture, as_captures, positive_seconds, unknown
 from lightning_prof.capture.window import Window
 from lightning_prof.faults import Faults, Refusal
-from lightning_prof.hosts.alone import AloneHost
+from lightning_prof.hosts.alone import StandaloneHost
 from lightning_prof.hosts.host import Host
 from lightning_prof.hosts.loop.host import LoopHost
 from lightning_prof.hosts.registry import host_for_a_block
 from lightning_prof.hosts.stepped import Stopped
-from lightning_prof.probes.system.garbage_collection import settle_imports
+from lightning_prof.probes.system.garbage_collection import move_imports_to_old_generation
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.start_stop import StartedActions
 from lightning_prof.report import text
@@ -39,7 +39,7 @@ HANG_AFTER_S = 300.0
 T = TypeVar("T")
 P = TypeVar("P", bound="ProfilerCore")
 
-settle_imports()
+move_imports_to_old_generation()
 
 
 class _EnclosingStage(NamedTuple):
@@ -111,7 +111,7 @@ class ProfilerCore:
         The names are long because users' subclasses have attributes such as `_host` and `_started` of their own.
         """
         self._current: Stage | None = None  # the stage that is running, or else the last one
-        self._host_of_stage: Host = AloneHost()
+        self._host_of_stage: Host = StandaloneHost()
         self._guests: list[ProfilerCore] = []  # callbacks' profilers that share this stage
         self._enclosing: list[_EnclosingStage] = []
         self._block_host: LoopHost | None = None
@@ -254,7 +254,7 @@ class ProfilerCore:
 
         def leave() -> None:
             self._record_in(self._between_stages.session)
-            self._host_of_stage = AloneHost()  # releases the Trainer
+            self._host_of_stage = StandaloneHost()  # releases the Trainer
             self._started_actions.drop_framework_actions(except_for=open_before)
             self._between_stages.end_stage()
 
@@ -317,7 +317,7 @@ class ProfilerCore:
         )
 
     def _leave_host(self) -> None:
-        self._host_of_stage = AloneHost()
+        self._host_of_stage = StandaloneHost()
         if not self._enclosing:
             return
         outer = self._enclosing.pop()

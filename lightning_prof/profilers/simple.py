@@ -45,7 +45,7 @@ class SimpleProfiler(Profiler):
         for name, kept_s in _kept_durations(between.session).items():
             if self._current is None:
                 durations[name] += kept_s
-            elif parse(name).is_users:
+            elif parse(name).is_user_defined:
                 durations[name] += kept_s[between.reported_calls(name) :]
             else:  # Lightning's own from just before the stage, of which only the last is this stage's
                 durations[name] += kept_s[-1:]

@@ -108,14 +108,14 @@ class Nesting:
 
     def kind(self, name: str, phase: str | None = None, is_range: bool = False) -> int:
         action = parse(name)
-        is_range &= not action.is_users
+        is_range &= not action.is_user_defined
         key = (name, phase, is_range)
         if key not in self._kind_ids:
             if is_range:  # spelled as one of Lightning's: it gets that phase, and nests as freely as any range
                 phase = phase or action.phase
                 action = Action.user_range(name)
             if (
-                len(self.kinds) >= MAX_NAMES + (0 if action.is_users else _RESERVED_FOR_FRAMEWORK)
+                len(self.kinds) >= MAX_NAMES + (0 if action.is_user_defined else _RESERVED_FOR_FRAMEWORK)
                 and name != TOO_MANY_NAMES
             ):
                 self._faults.note(f"Names past the first {MAX_NAMES:,} are counted as {TOO_MANY_NAMES}.")
@@ -135,10 +135,10 @@ class Nesting:
             above = self.nodes[parent]
             if above.slot == slot and phase in (None, above.phase):
                 return parent  # direct recursion stays one node
-            if len(self.nodes) >= (_MAX_NODES if action.is_users else MAX_NODES):
+            if len(self.nodes) >= (_MAX_NODES if action.is_user_defined else MAX_NODES):
                 self._faults.note(f"Past {_MAX_NODES:,} places in the tree of actions, self time goes to the parent.")
                 return parent
-            loop = action.owner if action.is_of_a_loop else above.loop
+            loop = action.owner if action.belongs_to_loop else above.loop
             validating = (
                 above.validating or loop == "sanity" or (loop == "validate" and above.loop in ("train", "tune"))
             )
@@ -218,7 +218,7 @@ class _Walk:
                 self._faults.note(f"{self._action(entry.kind).name!r} was begun and never ended, and is not timed.")
                 del self.entries[index], self.origins[index]
                 return True
-        if not self._action(kind).is_users and len(self.entries) < 2 * MAX_OPEN_RANGES:
+        if not self._action(kind).is_user_defined and len(self.entries) < 2 * MAX_OPEN_RANGES:
             return True
         self._faults.note(f"Ranges nested deeper than {MAX_OPEN_RANGES} count towards the one around them.")
         return False
@@ -249,7 +249,7 @@ class _Walk:
         for i in reversed(range(index + 1, len(self.entries))):
             entry = self.entries[i]
             action = self._action(entry.kind)
-            if action.is_users:
+            if action.is_user_defined:
                 self.entries[i] = entry._replace(orphaned=True)
                 self.skipped.clear()
             elif self._nests_strictly(entry):

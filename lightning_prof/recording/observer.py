@@ -31,7 +31,7 @@ class Observer:
     def end_step(self, loop: str, step: int) -> None:
         """Called inside the step, after its last action."""
 
-    def make_way(self, tool: Observer | None) -> None:
+    def on_tool_change(self, tool: Observer | None) -> None:
         """Called before a capture's tool starts, and with None after it has stopped."""
 
     def forked(self) -> None:

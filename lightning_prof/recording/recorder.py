@@ -19,7 +19,6 @@ from lightning_prof.actions import Action, Role
 from lightning_prof.faults import Faults
 from lightning_prof.recording.ledger import Ledger
 from lightning_prof.recording.marks import Marks
-from lightning_prof.recording.moments import TimestampResolver
 from lightning_prof.recording.nesting import MAX_KINDS, MAX_NAME_CHARS, Nesting
 from lightning_prof.recording.observer import Observer
 from lightning_prof.recording.span import (
@@ -36,6 +35,7 @@ from lightning_prof.recording.span import (
     unchecked_handlers,
 )
 from lightning_prof.recording.threads import OtherThreads
+from lightning_prof.recording.timestamps import TimestampResolver
 from lightning_prof.store.state import State
 from lightning_prof.store.table import Table
 
@@ -58,7 +58,7 @@ class Recorder:
         self.origin_ns = origin_ns
         self.events = new_events()
         self.marks = Marks()
-        self.moments = TimestampResolver()
+        self.timestamps = TimestampResolver()
         self.finished_steps: list[Table] = []
         self.observers: tuple[Observer, ...] = ()
         self.ledger = Ledger(Nesting(root_phase, faults))
@@ -109,7 +109,7 @@ class Recorder:
         """A span for one of the profiler's own actions. It works on any thread, and observers are not notified."""
         return PlainSpan(self.span, name, None, self.kind(name), self._any_thread_handlers)
 
-    def callback_for_collector(self) -> Callable[..., object]:
+    def make_gc_callback(self) -> Callable[..., object]:
         return gc_callback(self.events, self.clock, self.plain_span(GC))
 
     def start_and_stop(self, name: str) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -139,7 +139,7 @@ class Recorder:
     def _make_span(self, action_name: str, phase: str | None, source: Source) -> Span:
         name = masking.masked_name("".join(str(action_name)))  # of exactly the type str, even for a subclass
         is_range = source is Source.RANGE
-        if parse(name).is_batch or (is_range and parse(name).is_of_a_loop):
+        if parse(name).is_batch or (is_range and parse(name).belongs_to_loop):
             name = f"'{name}'"  # as it is, it would be taken for the start or stop of a step
         kind = self.kind(name, phase, is_range)
         action = self.ledger.nesting.kinds[kind].action
@@ -163,9 +163,9 @@ class Recorder:
         self.observers = tuple(other for other in self.observers if other is not observer)
         self.span.cache_clear()
 
-    def make_way_for(self, tool: Observer | None) -> None:
+    def notify_tool_change(self, tool: Observer | None) -> None:
         for observer in self.observers:
-            self.notify(observer, observer.make_way, tool)
+            self.notify(observer, observer.on_tool_change, tool)
 
     def notify(self, observer: Observer, method: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -200,11 +200,11 @@ class Recorder:
             pause_ns = self.clock() - self._paused_at_ns
             events = self.events[:]
             np.frombuffer(events, np.int64)[:] += pause_ns
-            timestamps = [min(ns, self._paused_at_ns) + pause_ns for ns in self.moments.asked]
+            timestamps = [min(ns, self._paused_at_ns) + pause_ns for ns in self.timestamps.pending]
             count = len(timestamps)
             times_ns = (self.origin_ns + pause_ns, min(self._folded_at_ns, self._paused_at_ns) + pause_ns, None)
             # No call between these lines, so Ctrl-C cannot separate them.
-            self.events[:], self.moments.asked[:count] = events, timestamps
+            self.events[:], self.timestamps.pending[:count] = events, timestamps
             self.origin_ns, self._folded_at_ns, self._paused_at_ns = times_ns
 
     def fold_unless_busy(self) -> None:
@@ -245,7 +245,7 @@ class Recorder:
         count = len(taken)
         if not count:
             self._folded_at_ns = now_ns
-            self.moments.resolve_rest(self.ledger.innermost, now_ns)
+            self.timestamps.resolve_rest(self.ledger.innermost, now_ns)
             return
         since_ns = self._folded_at_ns - _SLACK_NS
         times_ns = np.frombuffer(taken, np.int64)
@@ -261,8 +261,8 @@ class Recorder:
         finished = [*self.finished_steps, steps] if len(steps) else self.finished_steps
         self.ledger, self.finished_steps, self._folded_at_ns, self.events[:count] = ledger, finished, now_ns, taken[:0]
         self.marks.forget_before(ledger.steps_folded)
-        self.moments.resolve(times_ns, owners, self.origin_ns)
-        self.moments.resolve_rest(ledger.innermost, now_ns)
+        self.timestamps.resolve(times_ns, owners, self.origin_ns)
+        self.timestamps.resolve_rest(ledger.innermost, now_ns)
 
     def _stop_recording(self) -> None:
         self.closed = True
@@ -325,7 +325,7 @@ class Recorder:
             now = self.clock()
             for kind in reversed(self.ledger.open_kinds()):
                 action = self.ledger.nesting.kinds[kind].action
-                if action.is_users:
+                if action.is_user_defined:
                     self.faults.note(f"{action.name!r} was still open at the end, and was closed there.")
                 self.events.append(now + ((2 * kind + 1) << TIME_BITS))
             self.events.append(now + self.plain_span(END).stop)  # a lone stop only moves the clock

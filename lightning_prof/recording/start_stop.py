@@ -52,5 +52,5 @@ class StartedActions:
     def drop_framework_actions(self, except_for: set[str]) -> None:
         """Drop the framework's actions that a stage left open, so that the next stage can start them again."""
         self._open = {
-            name: span for name, span in self._open.items() if name in except_for or parse(str(name)).is_users
+            name: span for name, span in self._open.items() if name in except_for or parse(str(name)).is_user_defined
         }

@@ -28,7 +28,7 @@ def larger_batches(job: Job, is_last_update_full: bool) -> Iterator[Setting]:
     together = int(job.settings.accumulate_grad_batches or 1)
     if not (size := job.tree.loader("train").batch_size):
         return
-    fixed_s = max(model_time.cost_of_a_batch_s(job), _LEAST_FIXED_SHARE * job.steps_s)
+    fixed_s = max(model_time.fixed_batch_cost_s(job), _LEAST_FIXED_SHARE * job.steps_s)
     for factor in [each for each in range(together, 1, -1) if together % each == 0][:2]:
         remedy = regrouped(job, size * factor, together // factor, is_last_update_full)
         memory = f"Activations then need {factor} times the memory, also for the data's largest batch."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.data.batch_loading import BatchLoading
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.model import model_time
 from lightning_prof.remedies import batch_size, ddp, kernels, precision, threads, workers
@@ -29,7 +29,7 @@ class WholeFit(NamedTuple):
 
     times_as_long: float  # as the trial's steps
     passes: float
-    pass_start_s: float
+    epoch_start_s: float
     is_last_update_full: bool
 
 
@@ -38,7 +38,7 @@ def settings_to_try(job: Job, model: ModelFacts, fit: WholeFit) -> list[Setting]
     remedies = [
         *(remedy for find in _OF_THE_MODEL for remedy in find(job, model)),
         *kernels.compile_model(job, fit.times_as_long),
-        *_of_the_loader(BatchMaking(job, job.loops["train"]), fit),
+        *_of_the_loader(BatchLoading(job, job.loops["train"]), fit),
         *threads.one_for_each_core(job),
         *threads.other_counts(job),
         *batch_size.larger_batches(job, fit.is_last_update_full),
@@ -46,7 +46,7 @@ def settings_to_try(job: Job, model: ModelFacts, fit: WholeFit) -> list[Setting]
     return [each for each in remedies if isinstance(each, Setting)]
 
 
-def _of_the_loader(making: BatchMaking, fit: WholeFit) -> Iterator[Setting]:
+def _of_the_loader(making: BatchLoading, fit: WholeFit) -> Iterator[Setting]:
     job = making.job
     loader = making.loader
     if loader.num_workers is None:
@@ -57,7 +57,7 @@ def _of_the_loader(making: BatchMaking, fit: WholeFit) -> Iterator[Setting]:
             yield workers.with_persistence(job, remedy)
         yield remedy
     if restarts and loader.num_workers:
-        yield workers.persistent_workers(job, fit.pass_start_s * (fit.passes - 1) / fit.times_as_long)
+        yield workers.persistent_workers(job, fit.epoch_start_s * (fit.passes - 1) / fit.times_as_long)
     yield from workers.more_prefetching(making)
     if job.settings.device == "cuda" and not loader.pin_memory:
         yield workers.pin_memory(model_time.steady_s(job, "transfer"))

@@ -46,7 +46,7 @@ def _at_a_price(remedy: Remedy, saving_s: float, price: str) -> Remedy:
 
 def log_less(job: Job, seconds: float, calls: int, caller: int, stack: tuple[Call, ...], by_logger: bool) -> Remedy:
     """`caller` is the node that logs, and `by_logger` says that a logger of the framework does it."""
-    factor = _rarer(job, seconds, job.limits.upkeep_goal, calls)
+    factor = _rarer(job, seconds, job.thresholds.upkeep_goal, calls)
     every = job.settings.log_every_n_steps
     place = job.tree.nodes[caller].action
     remedy: Remedy
@@ -62,7 +62,7 @@ def log_less(job: Job, seconds: float, calls: int, caller: int, stack: tuple[Cal
 
 
 def validate_less(job: Job, seconds: float, passes: int) -> list[Remedy]:
-    factor = _rarer(job, seconds, job.limits.validation_goal, 10**9)
+    factor = _rarer(job, seconds, job.thresholds.validation_goal, 10**9)
     batches = job.rank_data.count("validate") // passes
     fewer = max(1, batches // factor)
     shorter = Setting({"limit_batches": fewer}, targets=("validate",), remarks=(f"Each pass has {batches}.",))
@@ -138,7 +138,7 @@ def save_less(job: Job, saves: Saves) -> Remedy:
     if saves.occasions < 2:
         remedy = Setting({"save_weights_only": True}, remarks=("Or save to a faster disk.",))
         return _at_a_price(remedy, saves.seconds / 2, "The price: training cannot resume from the weights alone.")
-    factor = _rarer(job, saves.seconds, job.limits.upkeep_goal, saves.occasions)
+    factor = _rarer(job, saves.seconds, job.thresholds.upkeep_goal, saves.occasions)
     updates = job.rank_data.count("train") // int(job.settings.accumulate_grad_batches or 1)
     after_each_validation = saves.after_validation and _validates_within_epochs(job)
     if steps := settings.every_n_train_steps:

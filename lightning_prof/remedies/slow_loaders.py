@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lightning_prof.analysis.data import item_parts
-from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.data.batch_loading import BatchLoading
 from lightning_prof.analysis.lines import sampled
 from lightning_prof.analysis.lines.sampled import Stack
 from lightning_prof.analysis.units import duration
@@ -33,7 +33,7 @@ class _Cause(NamedTuple):
         return Edit(self.text, sampled.blame(self.stacks), saving_s=saving_s, effect=self.effect)
 
 
-def for_slow_sampler(making: BatchMaking) -> Edit | None:
+def for_slow_sampler(making: BatchLoading) -> Edit | None:
     stacks = making.stacks("sampler")
     seconds = min(sampled.total_s(stacks), making.waited_s)
     if seconds < _MAIN_CAUSE * making.waited_s or sampled.sample_count(stacks) < _LEAST_SAMPLES:
@@ -47,7 +47,7 @@ def for_slow_sampler(making: BatchMaking) -> Edit | None:
     return Edit(text, stack, saving_s=seconds, effect="numerics")  # it may draw in another order
 
 
-def for_slow_items(making: BatchMaking) -> list[Remedy]:
+def for_slow_items(making: BatchLoading) -> list[Remedy]:
     """The best first."""
     more = _more_workers(making)
     cause = _large_photos(making) or _transforms(making) or _row_by_row(making) or _own_line(making)
@@ -60,7 +60,7 @@ def for_slow_items(making: BatchMaking) -> list[Remedy]:
     return both[::-1] if (more.saving_s or 0) > saving_s * _FAR_MORE else both
 
 
-def _more_workers(making: BatchMaking) -> Remedy | None:
+def _more_workers(making: BatchLoading) -> Remedy | None:
     job = making.job
     if making.loader.num_workers is None:
         text = "Load through a DataLoader with num_workers above 0, or prefetch."
@@ -72,7 +72,7 @@ def _more_workers(making: BatchMaking) -> Remedy | None:
     return remedy
 
 
-def _cheaper_somehow(making: BatchMaking) -> list[Remedy]:
+def _cheaper_somehow(making: BatchLoading) -> list[Remedy]:
     job = making.job
     cache = Edit(
         "Make loading cheaper: do its work once, and cache the result.",
@@ -85,7 +85,7 @@ def _cheaper_somehow(making: BatchMaking) -> list[Remedy]:
     return [cache] if making.parts else [cache, look]
 
 
-def _share_of_wait(making: BatchMaking, share_of_making: float) -> float:
+def _share_of_wait(making: BatchLoading, share_of_making: float) -> float:
     """Workers hide a part of their time, so a cheaper batch ends the wait sooner."""
     wait_s = making.mean_wait_s
     if not making.loader.num_workers or wait_s <= 0:
@@ -93,17 +93,17 @@ def _share_of_wait(making: BatchMaking, share_of_making: float) -> float:
     return min(1, share_of_making * (wait_s + making.rest_s) / wait_s)
 
 
-def _share(making: BatchMaking, stacks: list[Stack]) -> float:
+def _share(making: BatchLoading, stacks: list[Stack]) -> float:
     if sampled.sample_count(stacks) < _LEAST_SAMPLES:
         return 0.0
     return sampled.total_s(stacks) / sampled.total_s(making.item_stacks)
 
 
-def _item_s(making: BatchMaking) -> float:
+def _item_s(making: BatchLoading) -> float:
     return making.batch_s / (making.loader.batch_size or 1)
 
 
-def _large_photos(making: BatchMaking) -> _Cause | None:
+def _large_photos(making: BatchLoading) -> _Cause | None:
     parts = [(part, its) for part, its in making.parts.items() if part.kind == "decode" and part.name in ("PIL", "cv2")]
     if not parts:
         return None
@@ -131,9 +131,9 @@ def _large_photos(making: BatchMaking) -> _Cause | None:
     )
 
 
-def _transforms(making: BatchMaking) -> _Cause | None:
+def _transforms(making: BatchLoading) -> _Cause | None:
     """A library's. They are often random, so their results must not be cached."""
-    stacks = [stack for stack in making.stacks("transform") if item_parts.is_in_a_librarys_transform(stack)]
+    stacks = [stack for stack in making.stacks("transform") if item_parts.is_in_library_transform(stack)]
     share = _share(making, stacks)
     if share < _MAIN_CAUSE:
         return None
@@ -145,7 +145,7 @@ def _transforms(making: BatchMaking) -> _Cause | None:
     return _Cause(on_gpu if making.job.settings.device == "cuda" else text, share / 2, "numerics", tuple(stacks))
 
 
-def _row_by_row(making: BatchMaking) -> _Cause | None:
+def _row_by_row(making: BatchLoading) -> _Cause | None:
     loader = making.loader
     size = loader.batch_size or 0
     if loader.takes_batches or loader.method != "__getitem__" or size < 2:
@@ -172,7 +172,7 @@ def _row_by_row(making: BatchMaking) -> _Cause | None:
     return _Cause(text, _BATCH_LOOKUP_SAVES, stacks=tuple(making.item_stacks))
 
 
-def _own_line(making: BatchMaking) -> _Cause | None:
+def _own_line(making: BatchLoading) -> _Cause | None:
     stack = sampled.blame(making.item_stacks)
     if not stack:
         return None

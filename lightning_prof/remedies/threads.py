@@ -21,7 +21,7 @@ def _threads(count: int, saving_s: float) -> Setting:
 def one_for_each_core(job: Job) -> Iterator[Setting]:
     """The threads of an operator wait for each other, so each one that has no core holds up all."""
     present = job.settings.torch_threads or 1
-    has = cores.of_rank(job)
+    has = cores.per_rank(job)
     if present <= has or not job.settings.cores:
         return
     saving_s = job.tree.self_s(job.tree.select(lambda node: node.phase in COMPUTING)) * (1 - has / present)
@@ -35,7 +35,7 @@ def other_counts(job: Job) -> Iterator[Setting]:
     if job.settings.device != "cpu":
         return
     present = job.settings.torch_threads or 1
-    has = cores.of_rank(job)
+    has = cores.per_rank(job)
     arithmetic_s = model_time.arithmetic_s(job)
     if present < has:
         yield _threads(has, arithmetic_s * (1 - present / has) / 2)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.data.batch_loading import BatchLoading
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.system import cores
 from lightning_prof.analysis.units import plural
@@ -47,11 +47,11 @@ def with_persistence(job: Job, remedy: Setting) -> Setting:
     return dataclasses.replace(remedy, values={**remedy.values, **persistent.values}, effect=effect, caveat=caveat)
 
 
-def more_workers(making: BatchMaking) -> Setting | None:
+def more_workers(making: BatchLoading) -> Setting | None:
     """As many as keep up with the step and have room. None if the job has no room for more."""
     job = making.job
     present = making.loader.num_workers or 0
-    has = cores.of_rank(job)
+    has = cores.per_rank(job)
     most = max(2, has) if present < has else _MOST_WORKERS
     if making.needs_a_core:
         most = cores.spare(job, making.waited_s)
@@ -68,7 +68,7 @@ def more_workers(making: BatchMaking) -> Setting | None:
     return remedy
 
 
-def why_no_more(making: BatchMaking) -> str:
+def why_no_more(making: BatchLoading) -> str:
     if _waits_only_at_starts(making):
         return "More workers would not help: the wait is for each pass's first batch, which none makes ahead."
     job = making.job
@@ -83,11 +83,11 @@ def why_no_more(making: BatchMaking) -> str:
     return f"More workers would not help: the job has {has}, and none is idle beside {' and '.join(users)}."
 
 
-def other_counts(making: BatchMaking) -> Iterator[Setting]:
+def other_counts(making: BatchLoading) -> Iterator[Setting]:
     """Numbers that are worth a trial, and too uncertain for a report."""
     job = making.job
     present = making.loader.num_workers or 0
-    has = cores.of_rank(job)
+    has = cores.per_rank(job)
     most = min(_MOST_WORKERS, has if making.needs_a_core else _WAITING_WORKERS_PER_CORE * has)
     if (count := min(most, _enough(making))) > present:
         yield _with_count(making, count)
@@ -104,33 +104,33 @@ def other_counts(making: BatchMaking) -> Iterator[Setting]:
         yield _with_count(making, 0).saving(making.waited_s / 3)
 
 
-def more_prefetching(making: BatchMaking) -> Iterator[Setting]:
+def more_prefetching(making: BatchLoading) -> Iterator[Setting]:
     """It evens out batches that take uneven times."""
     if making.loader.num_workers:
         yield Setting({"prefetch_factor": 4 * USUAL_PREFETCH}, saving_s=making.usual_wait_s * making.steps.count / 4)
 
 
-def _waits_only_at_starts(making: BatchMaking) -> bool:
+def _waits_only_at_starts(making: BatchLoading) -> bool:
     return bool(making.loader.num_workers) and making.usual_wait_s * making.steps.count < making.waited_s / 2
 
 
-def _batch_s(making: BatchMaking) -> float:
+def _batch_s(making: BatchLoading) -> float:
     """What one process needs for a batch, judged by the wait: workers that cannot keep up are never idle."""
     present = making.loader.num_workers
     return (making.mean_wait_s + making.rest_s) * present if present else making.mean_wait_s
 
 
-def _enough(making: BatchMaking) -> int:
+def _enough(making: BatchLoading) -> int:
     present = making.loader.num_workers or 0
     return max(math.ceil(_SPARE_CAPACITY * _batch_s(making) / making.rest_s), present + 1, 2)
 
 
-def _with_count(making: BatchMaking, count: int) -> Setting:
+def _with_count(making: BatchLoading, count: int) -> Setting:
     job = making.job
     wait_left_s = max(0, _batch_s(making) / max(count, 1) - making.rest_s)
     share = 1 - min(1, wait_left_s / max(making.mean_wait_s, 1e-9))
     if making.needs_a_core and count > cores.spare(job, making.waited_s):
         # Only the cores that are idle while a batch is made can be gained, and not all of them.
-        share = (1 - 1 / cores.of_rank(job)) / 2
+        share = (1 - 1 / cores.per_rank(job)) / 2
     remedy = num_workers(count, share * making.waited_s, making.loader, job.state.dependence)
     return remedy if making.loop == job.run.main_loop else dataclasses.replace(remedy, targets=(making.loop,))

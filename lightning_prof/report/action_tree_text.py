@@ -45,7 +45,7 @@ def render(rank_data: RankData, extended: bool) -> list[str]:
 def _shown(tree: Tree, wall_ns: int) -> list[bool]:
     """Which nodes get a row: large ones, the standard actions of a step, the user's ranges, and their ancestors."""
     shown = [total_ns >= FOLD_BELOW * wall_ns for total_ns in tree.total_ns]
-    ranges = [index for index in range(1, len(shown)) if tree.nodes[index].action.is_users and not shown[index]]
+    ranges = [index for index in range(1, len(shown)) if tree.nodes[index].action.is_user_defined and not shown[index]]
     for index in sorted(ranges, key=tree.total_ns.__getitem__)[-_MAX_SMALL_RANGES:]:
         shown[index] = True
     for index in reversed(range(1, len(shown))):

@@ -36,7 +36,7 @@ def render(run: RunData, thresholds: Thresholds) -> list[str]:
     """The lead rank's first and latest captures, or another rank's if only that one has any."""
     rank_data = captures.first_with_captures(run)
     shown = list(captures.with_results(rank_data, rank_data.captures[:1] + rank_data.captures[1:][-_LATEST_SHOWN:]))
-    lines = [line for entry, result in shown for line in ("", *one(entry, result, run, thresholds))][1:]
+    lines = [line for entry, result in shown for line in ("", *render_one(entry, result, run, thresholds))][1:]
     if more := sum(len(each.captures) for each in run.ranks) - len(shown):
         lines.append(f"{plural(more, 'more capture')}: report --json lists all.")
     return lines
@@ -53,7 +53,7 @@ def heading(entry: CaptureEntry, world_size: int) -> str:
     return f"Capture: {', '.join(facts)}"
 
 
-def one(entry: CaptureEntry, result: Result, run: RunData, thresholds: Thresholds) -> Iterator[str]:
+def render_one(entry: CaptureEntry, result: Result, run: RunData, thresholds: Thresholds) -> Iterator[str]:
     """The lines for a single capture."""
     yield heading(entry, run.world_size)
     if isinstance(result, TraceResult):

@@ -21,7 +21,7 @@ from lightning_prof.store.state import DetailedStep
 from lightning_prof.store.table import Array
 
 Chart = dict[str, Any]  # JSON for report.js
-MOST_POINTS = 5000
+MAX_POINTS = 5000
 _MAX_MARKS = 200
 _MAX_SYSTEM_POINTS = 1000
 _HEAT_COLUMNS = 60
@@ -48,7 +48,7 @@ def step_times(run: RunData, median_s: float) -> Chart | None:
     loop = run.main_loop
     if rank_data.count(loop) < 2:
         return None
-    group = math.ceil(rank_data.count(loop) / MOST_POINTS)
+    group = math.ceil(rank_data.count(loop) / MAX_POINTS)
     points = math.ceil(rank_data.count(loop) / group)
     phase_of = phase_of_node(rank_data)
     sums = np.zeros(points * len(PHASES))

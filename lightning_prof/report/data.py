@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from lightning_prof.actions import WORKING_LOOPS
 from lightning_prof.analysis import account, captures, steps
 from lightning_prof.analysis.account import ActionRow
-from lightning_prof.analysis.data import batch_making, batches
-from lightning_prof.analysis.data.batch_making import LoadingRow
+from lightning_prof.analysis.data import batch_loading, batches
+from lightning_prof.analysis.data.batch_loading import LoadingRow
 from lightning_prof.analysis.data.batches import BatchFigures
 from lightning_prof.analysis.diagnosis import diagnose
 from lightning_prof.analysis.hangs import location
@@ -121,7 +121,7 @@ def report_of(run: RunData, thresholds: Thresholds) -> Report:
         phases=account.phases(lead),
         actions=account.actions(lead),
         lines=sampled.rows(lead),
-        loading=[row for each in batch_making.of_each_loop(Job(run, lead, thresholds)) for row in each.rows()],
+        loading=[row for each in batch_loading.of_each_loop(Job(run, lead, thresholds)) for row in each.rows()],
         batches=batches.figures(lead, step_figures),
         modules=captures.modules(run),
         captures=[

@@ -16,7 +16,7 @@ from lightning_prof.analysis import captures, units
 from lightning_prof.analysis.account import IN_STAGE, ActionRow, Tree
 from lightning_prof.analysis.comparison.run_comparison import Comparison, flat_settings
 from lightning_prof.analysis.comparison.trace_comparison import TraceComparison
-from lightning_prof.analysis.data.batch_making import LoadingRow
+from lightning_prof.analysis.data.batch_loading import LoadingRow
 from lightning_prof.analysis.data.item_parts import ItemPart
 from lightning_prof.analysis.lines import sampled
 from lightning_prof.analysis.lines.sampled import LineRow
@@ -56,7 +56,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=units.duration, number=units.number, size=units.size)
-    environment.globals.update(short_place=sampled.short_place, most_rows=_MAX_ROWS)
+    environment.globals.update(short_place=sampled.short_place, max_rows=_MAX_ROWS)
     environment.globals.update(effect=findings_text.effect, alternative=findings_text.alternative)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     assets = resources.files("lightning_prof.report") / "assets"
@@ -183,8 +183,8 @@ def _weight_s(row: ActionRow) -> float:
 
 def _sampled_flames(rank_data: RankData) -> list[charts.Chart]:
     by_title = {
-        "The training thread": sampled.of_training(rank_data),
-        "The loader's workers": sampled.of_workers(rank_data),
+        "The training thread": sampled.training_stacks(rank_data),
+        "The loader's workers": sampled.worker_stacks(rank_data),
     }
     return [
         {"title": f"{title}, sampled over the whole run", "root": root, "estimated": False}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from lightning_prof.analysis.data.batch_making import LoadingRow
+from lightning_prof.analysis.data.batch_loading import LoadingRow
 from lightning_prof.analysis.data.item_parts import ItemPart
 from lightning_prof.analysis.lines.sampled import LineRow, Place, short_place
 from lightning_prof.analysis.units import duration

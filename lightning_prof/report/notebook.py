@@ -3,7 +3,7 @@
 from html import escape
 
 
-def in_a_frame(page: str) -> str:
+def as_iframe(page: str) -> str:
     """Wrap a page in an iframe, which isolates its styles and scripts from the notebook's."""
     style = "width:100%;height:720px;border:0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(page)}"></iframe>'

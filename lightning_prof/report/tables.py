@@ -63,7 +63,7 @@ def _operators(rank_data: RankData) -> Iterator[dict[str, Any]]:
             yield from ({**window, **to_plain(row)} for row in result.operators)
 
 
-def of_traces(files: Sequence[TraceFile], name: str) -> Any:
+def trace_table(files: Sequence[TraceFile], name: str) -> Any:
     rows = [trace_data.row_of(each) for each in files]
     inner = list(trace_data.tables_of(TraceFigures()))
     if name == "traces":

@@ -68,7 +68,7 @@ class SandboxedProcess:
         return status
 
     @property
-    def fills_the_disk(self) -> bool:
+    def is_disk_low(self) -> bool:
         """Whether free disk space is low.
 
         A file is copied when it is opened for writing, and other jobs may need that disk.

@@ -13,7 +13,7 @@ import torch.distributed
 from lightning_prof import native, torch_private
 from lightning_prof.stage.deadline import run_within
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.format import RUNS, part_name, timestamp
+from lightning_prof.store.format import RUNS, rank_folder_name, timestamp
 
 WAIT_FOR_RANK_ZERO_S = 5.0
 _ATTEMPT_KEY = "lightning_prof/attempt"
@@ -69,7 +69,7 @@ def agree_through_folder(rank: int, root: str, name: str) -> str:
         while time.monotonic() < end_s:
             recent = [each for each in runs.entries() if each.startswith(stage) and each >= earliest]
             for candidate in sorted(recent, reverse=True):
-                if not (runs / candidate / part_name(rank)).entries():
+                if not (runs / candidate / rank_folder_name(rank)).entries():
                     found.append(candidate)
                     return
             native.sleep(pause_s)

@@ -8,7 +8,7 @@ from lightning_prof.action_names import parse
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.span import Clock
 from lightning_prof.run import Run
-from lightning_prof.stage.own_part import part_of, versions
+from lightning_prof.stage.own_rank import rank_data_of, versions
 from lightning_prof.stage.report_file import write_files
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import RUNS, timestamp
@@ -32,7 +32,7 @@ class BetweenStages:
         self._reported = self._at_stage_end
 
     def end_stage(self) -> None:
-        if not any(kind.action.is_users for kind in self.session.recorder.ledger.nesting.kinds):
+        if not any(kind.action.is_user_defined for kind in self.session.recorder.ledger.nesting.kinds):
             return  # skips a fold, which would be noticeable in a short stage
         still_open = {action.name for action in self.session.recorder.open_actions()}
         self._at_stage_end = {stats.name: stats for stats in self._user_actions() if stats.name not in still_open}
@@ -52,7 +52,7 @@ class BetweenStages:
         return found
 
     def run(self) -> Run:
-        return Run(self._manifest(), [part_of(self.session)])
+        return Run(self._manifest(), [rank_data_of(self.session)])
 
     def save(self, root: str | os.PathLike[str]) -> None:
         state, tables = self.session.take_unsaved()
@@ -67,7 +67,7 @@ class BetweenStages:
 
     def _user_actions(self) -> list[ActionStats]:
         actions = self.session.recorder.snapshot(until_now=False).actions
-        return [stats for stats in actions if parse(stats.name).is_users]
+        return [stats for stats in actions if parse(stats.name).is_user_defined]
 
     def _manifest(self) -> Manifest:
         return Manifest(stage=None, world_size=1, started_unix_ns=self.session.started_unix_ns, versions=versions())

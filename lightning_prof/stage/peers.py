@@ -11,7 +11,7 @@ from lightning_prof.analysis.units import listed
 from lightning_prof.stage.deadline import Deadline, run_within, shared_deadline
 from lightning_prof.store.folder import Folder
 from lightning_prof.store.format import TABLES
-from lightning_prof.store.reader import FolderSource, read_final_sample, read_part
+from lightning_prof.store.reader import FolderSource, read_final_sample, read_rank_data
 from lightning_prof.store.results import Result
 from lightning_prof.store.run_data import RankData
 from lightning_prof.store.state import CaptureEntry, State
@@ -19,7 +19,7 @@ from lightning_prof.store.table import Table
 
 WAIT_S = 5.0
 WAIT_AFTER_ERROR_S = 2.0
-MOST_SAMPLED = 32
+MAX_SAMPLED_RANKS = 32
 _THREADS = 32
 _ENDED = ("finished", "failed", "interrupted")  # a rank that seems dead may only be silent
 
@@ -95,7 +95,7 @@ class Peers:
 
     def _read(self, rank: int) -> None:
         with signals.suppress(Exception):  # the report names each rank that is missing
-            self._data_by_rank[rank] = read_part(self._folder, rank)
+            self._data_by_rank[rank] = read_rank_data(self._folder, rank)
 
     def _fetch_samples(self, rank_data: RankData, samples: dict[int, dict[str, Table]]) -> None:
         found = {}
@@ -115,10 +115,10 @@ class Peers:
 
 def _ranks_to_sample(all_ranks: list[RankData]) -> list[RankData]:
     """The ranks whose steps to fetch: the slowest few, to find a straggler, and an even spread as a baseline."""
-    if len(all_ranks) <= MOST_SAMPLED:
+    if len(all_ranks) <= MAX_SAMPLED_RANKS:
         return all_ranks
     ranked = sorted(all_ranks, key=own_work_s, reverse=True)
-    slowest = ranked[: MOST_SAMPLED // 4]
+    slowest = ranked[: MAX_SAMPLED_RANKS // 4]
     rest = ranked[len(slowest) :]
-    count = MOST_SAMPLED - len(slowest)
+    count = MAX_SAMPLED_RANKS - len(slowest)
     return slowest + [rest[index * len(rest) // count] for index in range(count)]

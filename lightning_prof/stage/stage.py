@@ -18,7 +18,7 @@ from lightning_prof.capture.scheduler import Scheduler
 from lightning_prof.faults import Faults, describe
 from lightning_prof.probes import registry
 from lightning_prof.probes.probe import P, Probe
-from lightning_prof.probes.training import BatchInspector, BatchPart, Training
+from lightning_prof.probes.training import BatchEntry, BatchInspector, Training
 from lightning_prof.recording import ranges
 from lightning_prof.recording.session import Session
 from lightning_prof.recording.span import Clock
@@ -26,13 +26,13 @@ from lightning_prof.run import Run
 from lightning_prof.stage import endings, peers
 from lightning_prof.stage.background import Background
 from lightning_prof.stage.deadline import Deadline, shared_deadline
-from lightning_prof.stage.own_part import part_of, versions
+from lightning_prof.stage.own_rank import rank_data_of, versions
 from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.polling import Poller
 from lightning_prof.stage.reserve import Reserve
 from lightning_prof.stage.saving import Saver
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.format import part_name
+from lightning_prof.store.format import rank_folder_name
 from lightning_prof.store.state import Loader, Manifest, Settings, State
 
 _TICK_S = 0.25  # each wakeup costs some 100 us, with cold caches
@@ -199,8 +199,8 @@ class Stage:
 
     def run(self) -> Run:
         """The run as it stands: this rank from memory, and on rank 0 the others from the folder."""
-        self.results.settle()
-        own = part_of(self.session, self.results, self.folder)
+        self.results.wait()
+        own = rank_data_of(self.session, self.results, self.folder)
         if self._peers is None:
             return Run(self.manifest(), [own], self.folder, only_rank=self.world_size > 1 or own.rank != 0)
         with shared_deadline() as deadline:
@@ -226,7 +226,7 @@ class Stage:
             self._batch_inspectors.append(inspector)
         self.training.inspect_batches(self._run_batch_inspectors)
 
-    def _run_batch_inspectors(self, parts: dict[str, BatchPart]) -> bool:
+    def _run_batch_inspectors(self, parts: dict[str, BatchEntry]) -> bool:
         self._batch_inspectors = [inspector for inspector in self._batch_inspectors if inspector(parts)]
         return bool(self._batch_inspectors)
 
@@ -234,7 +234,7 @@ class Stage:
         self.saver.save_soon()
 
     def write_file(self, name: str, data: bytes) -> str | None:
-        rank_folder = part_name(self.session.rank)
+        rank_folder = rank_folder_name(self.session.rank)
         if self.folder is None or not self.saver.before_next_state(
             functools.partial(_write, self.folder / rank_folder, name, data)
         ):

@@ -72,7 +72,7 @@ class NoRun(RunError):
     """A path exists, but holds no run."""
 
 
-def part_name(rank: int) -> str:
+def rank_folder_name(rank: int) -> str:
     return f"rank-{rank:05d}"
 
 

@@ -19,7 +19,7 @@ from lightning_prof.store.format import (
     STATE,
     NoRun,
     RunError,
-    part_name,
+    rank_folder_name,
     sample_name,
     timestamp,
 )
@@ -94,7 +94,7 @@ def read_run(folder: Folder) -> RunData:
     problems = []
     for rank in ranks:
         try:
-            rank_data.append(read_part(folder, rank))
+            rank_data.append(read_rank_data(folder, rank))
         except RunError as error:
             problems.append(str(error))
     if not rank_data:
@@ -102,9 +102,9 @@ def read_run(folder: Folder) -> RunData:
     return RunData(manifest, rank_data, folder, problems)
 
 
-def read_part(run: Folder, rank: int) -> RankData:
+def read_rank_data(run: Folder, rank: int) -> RankData:
     """Read one rank's state, in one request. Its tables and capture results are read on demand."""
-    folder = run / part_name(rank)
+    folder = run / rank_folder_name(rank)
     state = _read_record(folder, STATE, State)
     if state.rank != rank:
         raise RunError(f"{folder} is left out: it holds the data of rank {state.rank}.")
@@ -121,7 +121,7 @@ def read_part(run: Folder, rank: int) -> RankData:
 def read_final_sample(run: Folder, rank: int, table: str) -> Table | None:
     """Read the table sample that a rank writes when it ends. It takes one request however long the run was."""
     with contextlib.suppress(OSError):
-        messages, damaged_bytes = arrow.intact_messages((run / part_name(rank)).read(sample_name(table)))
+        messages, damaged_bytes = arrow.intact_messages((run / rank_folder_name(rank)).read(sample_name(table)))
         if messages and not damaged_bytes:
             return Table.concat(table, arrow.decode(table, messages))
     return None
@@ -133,7 +133,7 @@ class FolderSource:
     def __init__(self, run: Folder, state: State) -> None:
         self.damage: set[str] = set()
         self._run = run
-        self._folder = run / part_name(state.rank)
+        self._folder = run / rank_folder_name(state.rank)
         self._expected_rows = state.rows
 
     def rows(self, table: str) -> Iterator[Table]:

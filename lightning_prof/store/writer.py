@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lightning_prof import native
 from lightning_prof.store import arrow, json_files
 from lightning_prof.store.folder import Folder
-from lightning_prof.store.format import MANIFEST, STATE, part_name, sample_name
+from lightning_prof.store.format import MANIFEST, STATE, rank_folder_name, sample_name
 from lightning_prof.store.segments import SegmentWriter
 from lightning_prof.store.state import Manifest, State
 from lightning_prof.store.table import Table
@@ -39,7 +39,7 @@ class RankWriter:
         self.on_object_store = not run.is_local  # a mounted bucket is detected at the first flush
         self.flushes = 0  # successful ones only
         self._rank = rank
-        self._folder = run / part_name(rank)
+        self._folder = run / rank_folder_name(rank)
         self._lock = native.Lock()
         self._backlog: collections.deque[_Rows] = collections.deque()
         self._latest: _Snapshot | None = None

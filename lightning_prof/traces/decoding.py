@@ -19,9 +19,9 @@ from msgspec import Raw, Struct, field
 
 from lightning_prof.store.format import RunError
 
-PIECE_BYTES = 1 << 20
-MOST_BYTES = 16 << 30  # after decompression
-LONGEST_EVENT_BYTES = 64 << 20  # also the limit for the header
+CHUNK_BYTES = 1 << 20
+MAX_BYTES = 16 << 30  # after decompression
+MAX_EVENT_BYTES = 64 << 20  # also the limit for the header
 _LENIENT_BYTES = 4096
 _GZIP_MAGIC = b"\x1f\x8b"
 _EVENT_LIST_START = re.compile(rb'"traceEvents"\s*:\s*\[|\A(?:\xef\xbb\xbf)?\s*\[')
@@ -120,31 +120,31 @@ class Decoder:
                 text = text[boundary.end() :]
                 if self._after_events is not None:
                     self._after_events += b"," + text
-            elif len(text) > LONGEST_EVENT_BYTES:
-                raise RunError(f"{self._path} has {LONGEST_EVENT_BYTES >> 20} MB without the end of an event.")
+            elif len(text) > MAX_EVENT_BYTES:
+                raise RunError(f"{self._path} has {MAX_EVENT_BYTES >> 20} MB without the end of an event.")
         if self._after_events is None:
             yield from self._decode(text)
         self._finish(before_events)
 
     def _read_chunk(self) -> bytes:
         chunks: list[bytes] = []
-        remaining_bytes = PIECE_BYTES
+        remaining_bytes = CHUNK_BYTES
         try:
             while remaining_bytes > 0 and not self._is_damaged and (chunk := self._read(remaining_bytes)):
                 chunks.append(chunk)
                 remaining_bytes -= len(chunk)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             self._is_damaged = True
-        self._read_bytes += PIECE_BYTES - remaining_bytes
-        if self._read_bytes > MOST_BYTES:
-            raise RunError(f"{self._path} unpacks to over {MOST_BYTES >> 30} GB, which is the limit.")
+        self._read_bytes += CHUNK_BYTES - remaining_bytes
+        if self._read_bytes > MAX_BYTES:
+            raise RunError(f"{self._path} unpacks to over {MAX_BYTES >> 30} GB, which is the limit.")
         self._on_chunk()
         return b"".join(chunks)
 
     def _find_events(self) -> tuple[bytes, bytes]:
         """Read up to the start of the event list. Returns the text before it, and what was read after it."""
         text = b""
-        while len(text) < LONGEST_EVENT_BYTES and (chunk := self._read_chunk()):
+        while len(text) < MAX_EVENT_BYTES and (chunk := self._read_chunk()):
             searched = max(0, len(text) - 100)
             text += chunk
             if match := _EVENT_LIST_START.search(text, searched):
@@ -201,7 +201,7 @@ class Decoder:
             self._skipped = max(0, self._skipped - 1)  # the truncated event is covered by the note below
             self.notes.append("The file is cut off. The figures are of the events that it still holds.")
         else:
-            while len(after_events) < LONGEST_EVENT_BYTES and (chunk := self._read_chunk()):
+            while len(after_events) < MAX_EVENT_BYTES and (chunk := self._read_chunk()):
                 after_events += chunk
             if self._is_damaged:
                 self.notes.append("The file's checksum is wrong or missing, so some figures may be too.")
@@ -214,7 +214,7 @@ def _last_boundary(text: bytes) -> re.Match[bytes] | None:
     """A boundary between two events, near the end of `text`."""
     back = 1024
     while (boundary := _EVENT_BOUNDARY.search(text, max(0, len(text) - back))) is None and back < min(
-        len(text), 4 * PIECE_BYTES
+        len(text), 4 * CHUNK_BYTES
     ):
         back *= 8
     return boundary

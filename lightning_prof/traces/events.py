@@ -19,7 +19,7 @@ from lightning_prof.traces import arithmetic, names
 from lightning_prof.traces.decoding import Arguments, Decoder, Event, Header, NoTrace
 from lightning_prof.traces.names import Kind
 
-MOST_EVENTS = 30_000_000
+MAX_EVENTS = 30_000_000
 MAX_DISTINCT = 200_000  # names, shapes, and threads
 _MAX_NAME_LENGTH = 1000
 _MAX_DETAIL_BYTES = 4000
@@ -159,8 +159,8 @@ class _Builder:
             external=_integers([each.external or each.legacy_external for each in arguments]),
             detail=self._details_of(arguments, labels),
         )
-        if len(self._columns["label"]) > MOST_EVENTS:
-            raise RunError(f"{self._path} has over {MOST_EVENTS:,} events, which is the limit. Record fewer steps.")
+        if len(self._columns["label"]) > MAX_EVENTS:
+            raise RunError(f"{self._path} has over {MAX_EVENTS:,} events, which is the limit. Record fewer steps.")
 
     def _labels_of(self, events: list[Event]) -> Array:
         labels = self._label_ids.ids_of(map(attrgetter("cat", "name"), events), len(events))

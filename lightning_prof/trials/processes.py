@@ -86,7 +86,7 @@ def _wait(process: SandboxedProcess, spec: TrialSpec, limit_s: float) -> Outcome
     while (outcome := spec.outcome()) is None:
         if (status := process.wait(_POLL_S)) is not None:
             return spec.outcome() or Failure(_describe_exit(status))
-        if process.fills_the_disk:
+        if process.is_disk_low:
             return Failure("what it wrote, or opened for writing, nearly filled the temporary folder; set TMPDIR")
         if time.monotonic() - started_s > limit_s:
             return Failure(f"hung or far slower: no result after {duration(limit_s)}", is_timeout=True)

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.data.batch_loading import BatchLoading
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.model import model_time
 from lightning_prof.trials import proposals
+from lightning_prof.trials.batch_timer import BatchTimer
 from lightning_prof.trials.controls import Controls
-from lightning_prof.trials.pace import Pace
 from lightning_prof.trials.records import Measurement
 
 UNKNOWN_LENGTH_BATCHES = 100_000  # stands for a length that is not known
@@ -41,13 +41,13 @@ class Progress:
     rates: tuple[float, ...] = ()
 
 
-def measurement(job: Job, pace: Pace, progress: Progress, controls: Controls) -> Measurement:
+def measurement(job: Job, pace: BatchTimer, progress: Progress, controls: Controls) -> Measurement:
     left = progress.batches_left if math.isfinite(progress.batches_left) else UNKNOWN_LENGTH_BATCHES - len(pace.all)
     batches = len(pace.all) + left
     steps = job.loops["train"]
-    loading = BatchMaking(job, steps)
-    pass_start_s = _worker_startup_s(loading) if pace.pass_start_s is None else pace.pass_start_s
-    fit_s = progress.training_s + left * pace.batch_s + left // progress.batches_per_epoch * pass_start_s
+    loading = BatchLoading(job, steps)
+    epoch_start_s = _worker_startup_s(loading) if pace.epoch_start_s is None else pace.epoch_start_s
+    fit_s = progress.training_s + left * pace.batch_s + left // progress.batches_per_epoch * epoch_start_s
     fit_s += batches // progress.validation.every_batches * _validation_epoch_s(job, loading, progress.validation)
     applied = [setting for change in controls.changes if change.given for setting in change.as_settings()]
     return Measurement(
@@ -60,18 +60,18 @@ def measurement(job: Job, pace: Pace, progress: Progress, controls: Controls) ->
         losses=tuple(loss if math.isfinite(loss) else None for loss in progress.losses),
         rates=progress.rates,
         peak_bytes=_peak_bytes(controls.device),
-        proposals=proposals.from_trial(job, controls, fit_s, batches / progress.batches_per_epoch, pass_start_s),
+        proposals=proposals.from_trial(job, controls, fit_s, batches / progress.batches_per_epoch, epoch_start_s),
         lines=tuple(line for setting in applied for line in job.dialect.code(setting)),
     )
 
 
-def _worker_startup_s(loading: BatchMaking) -> float:
+def _worker_startup_s(loading: BatchLoading) -> float:
     if not loading.loader.num_workers or loading.loader.persistent_workers:
         return 0.0
     return max(0.0, float(loading.waits_s[0]) - loading.usual_wait_s)
 
 
-def _validation_epoch_s(job: Job, loading: BatchMaking, validation: Validation) -> float:
+def _validation_epoch_s(job: Job, loading: BatchLoading, validation: Validation) -> float:
     """Estimate one whole validation. A sample that was left out is assumed to load and go forward as in training."""
     loader = job.tree.loader("validate")
     forward_s = model_time.steady_s(job, "forward") / loading.steps.count

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.data.batch_loading import BatchLoading
 from lightning_prof.analysis.job import Job
 from lightning_prof.remedies import candidates
 from lightning_prof.trials.changes.loading import has_whole_updates
@@ -35,6 +35,6 @@ def from_trial(job: Job, controls: Controls, fit_s: float, epochs: float, epoch_
 
 def _waits_for_nothing(job: Job) -> bool:
     """Whether the fit waits for no device and no worker. Only then is time saved in one part saved in the fit."""
-    loading = BatchMaking(job, job.loops["train"])
+    loading = BatchLoading(job, job.loops["train"])
     waits_for_workers = loading.loader.num_workers and loading.usual_wait_s > _NEGLIGIBLE_WAIT_SHARE * loading.rest_s
     return job.settings.device == "cpu" and not waits_for_workers

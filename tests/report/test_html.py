@@ -245,7 +245,7 @@ def test_after_back_the_controls_match_what_is_drawn(visit):
 
 @pytest.mark.browser
 def test_tables_are_searched_and_sorted_by_number_and_say_where_they_end(visit, monkeypatch):
-    monkeypatch.setitem(html._templates().globals, "most_rows", 20)
+    monkeypatch.setitem(html._templates().globals, "max_rows", 20)
     html._templates().cache.clear()
     page = visit(Script().train(3, {f"layer {index}": 0.1 - index / 1000 for index in range(30)}).run().to_html())
     html._templates().cache.clear()
@@ -279,7 +279,7 @@ def test_the_slow_one_of_many_gpus_can_be_chosen(visit, width):
 def test_a_long_run_that_failed(visit, monkeypatch):
     from playwright.sync_api import expect
 
-    monkeypatch.setattr(charts, "MOST_POINTS", 100)
+    monkeypatch.setattr(charts, "MAX_POINTS", 100)
     script = Script().train(995)
     script.fields |= {"status": "failed", "error": f"ValueError: {HOSTILE}"}
     page = visit(script.run().to_html())
@@ -307,7 +307,7 @@ def test_a_stalled_step_keeps_its_other_phases():
 
 
 def test_grouped_steps_keep_their_spikes(monkeypatch):
-    monkeypatch.setattr(charts, "MOST_POINTS", 20)
+    monkeypatch.setattr(charts, "MAX_POINTS", 20)
     drawn = charts.step_times(stalled(), 0.02)
     assert (len(drawn["slowest"]), max(drawn["slowest"]), drawn["stalls"]) == (20, 3014, [97])
     assert drawn["epochs"] == [(1, 200)]

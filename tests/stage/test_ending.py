@@ -178,7 +178,7 @@ def test_the_last_report_takes_about_one_request_a_rank_and_names_the_straggler(
     requests = collections.Counter()
     store.before = lambda operation, path: requests.update([operation])
     data = report_of_rank_zero(lead, peers.Peers(Folder.at(store.url), 200))
-    assert requests == {"cat_file": 199 + peers.MOST_SAMPLED}
+    assert requests == {"cat_file": 199 + peers.MAX_SAMPLED_RANKS}
     assert (data["complete"], [(each["kind"], each["rank"]) for each in data["findings"]]) == (
         True,
         [("straggler", 137)],

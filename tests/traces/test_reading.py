@@ -36,7 +36,7 @@ def read(data, name="trace.json"):
 @pytest.mark.parametrize("piece_bytes", [300, 1 << 20])
 def test_each_form_gives_the_same(data, piece_bytes, monkeypatch):
     expected = read(TEXT)
-    monkeypatch.setattr(decoding, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", piece_bytes)
     assert read(data) == expected
 
 
@@ -70,14 +70,14 @@ def test_a_folder_leaves_out_other_files_and_says_so():
 
 def test_the_limits(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "LONGEST_EVENT_BYTES", 4 << 20)
+        patch.setattr(decoding, "MAX_EVENT_BYTES", 4 << 20)
         with pytest.raises(RunError, match="without the end of an event"):
             read(gzip.compress(b'{"traceEvents": [' + b" " * (20 << 20)))
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "MOST_BYTES", 1000)
+        patch.setattr(decoding, "MAX_BYTES", 1000)
         with pytest.raises(RunError, match="unpacks to over"):
             read(TEXT)
-    monkeypatch.setattr(events, "MOST_EVENTS", 10)
+    monkeypatch.setattr(events, "MAX_EVENTS", 10)
     with pytest.raises(RunError, match="events"):
         read(TEXT)
 

@@ -221,7 +221,7 @@ def _part_change(name: str, a: Estimate, b: Estimate, label: str | None = None) 
 def _action_changes(a: Side, b: Side) -> list[PartChange]:
     changes = []
     for key, names in (a.names | b.names).items():  # where both have it, B's name stands
-        if not parse(names.name).is_profilers:
+        if not parse(names.name).is_profiler_overhead:
             changes.append(_part_change(names.name, a.action(key), b.action(key), names.label))
     return _ranked(changes)
 

@@ -71,11 +71,11 @@ class SteadyRun:
         self.steps = steps.count
         self.totals_s: dict[str, float] = collections.defaultdict(float)  # in the whole run, by each action's label
         for index, node in enumerate(run.lead.nodes):
-            if not node.action.is_profilers:
+            if not node.action.is_profiler_overhead:
                 self.totals_s[job.tree.own_name(index)] += job.tree.self_s([index])
         beyond_s = (steps.wall_s - self.step.value) * steps.weights
         is_captured = ~rows & (steps.steady | (steps.rows["flags"] & CAPTURED > 0))
-        once = job.tree.select(lambda node: node.phase in ("setup", "compile") and not node.action.is_profilers)
+        once = job.tree.select(lambda node: node.phase in ("setup", "compile") and not node.action.is_profiler_overhead)
         warm_up_s = (beyond_s - steps.time_in(once) * steps.weights)[~rows & ~is_captured].sum()
         capped_s = (wall_s * (1 - scale) * weights).sum()
         # Beside the steady steps: what a run pays once, and what grows with its length, such as the edges of epochs.

@@ -22,7 +22,7 @@ def cuda(job: Job) -> Iterator[Finding]:
     device = job.state.cuda
     if not device or not device.wall_ns:
         return
-    thresholds = job.limits
+    thresholds = job.thresholds
     by_action = device.actions
     steps_s = sum(totals.wall_ns for totals in job.state.loops.values()) / 1e9
     scale = steps_s / device.wall_ns  # converts ns in the timed steps to seconds in all steps
@@ -67,7 +67,7 @@ def _small_batches(job: Job, steps_s: float) -> Iterator[Finding]:
     system, _ = job.rank_data.sample("system")
     busy = system["gpu_percent"][(system["gpu_percent"] >= 0) & (system["batches"] > 0)]
     idle = 1 - float(np.median(busy)) / 100 if len(busy) else None
-    if idle is not None and idle < 2 * job.limits.device_idle_share:
+    if idle is not None and idle < 2 * job.thresholds.device_idle_share:
         return
     culprit = job.dialect.step_name(job.model)
     evidence = f"The GPU finishes the kernels of {culprit} and of backward as fast as the host launches them"

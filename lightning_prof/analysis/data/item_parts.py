@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from lightning_prof import torch_private
 from lightning_prof.analysis.lines import sampled, work
 from lightning_prof.analysis.lines.sampled import Stack
 from lightning_prof.analysis.lines.work import Work
@@ -53,7 +54,7 @@ def _calls_inside(calls: Sequence[Call], function: str) -> Sequence[Call] | None
 
 def classify(stack: Stack, loader: Loader) -> ItemPart | None:
     """The loading stage that a stack was in, or None if it made no batch, as in a wait for the workers."""
-    if (inside := _calls_inside(stack.calls, "_next_index")) is not None:
+    if (inside := _calls_inside(stack.calls, torch_private.NEXT_INDEX.name)) is not None:
         named = [call for call in inside if call.is_own][:1] or [call for call in inside if "Sampler" in call.function]
         return ItemPart("sampler", _class_of(named[-1]) or named[-1].function if named else "Sampler")
     inside = _calls_inside(stack.calls, "fetch")
@@ -108,7 +109,7 @@ def _is_a_transform(call: Call, is_in_container: bool, is_in_base_class: bool) -
     return bool(_TRANSFORM_MODULES.search(call.module) and (_class_of(call) or not is_in_base_class))
 
 
-def is_in_a_librarys_transform(stack: Stack) -> bool:
+def is_in_library_transform(stack: Stack) -> bool:
     return any(_TRANSFORM_MODULES.search(call.module) for call in stack.callees)
 
 

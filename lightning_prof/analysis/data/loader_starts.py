@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from lightning_prof.actions import Role
-from lightning_prof.analysis.data import batch_making
-from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.data import batch_loading
+from lightning_prof.analysis.data.batch_loading import BatchLoading
 from lightning_prof.analysis.finding import Explained, Finding, Specificity
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
@@ -22,7 +22,7 @@ _MIN_START_S = 0.01
 class _Restarts(NamedTuple):
     """The start-ups of one loop's loader, excluding the first, which no setting avoids."""
 
-    making: BatchMaking
+    making: BatchLoading
     nodes: list[int]  # the start-up and fetch nodes that ran more than once
     total_s: float
 
@@ -31,7 +31,7 @@ class _Restarts(NamedTuple):
         return self.making.passes - 1
 
 
-def _restarts(job: Job, making: BatchMaking) -> _Restarts:
+def _restarts(job: Job, making: BatchLoading) -> _Restarts:
     tree = job.tree
     roots = [index for index in making.starts if tree.nodes[index].action.role is Role.LOADER_START]
     longest_s = max((job.longest_s(tree.nodes[index].name) for index in roots), default=0)
@@ -44,7 +44,7 @@ def _restarts(job: Job, making: BatchMaking) -> _Restarts:
 
 def loader_startup(job: Job) -> Iterator[Finding]:
     tree = job.tree
-    found = [_restarts(job, making) for making in batch_making.of_each_loop(job) if making.passes > 1]
+    found = [_restarts(job, making) for making in batch_loading.of_each_loop(job) if making.passes > 1]
     found = [each for each in found if each.nodes and each.total_s >= each.times * _MIN_START_S]
     saving_s = sum(each.total_s for each in found)
     if not found or not job.matters(saving_s):
@@ -85,12 +85,12 @@ def first_batch(job: Job) -> Iterator[Finding]:
     As with set-up, the wait must be long in seconds as well as a large share of the run.
     """
     tree = job.tree
-    for making in batch_making.of_each_loop(job):
+    for making in batch_loading.of_each_loop(job):
         if making.passes > 1:
             continue
         starts = [index for index in making.starts if tree.nodes[index].phase == "data"]  # hooks inside are set-up
         seconds = tree.self_s(starts) + making.start_wait_s
-        if seconds < max(job.limits.setup_s, job.limits.setup_share * job.wall_s):
+        if seconds < max(job.thresholds.setup_s, job.thresholds.setup_share * job.wall_s):
             continue
         culprit = making.loader.dataset
         evidence = (

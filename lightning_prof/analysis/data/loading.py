@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lightning_prof.analysis.data import batch_making
-from lightning_prof.analysis.data.batch_making import BatchMaking
+from lightning_prof.analysis.data import batch_loading
+from lightning_prof.analysis.data.batch_loading import BatchLoading
 from lightning_prof.analysis.finding import Explained, Finding, Specificity
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import sampled
@@ -21,10 +21,10 @@ _MIN_LISTED_SHARE = 0.1  # of the time that making batches takes
 
 
 def data(job: Job) -> Iterator[Finding]:
-    for making in batch_making.of_each_loop(job):
+    for making in batch_loading.of_each_loop(job):
         count = making.steps.count
         waited_s = making.waited_s
-        if not job.matters(waited_s) or waited_s / count < job.limits.min_per_batch_s:
+        if not job.matters(waited_s) or waited_s / count < job.thresholds.min_per_batch_s:
             continue
         sampler_remedy = slow_loaders.for_slow_sampler(making)
         remedies = slow_loaders.for_slow_items(making) if sampler_remedy is None else [sampler_remedy]
@@ -47,7 +47,7 @@ def data(job: Job) -> Iterator[Finding]:
         yield Finding("data", culprit, evidence + _slowest_parts_text(making), remedies, explains, stack=stack)
 
 
-def _slowest_parts_text(making: BatchMaking) -> str:
+def _slowest_parts_text(making: BatchLoading) -> str:
     stacks = [stack for group in making.parts.values() for stack in group]
     if sampled.sample_count(stacks) < _MIN_SAMPLES:
         return ""
@@ -63,7 +63,7 @@ def _slowest_parts_text(making: BatchMaking) -> str:
 def data_in_step(job: Job) -> Iterator[Finding]:
     """Reports slow ranges that the user marked as data loading and that run outside the loader."""
     tree = job.tree
-    marked = tree.select(lambda node: node.action.is_users and node.phase == "data")
+    marked = tree.select(lambda node: node.action.is_user_defined and node.phase == "data")
     nodes = [i for i in marked if tree.loop[i] and not tree.enclosing(i, lambda node: node.action.is_fetch)]
     if job.matters(seconds := job.cost_s(nodes)):
         largest = tree.largest(nodes)
@@ -76,13 +76,13 @@ def data_in_step(job: Job) -> Iterator[Finding]:
         yield Finding("data", culprit, evidence, [Edit(text, stack, saving_s=seconds)], explains, stack=stack)
 
 
-def _loader_name(job: Job, making: BatchMaking) -> str:
+def _loader_name(job: Job, making: BatchLoading) -> str:
     tree = job.tree
     loaders = job.settings.loaders.get(making.loop, [])
     loader = making.loader
     suspects = [each for each in loaders if each.num_workers == loader.num_workers]
     name = " or ".join(dict.fromkeys(f"{each.dataset}.{each.method}" for each in suspects)) or "the loader"
-    if tree.nodes[largest := tree.largest(making.fetches)].action.is_users:
+    if tree.nodes[largest := tree.largest(making.fetches)].action.is_user_defined:
         return f"{tree.own_name(largest)} in {name}"
     if not loader.collate_fn:
         return name
@@ -99,7 +99,7 @@ def transfer(job: Job) -> Iterator[Finding]:
     seconds = job.cost_s(nodes)
     if job.settings.device == "cuda" and job.tree.loader(job.run.main_loop).pin_memory is False:
         seconds = max(seconds, model_time.steady_s(job, "transfer"))  # the device does nothing else meanwhile
-    if not nodes or not batches or not job.matters(seconds) or seconds / batches < job.limits.min_per_batch_s:
+    if not nodes or not batches or not job.matters(seconds) or seconds / batches < job.thresholds.min_per_batch_s:
         return
     largest = tree.largest(nodes)
     culprit = tree.own_name(largest)

@@ -32,7 +32,7 @@ class _Cause(NamedTuple):
 class _Ranks:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.all = [rank_states.rank_state(Job(job.run, rank_data, job.limits)) for rank_data in job.run.ranks]
+        self.all = [rank_states.rank_state(Job(job.run, rank_data, job.thresholds)) for rank_data in job.run.ranks]
         self.waiting = self.with_activity(Activity.WAITING)
 
     def with_activity(self, *activities: Activity) -> list[RankState]:
@@ -109,7 +109,7 @@ def _hang_threshold_s(rank: RankState) -> float:
     It is at most half the collective's timeout, since the last saved state may be some seconds older than the kill.
     """
     timeout_s = rank.snapshot.collective.timeout_s if rank.snapshot and rank.snapshot.collective else None
-    return min(rank.job.limits.last_wait_s, (timeout_s or float("inf")) / 2)
+    return min(rank.job.thresholds.last_wait_s, (timeout_s or float("inf")) / 2)
 
 
 def _stack(rank_state: RankState) -> tuple[Call, ...]:
@@ -169,7 +169,7 @@ def _stuck_worker(cause: _Cause, workers: list[BusyWorker]) -> _Cause:
     is_silent = worker.silent_ns > _SILENT_WORKER_NS
     evidence = f"{cause.evidence} DataLoader worker {worker.index} (process {worker.pid}) is stuck"
     if is_silent:
-        evidence += " in code that holds Python's interpreter lock, and was last seen"
+        evidence += " in code that holds the GIL, and was last seen"
     if stack:
         evidence += f" at {sampled.short_place(stack[0].file, stack[0].line)}"
     if worker.calls and not worker.calls[-1].is_own:

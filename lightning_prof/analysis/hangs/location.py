@@ -48,7 +48,7 @@ def innermost_hook(job: Job, snapshot: StackSnapshot, otherwise: str = "the fram
     An error leaves no action open, so then the name comes from the user's frames.
     """
     outer = [name for name in snapshot.actions if parse(name).phase != "communication" and name not in _CONTAINERS]
-    if outer and not parse(outer[-1]).is_of_a_loop:
+    if outer and not parse(outer[-1]).belongs_to_loop:
         return job.tree.own_name_of(outer[-1])
     if snapshot.own_frames:
         return snapshot.own_frames[-1][2]

@@ -34,7 +34,7 @@ def stall(job: Job) -> Iterator[Finding]:
         explained |= {(steps.loop, step) for step in steps.index[_waits_for_others(job, steps)].tolist()}
         for node, rows, excess_s in _stalls(job, steps):
             seconds = float(excess_s @ steps.weights[rows])
-            thresholds = job.limits
+            thresholds = job.thresholds
             enough = seconds >= thresholds.stalls_total_s and seconds >= thresholds.stalls_share * job.working_s
             if enough or excess_s.max() >= thresholds.stall_always_s:
                 explained |= {(steps.loop, step) for step in steps.index[rows].tolist()}
@@ -64,7 +64,7 @@ def _stalls(job: Job, steps: Steps) -> Iterator[tuple[int, np.ndarray, np.ndarra
     own_s = matrix.sum(axis=1)
     weights = steps.weights[steps.steady]
     usual_s, upper_s = (quantile(own_s[steps.steady], weights, share) for share in (0.5, 1 - _RARE_SHARE))
-    threshold_s = max(job.limits.stall_factor * usual_s, 3 * upper_s, usual_s + job.limits.stall_s)
+    threshold_s = max(job.thresholds.stall_factor * usual_s, 3 * upper_s, usual_s + job.thresholds.stall_s)
     rows = np.flatnonzero(
         steps.steady & (own_s - _trace_reading_s(steps) > threshold_s) & ~_waits_for_others(job, steps)
     )
@@ -103,7 +103,7 @@ def _waits_for_others(job: Job, steps: Steps) -> np.ndarray:
     excess_s = own_s - np.median(own_s)
     recent_excess_s = np.convolve(excess_s.clip(0), np.ones(_STEPS_QUEUED))[: len(own_s)]
     waited_s = steps.wall_s - np.median(steps.wall_s)
-    found: np.ndarray = (waited_s >= job.limits.stall_s) & (recent_excess_s < waited_s / 2)
+    found: np.ndarray = (waited_s >= job.thresholds.stall_s) & (recent_excess_s < waited_s / 2)
     return found
 
 
@@ -112,7 +112,7 @@ def unexplained_wait(job: Job, steps: Steps, on_other_ranks: Sequence[Finding]) 
     rows = np.flatnonzero(_waits_for_others(job, steps) & steps.steady)
     usual_s = float(np.median(steps.wall_s))
     seconds = float((steps.wall_s[rows] - usual_s).sum())
-    thresholds = job.limits
+    thresholds = job.thresholds
     if not len(rows) or len(rows) > _MAX_ISOLATED_STALLS or on_other_ranks or not job.matters(seconds):
         return
     if seconds < thresholds.stalls_total_s or any(

@@ -64,15 +64,15 @@ def hot_line(job: Job) -> Iterator[Finding]:
             if waste.loop is not None:
                 backward_s = _backward_s(job, loop, waste.loop, seconds)
                 saving_s = (seconds + backward_s) * (1 - _VECTORIZED_SHARE)
-            is_large = seconds + backward_s >= steps.count * job.limits.min_per_batch_s
+            is_large = seconds + backward_s >= steps.count * job.thresholds.min_per_batch_s
             if is_large and job.matters(seconds + backward_s, _min_share(job, waste)):
                 yield _finding(job, steps, waste, seconds, backward_s, saving_s)
 
 
 def _min_share(job: Job, waste: Waste) -> float:
     if waste.work is slow_lines.SELF_LOG:
-        return job.limits.self_log_share
-    return job.limits.hot_line_share
+        return job.thresholds.self_log_share
+    return job.thresholds.hot_line_share
 
 
 def wastes(job: Job, steps: Steps | None, stacks: Sequence[Stack]) -> list[Waste]:
@@ -114,7 +114,7 @@ def _truncate_at_loop(stack: Stack, tiny: dict[Call, CountedLine]) -> tuple[Call
 
 def _tiny_loops(job: Job, steps: Steps, stacks: Sequence[Stack]) -> dict[Call, CountedLine]:
     """The lines that run many times in a step, and so briefly that starting their operators is most of the cost."""
-    thresholds = job.limits
+    thresholds = job.thresholds
     counts = {(each.file, each.line): each for each in job.state.counted_lines if each.loop == steps.loop}
     found = {}
     for line in {call for stack in stacks for call in stack.own}:

@@ -75,7 +75,7 @@ class LineRow(Struct, frozen=True):
     samples: int
 
 
-def of_training(rank_data: RankData) -> list[Stack]:
+def training_stacks(rank_data: RankData) -> list[Stack]:
     """The stacks of the training thread. Each action's measured time is split among its samples."""
     samples = rank_data.state.lines or Samples()
     stored = [stack for stack in samples.stacks if stack.place < len(rank_data.nodes) and stack.total_ns > 0]
@@ -92,11 +92,11 @@ def of_training(rank_data: RankData) -> list[Stack]:
             seconds=rank_data.nodes[stack.place].self_ns / 1e9 * stack.total_ns / sampled_ns[stack.place],
         )
         for stack in stored
-        if not rank_data.nodes[stack.place].action.is_profilers
+        if not rank_data.nodes[stack.place].action.is_profiler_overhead
     ]
 
 
-def of_workers(rank_data: RankData) -> list[Stack]:
+def worker_stacks(rank_data: RankData) -> list[Stack]:
     """The stacks of the DataLoader workers, with seconds summed over the workers."""
     samples = Samples() if rank_data.state.workers is None else rank_data.state.workers.samples
     return [
@@ -123,7 +123,7 @@ def grouped(stacks: Iterable[Stack], key: Callable[[Stack], K | None]) -> dict[K
 
 
 def rows(rank_data: RankData) -> list[LineRow]:
-    stacks = of_training(rank_data) + of_workers(rank_data)
+    stacks = training_stacks(rank_data) + worker_stacks(rank_data)
     found = []
     for line, line_stacks in grouped(stacks, attrgetter("line")).items():
         place = Place.of(line)

@@ -30,7 +30,7 @@ def callback(job: Job) -> Iterator[Finding]:
         seconds = job.cost_s(nodes)
         name = tree.nodes[hook].name
         calls = tree.calls(name)
-        if not job.matters(seconds) or seconds / calls < job.limits.min_per_batch_s / 2:
+        if not job.matters(seconds) or seconds / calls < job.thresholds.min_per_batch_s / 2:
             continue
         culprit = tree.own_name(hook) + (f" ({tree.own_name(largest)})" if largest != hook else "")
         evidence = f"{culprit} takes {job.share(seconds)}: {plural(calls, 'call')} of {duration(seconds / calls)}"

@@ -33,11 +33,11 @@ def checkpoint(job: Job) -> Iterator[Finding]:
     after_validation = bool(candidates and caller and "validation" in tree.nodes[caller].action.hook)
     stack = sampled.blame(job.stacks_in(nodes))
     saves = frequency.Saves(seconds, writes, chosen, after_validation, stack)
-    if writes < 2 and seconds < job.limits.setup_s:  # any job saves once, and a longer one would not notice it
+    if writes < 2 and seconds < job.thresholds.setup_s:  # any job saves once, and a longer one would not notice it
         return
     action = tree.nodes[largest].action
     free: list[Remedy]
-    if action.hook in ("on_save_checkpoint", "state_dict") or action.is_users:
+    if action.hook in ("on_save_checkpoint", "state_dict") or action.is_user_defined:
         culprit = f"{tree.own_name(largest)}, through {culprit}"
         evidence += f", most of it in {tree.own_name(largest)}"
         saving_s = seconds * tree.self_s([largest]) / tree.self_s(nodes)

@@ -17,7 +17,7 @@ _MIN_HOOK_SHARE = 0.1  # a hook is named if it takes this share of set-up
 
 def setup(job: Job) -> Iterator[Finding]:
     tree = job.tree
-    thresholds = job.limits
+    thresholds = job.thresholds
     nodes = [index for index in tree.select(lambda node: node.phase == "setup") if not _reloads(tree.nodes[index])]
     seconds = tree.self_s(nodes)
     scans = [stack for stack in job.stacks_in(nodes) if _getitem_depth(stack)]

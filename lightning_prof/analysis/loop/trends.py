@@ -42,17 +42,17 @@ def batches_grew(job: Job) -> bool:
     if steps is None or len(steps.rows) < _BLOCKS:
         return False
     sizes = np.array([block.mean() for block in np.array_split(steps.rows["samples"], _BLOCKS)])
-    return bool(sizes[-1] >= job.limits.slowdown_factor * sizes[0] > 0 and (np.diff(sizes) >= 0).all())
+    return bool(sizes[-1] >= job.thresholds.slowdown_factor * sizes[0] > 0 and (np.diff(sizes) >= 0).all())
 
 
 def can_tell(job: Job) -> bool:
     steps = job.main_steps
-    return steps is not None and steps.steady.sum() >= job.limits.trend_steps and not batches_grew(job)
+    return steps is not None and steps.steady.sum() >= job.thresholds.trend_steps and not batches_grew(job)
 
 
 def slowdown(job: Job) -> Iterator[Finding]:
     steps = job.main_steps
-    thresholds = job.limits
+    thresholds = job.thresholds
     if steps is None or not can_tell(job):
         return
     nodes, matrix = steps.by_node
@@ -130,7 +130,7 @@ def _growing_passes(job: Job, steps: Steps) -> list[Array]:
     if len(passes) < (2 if steps is job.main_steps else 1):  # one pass of the main loop is the whole run
         return []
     sizes = [steps.rows["samples"][block].mean() for block in np.array_split(passes[0], _BLOCKS_PER_PASS)]
-    return [] if sizes[-1] >= job.limits.slowdown_factor * sizes[0] > 0 else passes
+    return [] if sizes[-1] >= job.thresholds.slowdown_factor * sizes[0] > 0 else passes
 
 
 def _growth_finding(job: Job, node: int, evidence: str, saving_s: float, capture_hint: str) -> Finding:
@@ -200,7 +200,9 @@ def slow_spell(job: Job) -> Iterator[Finding]:
         column = int((spell - usual).argmax())
         slow = (steps.index >= steps.warm_up) & (matrix[:, column] > (usual[column] + spell[column]) / 2)
         saving_s = float((matrix[slow, column] - usual[column]) @ steps.weights[slow])
-        if job.tree.nodes[nodes[column]].phase != "communication" and job.matters(saving_s, job.limits.stalls_share):
+        if job.tree.nodes[nodes[column]].phase != "communication" and job.matters(
+            saving_s, job.thresholds.stalls_share
+        ):
             culprit = job.tree.own_name(nodes[column])
             evidence = (
                 f"Steps turned slow before step {capture.start}, from {duration(usual.sum())} to "

@@ -18,7 +18,7 @@ def validation(job: Job) -> Iterator[Finding]:
     seconds = tree.self_s(nodes) - (job.loops["validate"].capture_cost_s() if "validate" in job.loops else 0)
     # Where the loader is the cause, the rules for loading name it.
     loading_s = tree.self_s(set(nodes) & set(tree.below(tree.select(lambda node: node.action.phase == "data"))))
-    if not passes or loading_s > seconds / 2 or not job.matters(seconds, job.limits.validation_share):
+    if not passes or loading_s > seconds / 2 or not job.matters(seconds, job.thresholds.validation_share):
         return
     culprit = tree.own_name(tree.largest(nodes))
     batches = job.rank_data.count("validate") // passes

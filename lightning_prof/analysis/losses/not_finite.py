@@ -37,7 +37,7 @@ def not_finite(job: Job) -> Iterator[Finding]:
 
     One rank's gradients reach all others with the next update, so later ones say nothing.
     """
-    ranks = [Job(job.run, rank_data, job.limits) for rank_data in job.run.ranks]
+    ranks = [Job(job.run, rank_data, job.thresholds) for rank_data in job.run.ranks]
     found = [
         (each, losses, event)
         for each in ranks

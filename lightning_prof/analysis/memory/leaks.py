@@ -46,7 +46,7 @@ def worst_leaks(job: Job) -> list[Finding]:
     found: dict[object, Finding] = {}
     for rank_data in job.run.ranks:
         for rule in (memory_leak, device_memory_leak, copy_on_write):
-            if rule not in found and (finding := next(rule(Job(job.run, rank_data, job.limits)), None)):
+            if rule not in found and (finding := next(rule(Job(job.run, rank_data, job.thresholds)), None)):
                 found[rule] = finding
         if rank_data is not job.rank_data:
             rank_data.forget_samples()
@@ -83,7 +83,7 @@ def memory_leak(job: Job) -> Iterator[Finding]:
     batches = system["batches"]
     for column, label in (("rss_bytes", "Host memory"), ("workers_rss_bytes", "The DataLoader workers' memory")):
         alive = system[column] > 0
-        rate = _steady_growth(batches[alive], system[column][alive], job.limits.leak_bytes)
+        rate = _steady_growth(batches[alive], system[column][alive], job.thresholds.leak_bytes)
         if rate is None or batches_grew(job):
             continue
         if column == "rss_bytes":
@@ -100,7 +100,7 @@ def device_memory_leak(job: Job) -> Iterator[Finding]:
     device = job.state.cuda
     rows, _ = job.rank_data.sample("cuda")
     rows = rows.where(rows["loop"] == LOOPS.index(job.run.main_loop))
-    rate = _steady_growth(rows["step"], rows["allocated_bytes"], job.limits.leak_bytes)
+    rate = _steady_growth(rows["step"], rows["allocated_bytes"], job.thresholds.leak_bytes)
     if device and rate and not batches_grew(job):
         advice = "Look for tensors that are kept across steps: detach() them, or move them to the CPU."
         blame = retainers.growing(job.state, rate, on_device=True)
@@ -117,14 +117,17 @@ def copy_on_write(job: Job) -> Iterator[Finding]:
     """
     state = job.state
     workers = state.worker_memory
-    if workers is None or workers.copied_bytes < job.limits.leak_bytes:
+    if workers is None or workers.copied_bytes < job.thresholds.leak_bytes:
         return
     found = state.retainers[-1].found if state.retainers else []
     containers = [each for each in found if each.python_bytes >= workers.copied_bytes / 2]
     container = max(containers, key=attrgetter("is_of_dataset", "python_bytes"), default=None)
     # When the parent first updates its weights, a lone worker is left with the old ones.
     weights_bytes = state.footprint.parameters_bytes if state.footprint and workers.workers == 1 else 0
-    if container is None and workers.copied_bytes - weights_bytes < _UNEXPLAINED_COPY_FACTOR * job.limits.leak_bytes:
+    if (
+        container is None
+        and workers.copied_bytes - weights_bytes < _UNEXPLAINED_COPY_FACTOR * job.thresholds.leak_bytes
+    ):
         return
     culprit = job.tree.loader(job.run.main_loop).dataset if container is None else container.name
     evidence = (

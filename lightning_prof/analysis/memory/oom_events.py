@@ -41,7 +41,7 @@ def find_event(job: Job) -> OutOfMemoryEvent | None:
 
 
 def _is_near_limit(job: Job, memory_limit: MemoryLimit, more_bytes: int = 0) -> bool:
-    free_share = (1 - job.limits.near_limit_share) / (2 if memory_limit.kind == "machine" else 1)
+    free_share = (1 - job.thresholds.near_limit_share) / (2 if memory_limit.kind == "machine" else 1)
     return memory_limit.used_bytes + more_bytes >= (1 - free_share) * memory_limit.limit_bytes
 
 

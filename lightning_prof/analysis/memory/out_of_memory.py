@@ -29,7 +29,7 @@ def out_of_memory(job: Job) -> Iterator[Finding]:
 
     A kill of one rank takes the others along, and ranks that share its limit were just as near to it.
     """
-    ranks = [Job(job.run, rank_data, job.limits) for rank_data in job.run.ranks]
+    ranks = [Job(job.run, rank_data, job.thresholds) for rank_data in job.run.ranks]
     if out_of_shm := [each for each in ranks if _NO_SHARED_MEMORY.search(each.rank_data.state.error)]:
         yield _shared_memory(out_of_shm[0])
         return

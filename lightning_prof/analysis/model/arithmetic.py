@@ -22,7 +22,7 @@ def _finding(job: Job, culprit: str, evidence: str, remedies: Sequence[Remedy]) 
 
 
 def _saves_much(job: Job, remedy: Remedy) -> bool:
-    return job.matters(remedy.saving_s or 0, job.limits.setting_share)
+    return job.matters(remedy.saving_s or 0, job.thresholds.setting_share)
 
 
 def half_without_hardware(job: Job) -> Iterator[Finding]:
@@ -65,7 +65,7 @@ def cudnn_benchmark(job: Job) -> Iterator[Finding]:
     seconds = model_time.arithmetic_s(job)
     if (
         job.state.model is not None
-        and seconds >= job.limits.cudnn_search_s
+        and seconds >= job.thresholds.cudnn_search_s
         and job.matters(seconds, _MIN_CUDNN_COMPUTE_SHARE)
     ):
         for remedy in kernels.cudnn_benchmark(job, job.state.model):

@@ -24,7 +24,7 @@ def compiling(job: Job) -> Iterator[Finding]:
     seconds = job.tree.self_s(job.tree.select(lambda node: node.phase == "compile"))
     if steps is None or job.settings.device == "xla" or not steps.steady.any():
         return
-    if seconds < job.limits.compile_s or seconds < job.limits.compile_share * job.wall_s:
+    if seconds < job.thresholds.compile_s or seconds < job.thresholds.compile_share * job.wall_s:
         return
     first = next((event.step for event in job.state.compiles.events if event.loop == steps.loop), 0)
     is_before = steps.index < first
@@ -45,7 +45,7 @@ def compiling(job: Job) -> Iterator[Finding]:
     else:
         evidence += "That is no less than before, so it never pays back"
     saving_s = seconds - max(0.0, gain_s) * (steps.count - first)
-    if saving_s < job.limits.min_saving_s:
+    if saving_s < job.thresholds.min_saving_s:
         return
     evidence += f"; this run has {steps.count:,}."
     remedies = [
@@ -71,9 +71,9 @@ def recompile(job: Job) -> Iterator[Finding]:
     count = len(late) + log.count - len(log.events)  # the log drops its middle, which is after warm-up
     seconds = sum(event.duration_ns for event in late) / 1e9 * count / len(late)
     in_one_loop = max(collections.Counter(event.loop for event in late if event.in_step).values(), default=0)
-    if count < job.limits.recompiles and in_one_loop < job.limits.recompiles - 1:
+    if count < job.thresholds.recompiles and in_one_loop < job.thresholds.recompiles - 1:
         return
-    if seconds < job.limits.min_saving_s / 2 or seconds < job.limits.recompile_share * job.wall_s:
+    if seconds < job.thresholds.min_saving_s / 2 or seconds < job.thresholds.recompile_share * job.wall_s:
         return
     function = collections.Counter(event.function for event in late).most_common(1)[0][0]
     on_xla = job.settings.device == "xla"

@@ -75,7 +75,7 @@ def updating_s(job: Job) -> float:
     return steady_s(job, "optimizer")
 
 
-def cost_of_a_batch_s(job: Job) -> float:
+def fixed_batch_cost_s(job: Job) -> float:
     """The fixed cost per batch, summed over all steps: what they would take with the smallest batch size."""
     model = job.state.model
     steps = job.loops.get("train")

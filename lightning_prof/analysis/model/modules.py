@@ -28,7 +28,7 @@ def can_tell(job: Job) -> bool:
 
 
 def hotspot(job: Job) -> Iterator[Finding]:
-    thresholds = job.limits
+    thresholds = job.thresholds
     named = set()
     for entry, result in captures.traces(job.rank_data):
         if not result.step_s or not _is_steady(job, entry):

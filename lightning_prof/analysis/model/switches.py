@@ -32,7 +32,7 @@ def too_many_threads(job: Job) -> Iterator[Finding]:
             continue
         whose = "each rank" if (job.settings.processes_per_node or 1) > 1 else "the job"
         evidence = (
-            f"torch runs {job.settings.torch_threads} threads, and {whose} has {plural(cores.of_rank(job), 'core')}: "
+            f"torch runs {job.settings.torch_threads} threads, and {whose} has {plural(cores.per_rank(job), 'core')}: "
             f"training waited for a core for {job.share(machine.run_queue_wait_ns / 1e9)}."
         )
         nodes = job.tree.select(lambda node: node.phase in threads.COMPUTING)

@@ -31,7 +31,7 @@ def dense_embedding(job: Job) -> Iterator[Finding]:
         filling_s = elements * GRADIENT_S * job.rank_data.count("train")
         seconds += min(filling_s, MAX_SAVING_SHARE * model_time.steady_s(job, "backward"))
     seconds *= MAX_SAVING_SHARE
-    if not job.matters(seconds, job.limits.setting_share):
+    if not job.matters(seconds, job.thresholds.setting_share):
         return
     table = tables[0]
     evidence = (
@@ -75,7 +75,7 @@ def unfused_optimizer(job: Job) -> Iterator[Finding]:
     nodes = update_nodes(job)
     each_s = updating_s(job) / max([1, *(job.tree.nodes[index].calls for index in nodes)])
     for remedy in kernels.fused_optimizer(job, model):
-        if each_s >= _MIN_UPDATE_S and job.matters(remedy.saving_s or 0, job.limits.setting_share):
+        if each_s >= _MIN_UPDATE_S and job.matters(remedy.saving_s or 0, job.thresholds.setting_share):
             name = remedy.targets[0]
             evidence = (
                 f"{name} takes {job.share(updating_s(job))}: {duration(each_s)} for each update of "
@@ -87,9 +87,9 @@ def unfused_optimizer(job: Job) -> Iterator[Finding]:
 
 def micro_batches(job: Job) -> Iterator[Finding]:
     remedies = list(batch_size.larger_batches(job, effects.is_last_update_full(job)))
-    if not remedies or not job.matters(remedies[0].saving_s or 0, 2 * job.limits.setting_share):
+    if not remedies or not job.matters(remedies[0].saving_s or 0, 2 * job.thresholds.setting_share):
         return
-    fixed_s = model_time.cost_of_a_batch_s(job)
+    fixed_s = model_time.fixed_batch_cost_s(job)
     evidence = (
         f"Each update is made of {job.accumulation} batches of {job.tree.loader('train').batch_size}, which are so "
         f"small that costs that do not grow with a batch take about {job.share(fixed_s)}."

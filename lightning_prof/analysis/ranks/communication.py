@@ -85,7 +85,7 @@ def _unused_parameters(job: Job) -> Iterator[Finding]:
         return
     for remedy in ddp.no_search_for_unused(job, model):
         all_s = collectives.time_s(job)
-        if not job.matters(collectives.searching_s(job)) and not job.matters(all_s, job.limits.communication_share):
+        if not job.matters(collectives.searching_s(job)) and not job.matters(all_s, job.thresholds.communication_share):
             continue
         evidence = (
             f"DDP searches for unused parameters in each step, and communication takes {job.share(all_s)}. "
@@ -97,7 +97,7 @@ def _unused_parameters(job: Job) -> Iterator[Finding]:
 
 def _step_too_short(job: Job, steps: Steps) -> Iterator[Finding]:
     seconds = collectives.time_s(job)
-    if not job.matters(seconds, job.limits.communication_share):
+    if not job.matters(seconds, job.thresholds.communication_share):
         return
     model = job.state.model
     gradients_s = collectives.time_s(job, GRADIENT_SYNC)

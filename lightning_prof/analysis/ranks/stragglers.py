@@ -79,7 +79,7 @@ class _Lateness:
 
 
 def straggler(job: Job) -> Iterator[Finding]:
-    thresholds = job.limits
+    thresholds = job.thresholds
     lead = job.main_steps
     ranks = _ranks_with_steps(job)
     if len(ranks) < 2 or lead is None:
@@ -109,7 +109,7 @@ def _could_be_the_machine(job: Job, lead: Steps, lateness: _Lateness) -> bool:
 
     Such a core is slower for seconds on end, in all that it computes. A cause in the job shows in one action.
     """
-    if job.settings.device != "cpu" or lateness.lost_s * lead.count >= job.limits.even_straggler_s:
+    if job.settings.device != "cpu" or lateness.lost_s * lead.count >= job.thresholds.even_straggler_s:
         return False
     slow = Steps(lateness.ranks[lateness.worst_row], lead.loop)
     usual = Steps(lateness.typical_rank(), lead.loop)
@@ -134,7 +134,7 @@ def _finding(job: Job, lead: Steps, lateness: _Lateness) -> Iterator[Finding]:
     is_late = np.isin(steps.index, lateness.worst_steps())
     usual = lateness.typical_rank()
     name, node, extra_s = _where_late(steps, is_late, Steps(usual, lead.loop))
-    slow_job = Job(job.run, slow, job.limits)
+    slow_job = Job(job.run, slow, job.thresholds)
     device = device_time.timed(slow)
     is_in_kernels = device is not None and extra_s < lateness.lost_s / 3
     if device is not None and lateness.is_fixed and (usual_device := device_time.timed(usual)):

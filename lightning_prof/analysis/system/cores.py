@@ -13,7 +13,7 @@ _PROFILER_CORES = 0.1  # the most that the profiler's own threads use
 _CPU_BOUND_SHARE = 0.4  # loading is CPU-bound if it is runnable for this share of its time
 
 
-def of_rank(job: Job) -> int:
+def per_rank(job: Job) -> int:
     """The number of cores per rank."""
     return max(1, (job.settings.cores or 1) // (job.settings.processes_per_node or 1))
 
@@ -27,7 +27,7 @@ def taken_by_others(job: Job) -> float:
     ranks = job.settings.processes_per_node or 1
     own = (np.ptp(system["cpu_ns"]) + system["workers_cpu_ns"][-1]) / max(np.ptp(system["time_ns"]), 1)
     left = machine.allowed_cores - (machine.busy_ns / max(machine.observed_ns, 1) - ranks * own)
-    return float(max(0.0, of_rank(job) - left / ranks))
+    return float(max(0.0, per_rank(job) - left / ranks))
 
 
 def used_by_step(job: Job, loading_s: float) -> float:
@@ -50,7 +50,7 @@ def leaves_threads_idle(job: Job) -> bool:
 
 def spare(job: Job, loading_s: float) -> int:
     """The number of cores available to DataLoader workers, including those that workers already use."""
-    return max(0, math.floor(of_rank(job) - taken_by_others(job) - used_by_step(job, loading_s) + _ROUND_UP_CORES))
+    return max(0, math.floor(per_rank(job) - taken_by_others(job) - used_by_step(job, loading_s) + _ROUND_UP_CORES))
 
 
 def loading_needs_a_core(job: Job, loop: str, workers: int, waited_s: float) -> bool:
@@ -66,7 +66,7 @@ def loading_needs_a_core(job: Job, loop: str, workers: int, waited_s: float) -> 
     if len(system) < 2 or system["thread_cpu_ns"][0] < 0:
         return True
     if workers:
-        return bool(system["workers_cpu_ns"][-1] / 1e9 > _CPU_BOUND_SHARE * min(workers, of_rank(job)) * job.working_s)
+        return bool(system["workers_cpu_ns"][-1] / 1e9 > _CPU_BOUND_SHARE * min(workers, per_rank(job)) * job.working_s)
     queued_ns = 0 if state.machine is None else (state.machine.run_queue_wait_ns or 0) + (state.machine.stolen_ns or 0)
     asleep_s = (np.ptp(system["time_ns"]) - np.ptp(system["thread_cpu_ns"]) - queued_ns) / 1e9
     return bool(asleep_s < (1 - _CPU_BOUND_SHARE) * waited_s)

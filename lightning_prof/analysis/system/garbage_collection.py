@@ -19,7 +19,7 @@ def gc(job: Job) -> Iterator[Finding]:
         index
         for index in tree.select(lambda node: node.phase == "gc")
         if tree.loop[index]
-        and not tree.enclosing(index, lambda node: node.phase == "compile" or node.action.is_profilers)
+        and not tree.enclosing(index, lambda node: node.phase == "compile" or node.action.is_profiler_overhead)
     ]
     seconds = tree.self_s(nodes)
     longest_s = job.longest_s(action_names.GC)

@@ -25,7 +25,7 @@ class ByAction(Observer):
         self._suspended = False
 
     def watch(self, action: Action) -> Hooks | None:
-        if action.is_profilers:
+        if action.is_profiler_overhead:
             return None
         return functools.partial(self._started, action.name), self._stopped
 
@@ -44,7 +44,7 @@ class ByAction(Observer):
             del self._open[-1 - from_the_end]
         self._resume_innermost()
 
-    def make_way(self, tool: Observer | None) -> None:
+    def on_tool_change(self, tool: Observer | None) -> None:
         self.suspend(tool is not None and tool.profiles_python)
 
     def suspend(self, suspended: bool) -> None:

@@ -56,7 +56,7 @@ class EventLimit:
         gauges = (resources.resident_gauge(), resources.heap_gauge())
         self._growths = [_Growth(gauge) for gauge in gauges if gauge is not None]
         self._ranges = 0
-        self._first_node = graphs.next_number()
+        self._first_node = graphs.next_sequence_number()
 
     def end_segment(self, events: int) -> None:
         self._counted += events
@@ -68,7 +68,7 @@ class EventLimit:
         operator that needs a gradient has created an autograd node.
         """
         self._ranges += 1
-        node_events = _EVENTS_PER_NODE * (graphs.next_number() - self._first_node)
+        node_events = _EVENTS_PER_NODE * (graphs.next_sequence_number() - self._first_node)
         return self._counted + self._ranges + max(self._ranges, node_events) > self._limit
 
     def would_exhaust_memory(self, events: int) -> bool:

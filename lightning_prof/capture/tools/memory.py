@@ -55,7 +55,7 @@ class _Owners(ModuleHooks):
             self._mark()
 
     def owner_of(self, node: graphs.Node) -> str:
-        index = bisect.bisect_right(self._from_number, graphs.number_of(node))
+        index = bisect.bisect_right(self._from_number, graphs.sequence_number_of(node))
         return self._owners[index - 1] if index else ""
 
     def forget(self) -> None:
@@ -64,7 +64,7 @@ class _Owners(ModuleHooks):
         self._owners.clear()
 
     def _mark(self) -> None:
-        self._from_number.append(graphs.next_number())
+        self._from_number.append(graphs.next_sequence_number())
         self._owners.append(self._open[-1])
 
 
@@ -114,7 +114,7 @@ class SavedMemory(Tool):
                 if not torch.compiler.is_compiling() and not is_in_backward():
                     open_hooks = self._hook_depths[-1][1] if self._hook_depths else 0
                     self._hook_depths.append(
-                        (graphs.next_number(), open_hooks + (1 if method_name == "__enter__" else -1))
+                        (graphs.next_sequence_number(), open_hooks + (1 if method_name == "__enter__" else -1))
                     )
                 return result
 
@@ -123,7 +123,7 @@ class SavedMemory(Tool):
         return around
 
     def _is_packed(self, node: graphs.Node) -> bool:
-        index = bisect.bisect_right(self._hook_depths, graphs.number_of(node), key=itemgetter(0))
+        index = bisect.bisect_right(self._hook_depths, graphs.sequence_number_of(node), key=itemgetter(0))
         return index > 0 and self._hook_depths[index - 1][1] > 0
 
     def _measure(self, losses: Sequence[Any]) -> None:
@@ -131,10 +131,10 @@ class SavedMemory(Tool):
             return
         weights = [each for root in self._names.roots for each in (*root.parameters(), *root.buffers())]
         with torch_private.DISABLE_TORCH_FUNCTION():
-            nodes = graphs.nodes_behind(each for each in losses if isinstance(each, Tensor))
+            nodes = graphs.autograd_nodes(each for each in losses if isinstance(each, Tensor))
             nodes = [node for node in nodes if not self._is_packed(node)]
             owners = [self._owners.owner_of(node) for node in nodes]
-            found = graphs.kept_by(
+            found = graphs.saved_activations(
                 nodes,
                 owners,
                 [each for each in weights if not torch.nn.parameter.is_lazy(each)],

@@ -25,7 +25,7 @@ class OnFirstAction(Observer):
         self._depth = 0
 
     def watch(self, action: Action) -> Hooks | None:
-        if not action.is_users:
+        if not action.is_user_defined:
             return None
         return functools.partial(self._started, action), self._stopped
 

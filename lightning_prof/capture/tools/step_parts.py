@@ -74,7 +74,7 @@ class StepPartsTool(Tool):
         self._next_part("between")
 
     def watch(self, action: Action) -> Hooks | None:
-        if action.is_users:
+        if action.is_user_defined:
             return self.watch_range(action.name)
         if action.role is Role.FORWARD:
             return do_nothing, self._forward_ended

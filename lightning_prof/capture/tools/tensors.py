@@ -15,10 +15,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as all_optimizers
 
 from lightning_prof import dynamo, native, torch_private
-from lightning_prof.capture.tools import moments
+from lightning_prof.capture.tools import tensor_stats
 from lightning_prof.capture.tools.backward_passes import around_backward, is_in_backward
 from lightning_prof.capture.tools.module_hooks import ModuleHooks, ModuleNames
-from lightning_prof.capture.tools.moments import Reduced
+from lightning_prof.capture.tools.tensor_stats import Reduced
 from lightning_prof.capture.tools.tool import Options, Output, Tool, Unavailable
 from lightning_prof.faults import Faults
 from lightning_prof.patching import Function, Patches
@@ -26,7 +26,7 @@ from lightning_prof.probes.memory import limits, storages
 from lightning_prof.recording.observer import do_nothing
 from lightning_prof.store.results import TENSOR_COLUMNS, TensorFacts, TensorKind, TensorsResult
 
-MOST_ROWS = 200_000
+MAX_ROWS = 200_000
 _MAX_CALLS = 20_000  # module calls that are read in one step
 _MAX_NOT_FINITE = 8  # module names kept for each step
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -51,8 +51,8 @@ class _Outputs(ModuleHooks):
     def on_exit(self, module: torch.nn.Module, name: str | None, output: object) -> None:
         if name is None or native.get_ident() != self._thread or is_in_backward() or _is_tracing():
             return
-        with moments.untracked():
-            found = (each for each in storages.tensors_in(output) if moments.readable(each) is not None)
+        with tensor_stats.untracked():
+            found = (each for each in storages.tensors_in(output) if tensor_stats.readable(each) is not None)
             if (first := next(found, None)) is not None:
                 self._on_output(name, first, _may_die(module))
 
@@ -161,7 +161,7 @@ class Tensors(Tool):
         self._scale = None
         if _is_tracing():
             return
-        with moments.untracked():
+        with tensor_stats.untracked():
             parameters = self._parameters()
             self._read_parameters(parameters)
             for name, parameter in parameters.items():
@@ -183,7 +183,9 @@ class Tensors(Tool):
             ]
 
     def _copy(self, parameters: dict[str, Tensor]) -> None:
-        values = {name: value for name, each in parameters.items() if (value := moments.readable(each)) is not None}
+        values = {
+            name: value for name, each in parameters.items() if (value := tensor_stats.readable(each)) is not None
+        }
         needed_bytes = sum(value.numel() * value.element_size() for value in values.values())
         if not values:
             return
@@ -224,7 +226,7 @@ class Tensors(Tool):
         def call(scaler: Any, *args: Any, **kwargs: Any) -> Any:
             scaled = scale(scaler, *args, **kwargs)
             if not torch.compiler.is_compiling() and scaler.is_enabled():
-                with self._faults.guard(self.name), moments.untracked():
+                with self._faults.guard(self.name), tensor_stats.untracked():
                     self._has_scaler = True
                     device = storages.tensors_in(scaled)[0].device
                     self._scale = scale(scaler, torch.ones(1, device=device))  # `get_scale` would synchronize
@@ -246,7 +248,7 @@ class Tensors(Tool):
 
     def end_step(self, loop: str, step: int) -> None:
         try:
-            with moments.untracked():
+            with tensor_stats.untracked():
                 if self._measured or self._gradients or self._used:  # else the step had no batch
                     parameters = self._parameters()
                     self._read_parameters(parameters)
@@ -262,14 +264,14 @@ class Tensors(Tool):
     def _updates(self, parameters: dict[str, Tensor]) -> Iterator[_Measured]:
         for name in self._used:
             before = self._copies.pop(name, None)
-            now = moments.readable(parameters[name])
+            now = tensor_stats.readable(parameters[name])
             if before is not None and now is not None and before.shape == now.shape:
                 yield from _measure(name, "update", before.neg_().add_(now), like=parameters[name])
 
     def _add_rows(self, step: int, measured: list[_Measured]) -> None:
         calls: dict[int, list[Reduced]] = {}
         not_finite = []
-        for (facts, _), reduced in zip(measured, moments.fetch([each.reduced for each in measured]), strict=True):
+        for (facts, _), reduced in zip(measured, tensor_stats.fetch([each.reduced for each in measured]), strict=True):
             if facts.kind == "parameter" and not self._rows and "bias" not in facts.name.rpartition(".")[2]:
                 self._weight_sizes.append(_typical_value(facts, reduced))
             if facts.kind == "parameter" and "parameter" not in self._kinds:
@@ -278,27 +280,29 @@ class Tensors(Tool):
             if index == len(self._tensors):
                 self._tensors.append(facts)
             calls.setdefault(index, []).append(reduced)
-            if facts.kind == "output" and moments.has_not_finite(reduced):
+            if facts.kind == "output" and tensor_stats.has_not_finite(reduced):
                 not_finite.append(facts.name)
         if not_finite:
             self._first_not_finite[str(step)] = list(dict.fromkeys(not_finite))[:_MAX_NOT_FINITE]
         for index, parts in calls.items():
-            self._rows.extend((step, index, *moments.statistics(parts)))
-        if len(self._rows) >= MOST_ROWS * len(TENSOR_COLUMNS):
-            self.ended_early = f"it is at its limit of {MOST_ROWS:,} rows. Choose fewer names or kinds."
+            self._rows.extend((step, index, *tensor_stats.statistics(parts)))
+        if len(self._rows) >= MAX_ROWS * len(TENSOR_COLUMNS):
+            self.ended_early = f"it is at its limit of {MAX_ROWS:,} rows. Choose fewer names or kinds."
 
 
 def _measure(name: str, kind: TensorKind, tensor: Tensor, like: Tensor | None = None) -> list[_Measured]:
     """A list with the tensor's measurement, which is empty if the tensor cannot be read."""
-    values = moments.readable(tensor)
+    values = tensor_stats.readable(tensor)
     if values is None:
         return []
-    facts = TensorFacts(name, kind, values.numel(), values.ndim, moments.is_shard(tensor if like is None else like))
-    return [_Measured(facts, moments.reduce(values))]
+    facts = TensorFacts(
+        name, kind, values.numel(), values.ndim, tensor_stats.is_shard(tensor if like is None else like)
+    )
+    return [_Measured(facts, tensor_stats.reduce(values))]
 
 
 def _typical_value(facts: TensorFacts, reduced: Reduced) -> float:
-    statistics = dict(zip(TENSOR_COLUMNS[2:], moments.statistics([reduced]), strict=True))
+    statistics = dict(zip(TENSOR_COLUMNS[2:], tensor_stats.statistics([reduced]), strict=True))
     return float(statistics["norm"] / max(facts.elements, 1) ** 0.5)
 
 

@@ -95,7 +95,7 @@ class Markers(Observer):
         is_enabled = self._trace_me.is_enabled
         function = name.rpartition(".")[2]
         counted = function in owner.STEP_FUNCTIONS
-        if not (counted or function in owner.RECORD_FUNCTIONS or action.is_users):
+        if not (counted or function in owner.RECORD_FUNCTIONS or action.is_user_defined):
             return None
         if counted or function in owner.RECORD_FUNCTIONS:
             self._on_use()
@@ -136,7 +136,7 @@ class Markers(Observer):
         if marker is not None:
             marker.__exit__(None, None, None)
 
-    def make_way(self, tool: Observer | None) -> None:
+    def on_tool_change(self, tool: Observer | None) -> None:
         if isinstance(tool, XlaTrace):
             tool.markers = Observer()  # ours are already in its trace
 

@@ -13,7 +13,7 @@ import torch
 from lightning_prof import action_names, signals
 from lightning_prof.actions import Role
 from lightning_prof.analysis.units import listed
-from lightning_prof.hosts.batches import batch_tensors, show_batch
+from lightning_prof.hosts.batches import batch_tensors, run_batch_inspector
 from lightning_prof.hosts.gradient_wait import time_gradient_wait
 from lightning_prof.hosts.host import EndStage, Host
 from lightning_prof.hosts.lightning import introspection, settings
@@ -23,7 +23,7 @@ from lightning_prof.hosts.lightning.packages import CSV_LOGGERS, TENSORBOARD_LOG
 from lightning_prof.hosts.losses import reporting_loss
 from lightning_prof.hosts.timed_calls import timed_as
 from lightning_prof.patching import Function, Patches
-from lightning_prof.probes.training import BatchInspector, BatchPart, LossListener
+from lightning_prof.probes.training import BatchEntry, BatchInspector, LossListener
 from lightning_prof.stage.placement import Ranks
 from lightning_prof.stage.stage import Stage
 
@@ -109,7 +109,7 @@ class LightningHost(Host):
         def around(to_device: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
                 is_loop_batch = args and session.step is not None and session.on_training_thread()
-                if is_loop_batch and not show_batch(args[0], inspector, session.faults):
+                if is_loop_batch and not run_batch_inspector(args[0], inspector, session.faults):
                     self._inspection_patches.remove()
                 return to_device(*args, **kwargs)
 
@@ -118,14 +118,14 @@ class LightningHost(Host):
         self._inspection_patches.remove()
         self._inspection_patches.method(self._trainer.strategy, "batch_to_device", around)
 
-    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchPart]:
+    def batch_in(self, frames: Sequence[FrameType]) -> dict[str, BatchEntry]:
         return batch_tensors(introspection.batch_in(frames))
 
     def is_out_of_batches(self) -> bool:
         return bool(self._trainer.is_last_batch)
 
     def listen_to_losses(self, on_loss: LossListener) -> None:
-        self._internals.patches.method(self._trainer.strategy, "backward", reporting_loss(on_loss), kept=False)
+        self._internals.patches.method(self._trainer.strategy, "backward", reporting_loss(on_loss), may_be_stored=False)
         if self._trainer.loggers:
             self._internals.patches.method(self._trainer.loggers[0], "log_metrics", self._around_logging)
 
@@ -220,7 +220,7 @@ class LightningHost(Host):
             try:
                 return interrupt(*args, **kwargs)
             finally:
-                if self._is_among(args, kwargs):
+                if self._is_for_our_trainer(args, kwargs):
                     errors = [each for each in (*args, *kwargs.values()) if isinstance(each, BaseException)]
                     self._end_stage(errors[0] if errors else KeyboardInterrupt())
 
@@ -228,7 +228,7 @@ class LightningHost(Host):
 
     def _around_teardown(self, teardown: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_among(args, kwargs):
+            if not self._is_for_our_trainer(args, kwargs):
                 return teardown(*args, **kwargs)
             self._is_tearing_down = True
             try:
@@ -240,7 +240,7 @@ class LightningHost(Host):
 
         return call
 
-    def _is_among(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _is_for_our_trainer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether our Trainer is among a call's arguments. A patched module function serves every Trainer."""
         return any(each is self._trainer for each in (*args, *kwargs.values()))
 

@@ -49,8 +49,8 @@ class Loops:
         patch(names.FIT_RUN, functools.partial(self._around_loop, "train"))
         patch(names.FIT_SETUP_DATA, timed_as(self._session, action_names.loader_setup("train")))  # has the first iter()
         patch(names.EPOCH_START, functools.partial(self._around_start_of_pass, names.FIT_LOADERS))
-        patch(names.TRAINING_STEP, self._session.each_call_a_step, kept=False)
-        patch(names.BATCH_START, self._around_batch_start, kept=False)
+        patch(names.TRAINING_STEP, self._session.each_call_a_step, may_be_stored=False)
+        patch(names.BATCH_START, self._around_batch_start, may_be_stored=False)
         for name, loop in names.EVALUATION_LOOPS:
             patch(loop.run, functools.partial(self._around_loop, name))
             patch(loop.start_pass, functools.partial(self._around_start_of_pass, loop.loaders))

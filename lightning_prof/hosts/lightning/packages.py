@@ -30,7 +30,7 @@ else:
         pass
 
 
-def quiet_hooks(callback: Any) -> None:
+def disable_unused_hooks(callback: Any) -> None:
     """Set the hooks that `callback` does not override to None.
 
     Lightning skips a hook that is not callable, and otherwise builds a name and an action for it in each step.

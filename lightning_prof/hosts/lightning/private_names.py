@@ -153,11 +153,11 @@ class Internals:
     def write(self, name: Name, value: object) -> None:
         setattr(self.owner(name), name.attribute, value)
 
-    def patch(self, name: Name, around: Around, kept: bool = True) -> None:
+    def patch(self, name: Name, around: Around, may_be_stored: bool = True) -> None:
         if not self.has(name):
             return
         owner = self.owner(name)
         if isinstance(owner, types.ModuleType):
             self.patches.function(owner, name.attribute, around)
         else:
-            self.patches.method(owner, name.attribute, around, kept)
+            self.patches.method(owner, name.attribute, around, may_be_stored)

@@ -175,7 +175,7 @@ class DeviceTimer(Observer):
         slow = set()
         for stats in self._session.recorder.snapshot().actions:
             action = parse(stats.name)
-            is_container = action.is_of_a_loop or action.role in (Role.CONTAINER, Role.PROFILER)
+            is_container = action.belongs_to_loop or action.role in (Role.CONTAINER, Role.PROFILER)
             if stats.calls and stats.total_ns / stats.calls >= _SLOW_ACTION_NS and not is_container:
                 slow.add(stats.name)
         if slow - self._slow_actions:

@@ -10,7 +10,7 @@ import torch
 from lightning_prof.actions import WORKING_LOOPS
 from lightning_prof.probes.data import padding
 from lightning_prof.probes.probe import Probe, ProbeContext
-from lightning_prof.probes.training import BatchPart
+from lightning_prof.probes.training import BatchEntry
 from lightning_prof.store.state import Batches, BatchTensor, State, TokenCount
 
 _FIRST_BATCHES = 16
@@ -44,7 +44,7 @@ class BatchProbe(Probe):
     def _request_batch(self) -> None:
         self.stage.inspect_batches(self._inspect)
 
-    def _inspect(self, batch: dict[str, BatchPart]) -> bool:
+    def _inspect(self, batch: dict[str, BatchEntry]) -> bool:
         loop = self.session.step
         if loop is None or loop.name not in WORKING_LOOPS:
             return False
@@ -60,7 +60,7 @@ def _last_step(record: Batches) -> int:
     return record.counts[-1].step if record.counts else 0
 
 
-def _with_batch(before: Batches | None, step: int, batch: dict[str, BatchPart]) -> Batches:
+def _with_batch(before: Batches | None, step: int, batch: dict[str, BatchEntry]) -> Batches:
     tensors = [BatchTensor(name, list(tensor.shape), tensor.dtype) for name, tensor in batch.items()]
     before = before or Batches(tensors, sampled=0)
     differs = [each.shape[1:] for each in tensors] != [each.shape[1:] for each in before.tensors]
@@ -81,12 +81,12 @@ def _with_batch(before: Batches | None, step: int, batch: dict[str, BatchPart]) 
     )
 
 
-def _may_show_padding(name: str, tensor: BatchPart) -> bool:
+def _may_show_padding(name: str, tensor: BatchEntry) -> bool:
     is_ids = tensor.dtype in _ID_DTYPES or (tensor.dtype in _FLOAT_DTYPES and "mask" in name.lower())
     return is_ids and tensor.values is not None and len(tensor.shape) == 2 and math.prod(tensor.shape) <= _MAX_ELEMENTS
 
 
-def _to_matrix(tensor: BatchPart) -> padding.Matrix:
+def _to_matrix(tensor: BatchEntry) -> padding.Matrix:
     if isinstance(tensor.values, torch.Tensor):
         return tensor.values.detach().clone().numpy()  # a copy, since a tensor shared with NumPy can never be resized
     return np.asarray(tensor.values)

@@ -58,17 +58,17 @@ class DependenceProbe(Probe):
         steps = self.session.loops["train"].count
         if self._state is not None and steps >= self._due_step and self.session.recorder.now_ns() > _SEARCH_AFTER_NS:
             self._due_step = steps * _BACKOFF_FACTOR
-            self.settle()
+            self.refresh()
 
     def stop(self, failed: bool) -> None:
         if failed or self.session.recorder.now_ns() > _SEARCH_AFTER_NS:
-            self.settle()
+            self.refresh()
 
     def store(self, state: State) -> None:
         if self._has_searched:
             state.dependence = self._record
 
-    def settle(self) -> None:
+    def refresh(self) -> None:
         """Check the datasets for changes again, and search the source if that has not been done yet."""
         now = DatasetState(self.stage.training.datasets())
         with self._lock:

@@ -85,7 +85,7 @@ class _TrainingSampler(Sampler):
     def calls_at_sample(self) -> Iterable[Any]:
         recorder = self._session.recorder
         self._is_paused = recorder.is_paused
-        return () if self._is_paused else map(recorder.moments.asked.append, deferred(recorder.clock))
+        return () if self._is_paused else map(recorder.timestamps.pending.append, deferred(recorder.clock))
 
     def on_sample(self, stack: Snapshot, weight_s: float) -> None:
         if self._is_paused:
@@ -143,7 +143,7 @@ class LineProbe(Probe):
 
     def _tally_pending(self, sampler: _TrainingSampler) -> None:
         """Tally each pending sample whose action the recorder has worked out."""
-        nodes = self.session.recorder.moments.nodes
+        nodes = self.session.recorder.timestamps.nodes
         while nodes and sampler.pending:
             self._tally.add(nodes.popleft(), *sampler.pending.popleft())
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from lightning_prof import signals
 from lightning_prof.probes.memory import storages
-from lightning_prof.probes.training import BatchPart, Training
+from lightning_prof.probes.training import BatchEntry, Training
 from lightning_prof.store.state import BatchValues, Weights
 
 _DEFAULT_IGNORE_INDEX = -100
 
 
 def inspect_batch(
-    tensors: dict[str, BatchPart], model: nn.Module | None, expected: Collection[str] = ()
+    tensors: dict[str, BatchEntry], model: nn.Module | None, expected: Collection[str] = ()
 ) -> list[BatchValues] | None:
     """The batch's tensors that have NaN or infinity or only ignored labels. None if no tensor can be read.
 
@@ -38,7 +38,7 @@ def inspect_batch(
     return found
 
 
-def suspicious_tensors(tensors: dict[str, BatchPart], model: nn.Module | None) -> set[str]:
+def suspicious_tensors(tensors: dict[str, BatchEntry], model: nn.Module | None) -> set[str]:
     """The names of the tensors that have infinities or only ignored labels.
 
     In a healthy batch they are so by design, such as a mask of minus infinity or token types that are all 0.
@@ -65,7 +65,7 @@ class _Bounds(NamedTuple):
         return self.lowest in (_DEFAULT_IGNORE_INDEX, *(label for label in labels if type(label) is int))
 
 
-def _bounds(tensors: dict[str, BatchPart]) -> dict[str, _Bounds]:
+def _bounds(tensors: dict[str, BatchEntry]) -> dict[str, _Bounds]:
     found = {}
     for name, (shape, _, values) in tensors.items():
         if values is None or 0 in shape:

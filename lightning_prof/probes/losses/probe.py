@@ -16,10 +16,10 @@ from lightning_prof import dynamo, signals, torch_private
 from lightning_prof.probes.cuda.device_timer import keep_alive_after_fork
 from lightning_prof.probes.lines import snapshot
 from lightning_prof.probes.losses import not_finite
-from lightning_prof.probes.losses.late_losses import LateLosses
+from lightning_prof.probes.losses.async_losses import AsyncLossQueue
 from lightning_prof.probes.memory import storages
 from lightning_prof.probes.probe import Probe, ProbeContext
-from lightning_prof.probes.training import BatchPart
+from lightning_prof.probes.training import BatchEntry
 from lightning_prof.store.state import Losses, NotFinite, Position, State
 
 LossCallback = Callable[[Tensor], Callable[[], object] | None]  # like `LossListener`, but it may raise
@@ -39,8 +39,8 @@ class LossProbe(Probe):
         self._record: Losses | None = None
         self._loss_callbacks: collections.deque[LossCallback] = collections.deque()
         self._examined_ns = -_EXAMINE_INTERVAL_NS
-        self._late: LateLosses[Position] | None = None
-        self._host_batches: dict[Position, dict[str, BatchPart]] = {}
+        self._late: AsyncLossQueue[Position] | None = None
+        self._host_batches: dict[Position, dict[str, BatchEntry]] = {}
         self._fetched: list[float] = []
         self._suspicious_in_first_batch: set[str] = set()  # names of tensors
 
@@ -53,7 +53,7 @@ class LossProbe(Probe):
 
     def use_device(self, device: torch.device) -> None:
         if device.type == "cuda" and torch.cuda.is_initialized() and self.stage.main_loop == "train":
-            self._late = self._late or LateLosses.pinned()
+            self._late = self._late or AsyncLossQueue.pinned()
             self.stage.inspect_batches(self._keep_batch)
 
     def stop(self, failed: bool) -> None:
@@ -135,14 +135,14 @@ class LossProbe(Probe):
             divided = worst / self.stage.training.loss_divisor()
             self._record_loss(divided, Position(at.loop, max(0, at.step - 1), in_step=True), is_exact=False)
 
-    def _inspect_first_batch(self, tensors: dict[str, BatchPart]) -> bool:
+    def _inspect_first_batch(self, tensors: dict[str, BatchEntry]) -> bool:
         if self.session.step is not self.session.loops["train"]:
             return True
         with torch_private.DISABLE_TORCH_FUNCTION():
             self._suspicious_in_first_batch = not_finite.suspicious_tensors(tensors, self.stage.training.model())
         return False
 
-    def _keep_batch(self, tensors: dict[str, BatchPart]) -> bool:
+    def _keep_batch(self, tensors: dict[str, BatchEntry]) -> bool:
         if self.session.step is self.session.loops["train"]:
             pending = list(self._host_batches.items())[1 - _MAX_PENDING_BATCHES :]
             self._host_batches = {**dict(pending), self.session.position(): tensors}

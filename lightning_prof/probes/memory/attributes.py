@@ -75,8 +75,10 @@ def largest_retainers(training: Training, nodes_per_step: float) -> list[Retaine
                 size = _estimate_size(attribute.value, _MAX_DEPTH)
             steps = 0.0
             if size.with_graph and next(walks) <= _MAX_GRAPHS:
-                nodes = graphs.nodes_behind(size.with_graph, _MAX_NODES)
-                steps = (graphs.number_of(nodes[-1]) - graphs.number_of(nodes[0])) / max(nodes_per_step, 1)
+                nodes = graphs.autograd_nodes(size.with_graph, _MAX_NODES)
+                steps = (graphs.sequence_number_of(nodes[-1]) - graphs.sequence_number_of(nodes[0])) / max(
+                    nodes_per_step, 1
+                )
             if size.held_bytes >= _MIN_BYTES or size.graphs > 1 or steps > 1:
                 retainer = Retainer(
                     name=attribute.path,
@@ -88,7 +90,7 @@ def largest_retainers(training: Training, nodes_per_step: float) -> list[Retaine
                     python_bytes=round(size.python_bytes),
                     device_bytes=round(size.device_bytes),
                     oldest_graph_steps=round(
-                        max(0, graphs.next_number() - size.oldest_node) / max(nodes_per_step, 1), 1
+                        max(0, graphs.next_sequence_number() - size.oldest_node) / max(nodes_per_step, 1), 1
                     ),
                 )
                 found.append((retainer, attribute))
@@ -161,7 +163,7 @@ def _estimate_size(value: Any, depth: int) -> _Size:
         device_bytes = 0 if local.is_cpu else held_bytes
         if value.grad_fn is None:
             return _Size(held_bytes, device_bytes=device_bytes)
-        return _Size(held_bytes, 0, 1, [value], device_bytes, graphs.number_of(value.grad_fn))
+        return _Size(held_bytes, 0, 1, [value], device_bytes, graphs.sequence_number_of(value.grad_fn))
     if kind is np.ndarray and value.dtype != object:
         return _Size(value.nbytes)
     own_bytes = sys.getsizeof(value) if kind in (*_PLAIN, *_CONTAINERS) else object.__sizeof__(value)

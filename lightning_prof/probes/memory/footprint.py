@@ -129,7 +129,7 @@ def measure_activations(tensors: Iterable[Tensor], training: Training) -> tuple[
     names = {id(each): name for name, each in parameters.items()}
     buffers = [] if model is None else [each for each in nn.Module.buffers(model) if not nn.parameter.is_lazy(each)]
     with torch_private.DISABLE_TORCH_FUNCTION():
-        nodes = graphs.nodes_behind(tensors)
+        nodes = graphs.autograd_nodes(tensors)
         reached: set[int] = set()
         owners = []
         owner = ""
@@ -138,7 +138,7 @@ def measure_activations(tensors: Iterable[Tensor], training: Training) -> tuple[
                 reached.add(id(leaf))
                 owner = names[id(leaf)].rpartition(".")[0] if id(leaf) in names else owner
             owners.append(owner)
-        found = graphs.kept_by(nodes, owners, [*parameters.values(), *buffers])
+        found = graphs.saved_activations(nodes, owners, [*parameters.values(), *buffers])
     return replace(found, modules=_merge_deepest(found.modules)), reached
 
 

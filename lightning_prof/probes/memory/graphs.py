@@ -20,16 +20,16 @@ Node = Any
 ReadSaved = Callable[[Node, str], list[object]]  # gets a node, and the name of something that it saves
 
 
-def next_number() -> int:
+def next_sequence_number() -> int:
     """The sequence number of the next autograd node. Each thread numbers its nodes separately."""
     return int(torch_private.NEXT_SEQUENCE_NUMBER())
 
 
-def number_of(node: Node) -> int:
+def sequence_number_of(node: Node) -> int:
     return int(torch_private.SEQUENCE_NUMBER.of(node)())
 
 
-def nodes_behind(tensors: Iterable[Tensor], max_nodes: int = MAX_NODES) -> list[Node]:
+def autograd_nodes(tensors: Iterable[Tensor], max_nodes: int = MAX_NODES) -> list[Node]:
     """The tensors' graph nodes in order of creation, without leaves. At most the `max_nodes` nearest are returned."""
     found = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
     visited = set(found)
@@ -38,7 +38,7 @@ def nodes_behind(tensors: Iterable[Tensor], max_nodes: int = MAX_NODES) -> list[
             if earlier is not None and earlier not in visited and not _is_leaf(earlier) and len(found) < max_nodes:
                 visited.add(earlier)
                 found.append(earlier)
-    return sorted(found, key=number_of)
+    return sorted(found, key=sequence_number_of)
 
 
 def leaf_inputs(node: Node) -> list[Tensor]:
@@ -69,7 +69,7 @@ def _as_list(saved: Any) -> list[Any]:
     return list(saved) if isinstance(saved, tuple) else [saved]
 
 
-def kept_by(
+def saved_activations(
     nodes: Sequence[Node], owners: Sequence[str], weights: Iterable[Tensor], read: ReadSaved = peek
 ) -> Activations:
     """The activations that `nodes` save for backward, by module. `owners` names the module of each node.

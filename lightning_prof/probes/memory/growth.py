@@ -58,13 +58,13 @@ class MemoryProbe(Probe):
                 self._baseline_bytes = rss_bytes
         elif rss_bytes - self._baseline_bytes > self._growth_bytes:
             self._growth_bytes = 2 * (rss_bytes - self._baseline_bytes)
-            self.stage.between_steps(self.look_closer)
+            self.stage.between_steps(self.measure_growth)
 
     def store(self, state: State) -> None:
         state.memory_gains = self._resident_result
         state.heap_gains = self._heap_result
 
-    def look_closer(self) -> None:
+    def measure_growth(self) -> None:
         if self in self.session.recorder.observers:
             return
         heap_gauge = resources.heap_gauge()

@@ -8,7 +8,7 @@ import psutil
 
 from lightning_prof.probes.hangs import location
 from lightning_prof.probes.lines import frames
-from lightning_prof.probes.memory.limits import Limits
+from lightning_prof.probes.memory.limits import MemoryLimits
 from lightning_prof.probes.probe import Probe, ProbeContext
 from lightning_prof.store.state import MemoryLimit, OutOfMemoryEvent, State
 
@@ -27,7 +27,7 @@ class MemoryLimitProbe(Probe):
 
     def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
-        self._limits = Limits()
+        self._limits = MemoryLimits()
         self._process = psutil.Process()
         self._kills_before = self._limits.kills()
         self._peak_before_bytes = _peak_bytes()

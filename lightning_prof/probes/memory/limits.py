@@ -32,7 +32,7 @@ class _CgroupFiles(NamedTuple):
     prefix: str  # of the statistics that include the cgroups inside it
 
 
-class Limits:
+class MemoryLimits:
     def __init__(self) -> None:
         self._process = psutil.Process()
         machine_bytes = psutil.virtual_memory().total
@@ -60,7 +60,7 @@ class Limits:
 
 def free_bytes() -> int:
     """What the process could still allocate."""
-    return Limits().nearest().free_bytes
+    return MemoryLimits().nearest().free_bytes
 
 
 def _v2_and_v1_files(group: Path) -> tuple[_CgroupFiles, _CgroupFiles]:

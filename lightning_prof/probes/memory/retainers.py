@@ -19,7 +19,7 @@ class RetainerProbe(Probe):
     def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
         self._searches: list[RetainerScan] = []
-        self._first_node = graphs.next_number()
+        self._first_node = graphs.next_sequence_number()
         self._baseline_bytes: int | None = None
         self._growth_bytes = _FIRST_GROWTH_BYTES
         self._second_search_step: int | None = None
@@ -45,7 +45,7 @@ class RetainerProbe(Probe):
     def search(self) -> None:
         """Scan the user's objects for retained memory. Call on the training thread only."""
         steps = self.session.steps_done
-        nodes_per_step = (graphs.next_number() - self._first_node) / max(1, self.session.loops["train"].count)
+        nodes_per_step = (graphs.next_sequence_number() - self._first_node) / max(1, self.session.loops["train"].count)
         earlier = [each for each in self._searches if each.steps < steps][-1:]
         self._searches = [
             *earlier,

@@ -7,7 +7,7 @@ import gc
 from lightning_prof.probes.probe import Probe, ProbeContext
 
 
-def settle_imports() -> None:
+def move_imports_to_old_generation() -> None:
     """Keep our imports from triggering a full garbage collection during training.
 
     They add some 35,000 long-lived objects, which brings the next full collection forward into the first steps, where
@@ -26,7 +26,7 @@ class GarbageCollectionProbe(Probe):
 
     def __init__(self, stage: ProbeContext) -> None:
         super().__init__(stage)
-        self._on_collection = self.session.recorder.callback_for_collector()
+        self._on_collection = self.session.recorder.make_gc_callback()
 
     def start(self) -> None:
         gc.callbacks.append(self._on_collection)

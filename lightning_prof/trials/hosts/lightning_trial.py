@@ -17,14 +17,14 @@ import torch
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.hosts.lightning import private_names as names
-from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, quiet_hooks
+from lightning_prof.hosts.lightning.packages import TUNERS, AnyCallback, disable_unused_hooks
 from lightning_prof.patching import Function
 from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.trials import projection
 from lightning_prof.trials.answering import COMPARED_LOSSES, end_trial, failure_of, synchronized_time
+from lightning_prof.trials.batch_timer import Batch, BatchTimer
 from lightning_prof.trials.hosts import lightning_silence
 from lightning_prof.trials.hosts.lightning_controls import TrainerControls
-from lightning_prof.trials.pace import Batch, Pace
 from lightning_prof.trials.records import Failure, TrialSpec
 
 _VALIDATION_BATCHES = 2
@@ -60,10 +60,10 @@ def run_fit(trainer: Any, model: torch.nn.Module, spec: TrialSpec, fit: Callable
 class _TrialCallback(AnyCallback):
     """Times the batches and reports the outcome. Rank 0 reports for all; the others wait in their next collective."""
 
-    _pace: Pace
+    _pace: BatchTimer
 
     def __init__(self, spec: TrialSpec, controls: TrainerControls, validation_limit: float) -> None:
-        quiet_hooks(self)
+        disable_unused_hooks(self)
         self._spec = spec
         self._controls = controls
         self._validation_limit = validation_limit
@@ -84,7 +84,7 @@ class _TrialCallback(AnyCallback):
         workers = max((getattr(each, "num_workers", 0) for each in loaders), default=0)
         prefetch = max((getattr(each, "prefetch_factor", 0) or 0 for each in loaders), default=0)
         self._batches_per_epoch = trainer.num_training_batches
-        self._pace = Pace(self._spec.measure_s, workers, workers * prefetch, self._batches_per_epoch)
+        self._pace = BatchTimer(self._spec.measure_s, workers, workers * prefetch, self._batches_per_epoch)
         self._first_step = self._step = trainer.global_step
         self._last_s = time.perf_counter()
 
@@ -165,7 +165,7 @@ class _TrialCallback(AnyCallback):
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
             rates=tuple(map(float, self._learning_rates)),
         )
-        trainer.profiler._current.probe(DependenceProbe).settle()
+        trainer.profiler._current.probe(DependenceProbe).refresh()
         run = trainer.profiler.run
         job = Job(run, run.lead, Thresholds())
         end_trial(self._spec, projection.measurement(job, self._pace, progress, self._controls))

@@ -78,11 +78,11 @@ class LoopControls(Controls):
     def undo(self) -> None:
         self._patches.remove()
 
-    def pass_began(self, loader: object, loop: str) -> None:
+    def on_pass_start(self, loader: object, loop: str) -> None:
         if loop == "train":
             self._resume()
 
-    def batch_came(self, loop: str) -> None:
+    def on_batch(self, loop: str) -> None:
         self._has_pending_batch = loop == "train"
         if self._has_pending_batch:
             self._resume()
@@ -90,7 +90,7 @@ class LoopControls(Controls):
     def step_ended(self, loop: str) -> None:
         pass
 
-    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+    def on_pass_end(self, loop: str, is_cut_short: bool) -> None:
         if loop == "train" or self._is_suspended:
             self._suspend()
 

@@ -26,8 +26,8 @@ from lightning_prof.probes.dependence.probe import DependenceProbe
 from lightning_prof.store.run_data import RunData
 from lightning_prof.trials import projection
 from lightning_prof.trials.answering import COMPARED_LOSSES, at_the_next_line, end_trial, failure_of, synchronized_time
+from lightning_prof.trials.batch_timer import Batch, BatchTimer
 from lightning_prof.trials.hosts.loop_controls import UNSUPPORTED_SETTINGS_NOTE, LoopControls
-from lightning_prof.trials.pace import Batch, Pace
 from lightning_prof.trials.records import Failure, Measurement, TrialSpec
 
 _NO_VALIDATION = projection.Validation(math.inf, 0, 0, [])
@@ -67,7 +67,7 @@ class LoopTrial:
         self._host.listen(self)
         self._host.on_close(self._script_ended)
 
-    def pass_began(self, loader: Any, loop: str) -> None:
+    def on_pass_start(self, loader: Any, loop: str) -> None:
         if loop != "train" or self._pace.all:
             return
         found: Any = data_loader_in(loader)
@@ -77,12 +77,12 @@ class LoopTrial:
             self._steps_per_epoch = math.ceil(len(loader) / self._length.batches_per_step)
         workers = getattr(found, "num_workers", 0)
         prefetched = math.ceil(workers * found.prefetch_factor / self._length.batches_per_step) if workers else 0
-        self._pace = Pace(self._spec.measure_s, workers, prefetched, self._steps_per_epoch)
+        self._pace = BatchTimer(self._spec.measure_s, workers, prefetched, self._steps_per_epoch)
         self._starts_epoch = True
         self._last_s = time.perf_counter()
 
-    def batch_came(self, loop: str) -> None:
-        self._controls.batch_came(loop)
+    def on_batch(self, loop: str) -> None:
+        self._controls.on_batch(loop)
 
     def step_ended(self, loop: str) -> None:
         pace = self._pace
@@ -98,7 +98,7 @@ class LoopTrial:
             pace.add_device_wait(synchronized_time(self._controls.device) - now_s)
             self._report_outcome()
 
-    def pass_ended(self, loop: str, is_cut_short: bool) -> None:
+    def on_pass_end(self, loop: str, is_cut_short: bool) -> None:
         has_trained = self._controls.has_trained or self._losses[0]  # a compiled optimiser runs no hooks
         if loop != "train" or not self._pace.all or not has_trained:
             return
@@ -109,8 +109,8 @@ class LoopTrial:
         else:  # a check of one batch, before the real loop
             self._pace = self._no_pace()
 
-    def _no_pace(self) -> Pace:
-        return Pace(self._spec.measure_s, workers=0, prefetched=0, batches_per_epoch=math.inf)
+    def _no_pace(self) -> BatchTimer:
+        return BatchTimer(self._spec.measure_s, workers=0, prefetched=0, batches_per_epoch=math.inf)
 
     def _after_update(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -143,7 +143,7 @@ class LoopTrial:
             validation=_NO_VALIDATION,
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
         )
-        self._host.stage.probe(DependenceProbe).settle()
+        self._host.stage.probe(DependenceProbe).refresh()
         run = self._run()
         job = Job(run, run.lead, Thresholds())
         found = projection.measurement(job, self._pace, progress, self._controls)

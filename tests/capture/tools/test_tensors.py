@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import Manual, Toy, fit, free_port, loader, our_warnings, python, script, weights
 
 from lightning_prof import Capture, SimpleProfiler, load
-from lightning_prof.capture.tools import moments, tensors
+from lightning_prof.capture.tools import tensor_stats, tensors
 
 STATISTICS = ("norm", "mean", "std", "min", "max", "zero_share", "not_finite")
 
@@ -124,9 +124,9 @@ ODD = st.sampled_from([0.0, 0.0, 1.0, -2.5, 1e-25, 1e-3, 3e4, math.inf, -math.in
 def test_pieces_add_up_to_the_whole(rows, piece, is_sparse):
     tensor = torch.tensor(rows).T
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(moments, "_LARGEST_PIECE", piece)
-        reduced = moments.reduce(tensor.to_sparse() if is_sparse else tensor)
-    assert list(moments.statistics(moments.fetch([reduced]))) == by_torch(tensor)
+        patch.setattr(tensor_stats, "_MAX_CHUNK_ELEMENTS", piece)
+        reduced = tensor_stats.reduce(tensor.to_sparse() if is_sparse else tensor)
+    assert list(tensor_stats.statistics(tensor_stats.fetch([reduced]))) == by_torch(tensor)
 
 
 def test_a_step_is_fetched_once(monkeypatch):
@@ -174,7 +174,7 @@ def test_updates_are_left_out_when_their_copy_would_not_fit(monkeypatch):
 
 
 def test_a_window_ends_at_its_limit_of_rows(monkeypatch, recwarn):
-    monkeypatch.setattr(tensors, "MOST_ROWS", 20)
+    monkeypatch.setattr(tensors, "MAX_ROWS", 20)
     assert {step for step, _, _ in stored(captured())} == {0, 1}
     assert "limit of 20 rows" in our_warnings(recwarn)[0]
 

@@ -295,7 +295,7 @@ def test_an_action_inside_compiled_code_leaves_it_one_graph():
 
 def test_an_empty_capture_gives_an_empty_table():
     entry = CaptureEntry(tool="torch", loop="train")
-    assert len(list(capture_text.one(entry, result_of(None, {}), 1, Thresholds()))) == 2
+    assert len(list(capture_text.render_one(entry, result_of(None, {}), 1, Thresholds()))) == 2
 
 
 def test_lightning_cli_builds_it_from_yaml(monkeypatch):

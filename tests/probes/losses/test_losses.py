@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from toys import our_warnings, python, script, trainer
 
 from lightning_prof import Capture, SimpleProfiler, load
-from lightning_prof.probes.losses import late_losses
+from lightning_prof.probes.losses import async_losses
 from lightning_prof.probes.losses.probe import LossProbe
 
 
@@ -224,7 +224,7 @@ class LaggingSlot:
 
 def test_a_loss_that_arrives_late_keeps_its_step_and_its_batch(monkeypatch):
     def use_device(probe, device):
-        probe._late = late_losses.LateLosses(torch.zeros(4))
+        probe._late = async_losses.AsyncLossQueue(torch.zeros(4))
         queue = []
         probe._late._slots = [LaggingSlot(slot, queue) for slot in probe._late._slots]
         probe.stage.inspect_batches(probe._keep_batch)

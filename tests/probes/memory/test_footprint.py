@@ -76,7 +76,7 @@ def test_activations_are_what_torch_saves():
 
 def test_a_torch_that_does_not_show_them_gives_what_backward_frees(monkeypatch):
     monkeypatch.setattr(graphs, "can_peek", lambda: False)
-    monkeypatch.setattr("lightning_prof.resources._LONGEST_READING_NS", 10**10)
+    monkeypatch.setattr("lightning_prof.resources._MAX_READING_NS", 10**10)
     model = fit(SimpleProfiler(), Toy(nn.Sequential(Block(100_000), Block(100_000))))
     assert load(".").to_dict()["memory"]["activations_bytes"] == pytest.approx(saved_by_torchs_hooks(model), rel=0.1)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lightning_prof import resources
-from lightning_prof.probes.memory.limits import Limits
+from lightning_prof.probes.memory.limits import MemoryLimits
 
 V2 = {
     "slurm/memory.max": 9_000_000,
@@ -27,7 +27,7 @@ def limits_with(files, monkeypatch):
         Path(name).write_text(f"{text}\n")
     monkeypatch.setattr(resources, "_CGROUP", Path.cwd())
     monkeypatch.setattr(resources, "_OWN_CGROUPS", Path("own"))
-    return Limits()
+    return MemoryLimits()
 
 
 @pytest.mark.parametrize("files", [V1, V2])

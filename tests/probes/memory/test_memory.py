@@ -12,12 +12,12 @@ from lightning_prof.probes.memory import growth
 @pytest.mark.skipif(platform.libc_ver() < ("glibc", "2.33"), reason="needs mallinfo2")
 @pytest.mark.parametrize("batches", [40, 80], ids=["one look", "and another when the heap is slow to read"])
 def test_small_blocks_are_charged_to_the_action_that_keeps_them(monkeypatch, batches):
-    monkeypatch.setattr(resources, "_LONGEST_READING_NS", 10**10)
+    monkeypatch.setattr(resources, "_MAX_READING_NS", 10**10)
 
     class Keeper(pl.Callback):
         def look(self):
             stage = profiler._current
-            stage.between_steps(stage.probe(growth.MemoryProbe).look_closer)
+            stage.between_steps(stage.probe(growth.MemoryProbe).measure_growth)
 
         def on_train_start(self, *_):
             self.kept = []
@@ -26,7 +26,7 @@ def test_small_blocks_are_charged_to_the_action_that_keeps_them(monkeypatch, bat
         def on_train_batch_end(self, trainer, *_):
             self.kept += [torch.ones(10_000) for _ in range(10)]
             if trainer.global_step == 42:
-                monkeypatch.setattr(resources, "_LONGEST_READING_NS", 0)
+                monkeypatch.setattr(resources, "_MAX_READING_NS", 0)
                 self.look()
 
     fit(profiler := SimpleProfiler(), batches=batches, callbacks=[Keeper()])

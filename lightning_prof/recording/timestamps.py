@@ -13,25 +13,25 @@ from lightning_prof.store.table import Array
 class TimestampResolver:
     """Maps timestamps to nodes of the call tree.
 
-    One thread appends clock readings to `asked`. A fold appends their nodes to `nodes`, in the same order.
+    One thread appends clock readings to `pending`. A fold appends their nodes to `nodes`, in the same order.
     """
 
     def __init__(self) -> None:
-        self.asked: list[int] = []
+        self.pending: list[int] = []
         self.nodes: collections.deque[int] = collections.deque()
 
     def resolve(self, times_ns: Array, owners: Array, origin_ns: int) -> None:
         """Resolve the timestamps before the last of these events, whose times count from `origin_ns`."""
-        count = bisect.bisect_left(self.asked, origin_ns + int(times_ns[-1]))
+        count = bisect.bisect_left(self.pending, origin_ns + int(times_ns[-1]))
         if count:
-            following = np.searchsorted(times_ns, np.array(self.asked[:count]) - origin_ns, "right")
+            following = np.searchsorted(times_ns, np.array(self.pending[:count]) - origin_ns, "right")
             self._emit(owners[following].tolist())
 
     def resolve_rest(self, node: int, until_ns: int) -> None:
         """Resolve all remaining timestamps up to `until_ns` to `node`."""
-        self._emit([node] * bisect.bisect_right(self.asked, until_ns))
+        self._emit([node] * bisect.bisect_right(self.pending, until_ns))
 
     def _emit(self, nodes: list[int]) -> None:
         count = len(nodes)
         self.nodes += nodes  # no call between these two lines, so Ctrl-C cannot separate them
-        del self.asked[:count]
+        del self.pending[:count]

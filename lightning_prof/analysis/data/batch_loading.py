@@ -28,7 +28,7 @@ class LoadingRow(Struct, frozen=True):
     total_s: float
 
 
-class BatchMaking:
+class BatchLoading:
     """The data loading of one loop. A pass is one iteration over the loader, such as a training epoch."""
 
     def __init__(self, job: Job, steps: Steps) -> None:
@@ -121,5 +121,5 @@ class BatchMaking:
         ]
 
 
-def of_each_loop(job: Job) -> list[BatchMaking]:
-    return [BatchMaking(job, steps) for steps in job.loops.values()]
+def of_each_loop(job: Job) -> list[BatchLoading]:
+    return [BatchLoading(job, steps) for steps in job.loops.values()]

@@ -16,7 +16,7 @@ from lightning_prof import torch_private
 from lightning_prof.probes.memory import storages
 from lightning_prof.store.table import Array
 
-_LARGEST_PIECE = 1 << 22  # elements, so that temporaries stay small and float32 counts exactly
+_MAX_CHUNK_ELEMENTS = 1 << 22  # elements, so that temporaries stay small and float32 counts exactly
 
 
 class Reduced(NamedTuple):
@@ -76,12 +76,12 @@ def reduce(tensor: Tensor) -> Reduced:
 
 
 def _chunks(values: Tensor) -> Iterator[Tensor]:
-    if values.numel() <= _LARGEST_PIECE:
+    if values.numel() <= _MAX_CHUNK_ELEMENTS:
         yield from [values] if values.numel() else []
     elif len(values) == 1:
         yield from _chunks(values[0])
     else:
-        for part in values.split(max(1, len(values) * _LARGEST_PIECE // values.numel())):
+        for part in values.split(max(1, len(values) * _MAX_CHUNK_ELEMENTS // values.numel())):
             yield from _chunks(part)
 
 

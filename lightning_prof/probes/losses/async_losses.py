@@ -15,7 +15,7 @@ SLOTS = 256
 _PENDING = np.float32(-3.0123e38)
 
 
-class LateLosses(Generic[T]):
+class AsyncLossQueue(Generic[T]):
     """A queue of losses that are copied asynchronously to slots in pinned memory.
 
     A slot holds a sentinel until the device runs the copy, so a loss has arrived once its slot changes.
@@ -28,7 +28,7 @@ class LateLosses(Generic[T]):
         self._sent = 0
 
     @classmethod
-    def pinned(cls) -> LateLosses[T]:
+    def pinned(cls) -> AsyncLossQueue[T]:
         return cls(torch.zeros(SLOTS, dtype=torch.float32, device="cpu", pin_memory=True))
 
     def send(self, loss: Tensor, tag: T) -> None:

@@ -41,7 +41,7 @@ class _MemorySource:
         return found if found is not None or self._stored is None else self._stored.result(capture)
 
 
-def part_of(session: Session, results: Results | None = None, run: Folder | None = None) -> RankData:
+def rank_data_of(session: Session, results: Results | None = None, run: Folder | None = None) -> RankData:
     state, samples = session.snapshot()
     return RankData(state, _MemorySource(state, samples, results, run))
 

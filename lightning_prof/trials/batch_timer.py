@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     starts_epoch: bool
 
 
-class Pace:
+class BatchTimer:
     """Times whole optimiser updates, after the first.
 
     Workers prefetch batches while the model warms up, and are idle at the end of an epoch. So a short epoch is timed
@@ -79,7 +79,7 @@ class Pace:
         return statistics.fmean(later_s or [each.seconds for each in batches])
 
     @property
-    def pass_start_s(self) -> float | None:
+    def epoch_start_s(self) -> float | None:
         """How much longer the first batch of an epoch takes than any other. None if no such batch was timed."""
         first_s = [each.seconds for each in self._batches() if each.starts_epoch]
         return statistics.fmean(first_s) - self.batch_s if first_s else None
