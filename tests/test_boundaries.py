@@ -10,14 +10,17 @@ from toys import ROOT, python
 import lightning_prof
 
 PACKAGE = ROOT / "lightning_prof"
-NAMES = ["actions", "action_names", "masking"]
+NAMES = ["actions", "action_names", "masking", "torch_private", "environment"]
 PLUMBING = ["faults", "logs", "patching", "dynamo", "resources", "signals", "weak", "imports", "native"]
 READING = [*NAMES, "store", "traces", "analysis", "remedies", "report", "run", "trace", "comparing"]
 MAY_IMPORT = {
     "actions": [],
     "masking": [],
+    "torch_private": [],
+    "environment": [],
     "action_names": ["actions"],
-    **dict.fromkeys(PLUMBING, ("logs", "masking", "signals")),
+    **dict.fromkeys(PLUMBING, ("logs", "masking", "signals", "torch_private")),
+    "imports": ["faults", "signals"],
     "store": [*NAMES, "imports", "native", "signals"],
     "traces": [*NAMES, "store"],
     "analysis": [*NAMES, "store", "remedies"],
@@ -30,13 +33,13 @@ MAY_IMPORT = {
     "probes": [*NAMES, *PLUMBING, "store", "recording"],
     "capture": [*NAMES, *PLUMBING, "store", "traces", "recording", "probes"],
     "stage": [*READING, *PLUMBING, "recording", "probes", "capture"],
-    "sandbox": ["patching"],
+    "sandbox": ["patching", "torch_private"],
     "hosts": [*READING, *PLUMBING, "recording", "probes", "capture", "stage"],
-    "trials": [*READING, *PLUMBING, "probes", "capture", "sandbox", "hosts"],
+    "trials": [*READING, *PLUMBING, "recording", "probes", "capture", "sandbox", "hosts"],
     "profilers": [*READING, *PLUMBING, "recording", "probes", "capture", "stage", "hosts"],
     "trainer_callback": ["recording", "profilers"],
     "callback": ["faults", "capture", "stage", "hosts", "profilers"],
-    "inject": [*PLUMBING, "recording", "stage", "sandbox", "hosts", "profilers", "callback", "remedies", "trials"],
+    "inject": [*READING, *PLUMBING, "recording", "stage", "sandbox", "hosts", "profilers", "callback", "trials"],
 }
 
 
@@ -90,6 +93,18 @@ def test_no_modules_import_each_other_in_a_circle():
         for module, names in IMPORTS.items()
     }
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(IMPORTS)
+
+
+def test_the_records_of_advice_and_the_dialects_know_no_analysis():
+    """Only the estimates in `remedies/` read figures from `analysis/`, whose rules then call them."""
+    found = [
+        name
+        for module, names in IMPORTS.items()
+        if module.startswith(("lightning_prof.remedies.records", "lightning_prof.remedies.dialects"))
+        for name in names
+    ]
+    assert found
+    assert [name for name in found if name.startswith("lightning_prof.analysis")] == []
 
 
 def test_reading_imports_no_torch():

@@ -132,7 +132,19 @@ print(len(done), len(signals._watched))
     assert python("-X", "dev", "-c", code).stdout.splitlines()[0] == "1000 1"
 
 
-IN_THE_JOB = ("probes", "capture", "stage", "hosts", "recording", "profilers", "resources.py", "logs.py", "faults.py")
+IN_THE_JOB = (
+    "probes",
+    "capture",
+    "stage",
+    "hosts",
+    "recording",
+    "profilers",
+    "inject",
+    "changes",
+    "resources.py",
+    "logs.py",
+    "faults.py",
+)
 
 
 def test_no_code_in_the_job_uses_what_can_lose_a_signal():

@@ -198,7 +198,7 @@ def run_trial(name, options=None, measure_s=0.3, limit_s=300):
 
 
 def hooked_environment(**more):
-    hooks = str(ROOT / "lightning_prof" / "cli" / "startup")
+    hooks = str(ROOT / "lightning_prof" / "inject" / "startup")
     return environment(PYTHONPATH=os.pathsep.join([hooks, environment()["PYTHONPATH"]]), **more)
 
 

@@ -122,7 +122,7 @@ def test_a_gpu_on_which_the_optimisers_state_does_not_fit():
     finding = ended(fields, fields, status="failed", **settings)[0]
     assert "parameters 20.0 GB, gradients 20.0 GB, optimiser state 28.0 GB" in finding["evidence"]
     assert "expandable_segments" in finding["evidence"]
-    changes = [point for point in finding["points"] if point in finding["advice"]]
+    changes = [remedy["text"] for remedy in finding["remedies"]]
     assert "ZeroRedundancyOptimizer. It frees about 20.0 GB, which fits" in changes[0]
     assert "Adafactor" in changes[1]
     assert all("too little" in change for change in changes[2:])
@@ -140,7 +140,7 @@ def test_a_kill_is_put_down_to_memory_only_near_the_limit(limit, used_gb, rising
         "worker_memory": WorkerMemory(8, 11 * GB, 0, 0, 0),
     }
     findings = ended(fields, loader={"num_workers": 8})
-    assert ["Lower num_workers (it is 8)" in each["advice"] for each in findings] == [True] * is_memory
+    assert ["Set num_workers=4 (it is 8)" in each["advice"] for each in findings] == [True] * is_memory
     assert ended(fields, status="finished") == []
 
 
@@ -168,11 +168,17 @@ def test_a_lone_worker_that_is_left_with_the_old_weights_copies_nothing(workers,
     [
         (
             {"host": "transformers", "batches_per_step": 4},
-            "per_device_train_batch_size=16 (it is 32), with gradient_accumulation_steps=8 (it is 4)",
+            "per_device_train_batch_size=16 (it is 32) and gradient_accumulation_steps=8 (it is 4)",
         ),
-        ({"host": "loop"}, "batch_size=16 (it is 32), and add up the gradients of 2 times as many batches"),
-        ({"strategy": "S", "accumulate_grad_batches": 4}, "batch_size=16 (it is 32), with accumulate_grad_batches=8"),
-        ({"strategy": "S", "loader": {"batch_size": 15}}, "batch_size=5 (it is 15), with accumulate_grad_batches=3"),
+        ({"host": "loop"}, "batch_size=16 (it is 32) in the DataLoader, and add up the gradients of 2 times as many"),
+        (
+            {"strategy": "S", "accumulate_grad_batches": 4},
+            "batch_size=16 (it is 32) in the DataLoader, and set accumulate_grad_batches=8",
+        ),
+        (
+            {"strategy": "S", "loader": {"batch_size": 15}},
+            "batch_size=5 (it is 15) in the DataLoader, and set accumulate_grad_batches=3",
+        ),
     ],
 )
 def test_a_smaller_batch_keeps_the_effective_batch(settings, advice):

@@ -83,7 +83,7 @@ def test_loading_in_the_main_process():
         finding["evidence"]
         == "Loading data takes 72% of the run: Crops.__getitem__, 50.0 ms a batch, in the main process."
     )
-    assert finding["advice"] == "Set num_workers=4 (it is 0; the job has 8 cores)."
+    assert finding["advice"] == "Set num_workers=4 (it is 0) in the DataLoader. The job has 8 cores."
     assert finding["saving_s"] == pytest.approx(10)
 
 
@@ -161,7 +161,8 @@ def test_a_hook_that_waits_for_an_xla_device_is_no_slow_callback(waited_s, found
 def test_a_slow_checkpoint_is_no_callback_and_no_stall():
     finding = only(Script(checkpoints=[CHECKPOINT]).train(1200, {SAVE: every(20, 1)}), "checkpoint", "ModelCheckpoint")
     assert (
-        finding["advice"] == "Set every_n_train_steps=1200 (it is 20). The price: a crash can lose 24.0 s of training."
+        finding["advice"] == "Set every_n_train_steps=1200 (it is 20) in the ModelCheckpoint. "
+        "The price: a crash can lose 24.0 s of training."
     )
     assert finding["effect"] == "trade-off"
     assert finding["saving_s"] == pytest.approx(59)
@@ -170,7 +171,8 @@ def test_a_slow_checkpoint_is_no_callback_and_no_stall():
 def test_writing_in_the_background_is_not_advised_for_a_slow_hook():
     script = Script(checkpoints=[CHECKPOINT], checkpoint_io="TorchCheckpointIO")
     (finding,) = script.train(200, {(*SAVE, "[LightningModule]Net.on_save_checkpoint"): every(20, 1)}).findings()
-    assert finding["advice"].startswith("Make Net.on_save_checkpoint cheaper. If that is not enough: Set every_n_")
+    first, second = finding["remedies"]
+    assert (first["text"], second["setting"]) == ("Make Net.on_save_checkpoint cheaper.", "every_n_train_steps")
     assert ("Async" in finding["advice"], finding["effect"]) == (False, "none")
 
 
@@ -184,7 +186,7 @@ def test_a_logger_that_is_slow_in_each_of_a_few_calls_is_no_stall():
 
 def test_a_slow_logger():
     finding = only(Script(log_every_n_steps=1).train(200, {LOG: 0.01}), "logging", "WandbLogger.log_metrics")
-    assert finding["advice"] == "Set log_every_n_steps=25 (it is 1). The price is a coarser record."
+    assert finding["advice"] == "Set log_every_n_steps=25 (it is 1) in the Trainer. The price is a coarser record."
 
 
 @pytest.mark.parametrize(

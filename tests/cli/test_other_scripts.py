@@ -178,7 +178,7 @@ def test_a_loop_beside_a_trainer_that_only_evaluates():
 
 
 def test_a_script_without_training_is_told_early_and_at_its_end():
-    code = "from lightning_prof.cli import injection; injection._PATIENCE_S = 0.1; import time, torch; time.sleep(1)"
+    code = "from lightning_prof.inject import injection as i; i._PATIENCE_S = 0.1; import time, torch; time.sleep(1)"
     Path("other.py").write_text(code)
     early, late = python("-m", "lightning_prof", "run", "other.py").stderr.splitlines()
     assert ("Still looking" in early, "nothing was profiled" in late) == (True, True)

@@ -113,7 +113,10 @@ LATE = "if self.current_epoch == 10: "
 )
 def test_of_workers(job_of, parts, of_workers, of_persistence):
     job = job_of(**parts)
-    assert (effects.of_workers(job).effect, effects.of_persistent_workers(job).effect) == (of_workers, of_persistence)
+    assert (
+        effects.of_workers(job.state.dependence, job.tree.loader("train")).effect,
+        effects.of_persistent_workers(job.state.dependence).effect,
+    ) == (of_workers, of_persistence)
 
 
 @pytest.mark.parametrize(("change", "effect"), [("", "numerics"), ("if epoch == 10: data.level += 1", "changed")])
@@ -131,8 +134,11 @@ def test_of_persistent_workers_in_a_plain_loop(job_of, change, effect):
     data.level = 0
     """
     job = job_of(textwrap.dedent(training))
-    consequence = effects.of_persistent_workers(job)
-    assert (effects.of_workers(job).effect, consequence.effect) == ("none", effect)
+    consequence = effects.of_persistent_workers(job.state.dependence)
+    assert (effects.of_workers(job.state.dependence, job.tree.loader("train")).effect, consequence.effect) == (
+        "none",
+        effect,
+    )
     assert ("script.py:" in consequence.reason) == bool(change)
 
 
@@ -163,8 +169,12 @@ def test_of_larger_batches(job_of, parts, effect):
 def test_what_is_not_known_counts_as_the_worse(job_of):
     job = job_of()
     job.state.dependence = None
-    stated = [effects.of_workers(job), effects.of_persistent_workers(job), effects.of_other_batches(job, True)]
-    assert [each.effect for each in stated] + [effects.of_reordering(job)] == [
+    stated = [
+        effects.of_workers(job.state.dependence, job.tree.loader("train")),
+        effects.of_persistent_workers(job.state.dependence),
+        effects.of_other_batches(job, True),
+    ]
+    assert [each.effect for each in stated] + [effects.of_reordering(None)] == [
         "numerics",
         "changed",
         "changed",

@@ -1,4 +1,4 @@
-"""Runs that the release at commit 70a1d99 stored open whole, and say what they said then."""
+"""Runs that earlier releases stored open whole, with the figures and the findings that they had then."""
 
 import copy
 import json
@@ -10,7 +10,8 @@ from synthetic import Script
 from lightning_prof import load
 from lightning_prof.cli.main import main
 
-RUNS = Path(__file__).parent / "format-1-runs"
+RUNS = Path(__file__).parent / "format-1-runs"  # stored by commit 70a1d99
+RUNS_OF_0_2 = Path(__file__).parent / "format-1-runs-0.2"  # stored by commit 8cfb55a
 NAMES = ["two-ranks", "killed", "torch", "python", "sample", "by-action", "nvtx", "xla", "cuda", "compiled"]
 
 
@@ -28,12 +29,18 @@ def as_then(now, then):
 
 
 def corrected(data):
-    """That release took an open call's time into the mean, and spoke of the machine's cores."""
+    """That release took an open call's time into the mean."""
     for row in data["actions"]:
         if row["max_s"] is not None:
             row["mean_s"] = min(row["mean_s"], row["max_s"])
+    return without_wording(data)
+
+
+def without_wording(data):
+    """Advice is worked out when a run is read, so its sentences are today's."""
     for finding in data["findings"]:
-        finding["advice"] = finding["advice"].replace("this machine has", "the job has")
+        for key in ("advice", "points"):
+            finding.pop(key, None)
     return data
 
 
@@ -42,10 +49,22 @@ def test_it_gives_the_same_figures_findings_and_text(name):
     expected = json.loads((RUNS / name / "expected.json").read_text(), parse_float=rounded)
     run = load(RUNS / name)
     data = json.loads(json.dumps(run.to_dict()), parse_float=rounded)
-    assert as_then(data, expected["data"]) == corrected(expected["data"])
+    assert as_then(data, then := corrected(expected["data"])) == then
     assert data["lines"] == []
     assert of_captures(run.summary()).startswith(of_captures(expected["text"]))
     assert {table: len(run.table(table)) for table in expected["rows"]} == expected["rows"]
+
+
+@pytest.mark.parametrize("name", ["workers", "plain", "not_finite", "out_of_memory", "killed", "captures"])
+def test_a_run_of_0_2_gives_the_same_figures_and_findings(name):
+    expected = json.loads((RUNS_OF_0_2 / name / "expected.json").read_text(), parse_float=rounded)
+    run = load(RUNS_OF_0_2 / name)
+    data = json.loads(json.dumps(run.to_dict()), parse_float=rounded)
+    then = without_wording(expected["data"])
+    assert as_then(data, then) == then
+    assert {table: len(run.table(table)) for table in expected["rows"]} == expected["rows"]
+    assert run.summary()
+    assert run.to_html()
 
 
 def rounded(text):

@@ -11,6 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from toys import Toy, loader, trainer, weights
 
 from lightning_prof import SimpleProfiler
+from lightning_prof.probes.model.probe import ddp_buffers_argument
+from lightning_prof.remedies.dialects.lightning import LightningDialect
+from lightning_prof.store.state import Settings
 from lightning_prof.trials.controls import NotApplicable
 from lightning_prof.trials.hosts.lightning_controls import TrainerControls
 from lightning_prof.trials.options import Options
@@ -42,8 +45,14 @@ def without_dropout():
     return Toy(nn.Linear(8, 2))
 
 
-def refuse(reason):
+def refuse(reason, has_trained):
     raise NotApplicable(reason)
+
+
+def lines_to_paste(controls):
+    dialect = LightningDialect(Settings(buffers_argument=ddp_buffers_argument()))
+    settings = [setting for change in controls.changes if change.given for setting in change.as_settings()]
+    return [line for setting in settings for line in dialect.code(setting)]
 
 
 def applied(options, model=None, data=None, val=None, ckpt_path=None, **arguments):
@@ -53,7 +62,7 @@ def applied(options, model=None, data=None, val=None, ckpt_path=None, **argument
     controls = TrainerControls(its_trainer, model, options, refuse)
     with controls.applied():
         its_trainer.fit(model, loader(8) if data is None else data, val, ckpt_path=ckpt_path)
-        controls.lines = [line for change in controls.changes if change.given for line in change.lines()]
+        controls.lines = lines_to_paste(controls)
     controls.trainer = its_trainer
     return controls
 
@@ -227,4 +236,4 @@ def test_buffers_are_turned_off_by_the_name_that_this_torch_takes():
     arguments = inspect.signature(nn.parallel.DistributedDataParallel).parameters
     assert name in arguments
     assert (name == "forward_sync_buffers") == ("forward_sync_buffers" in arguments)
-    assert f"{name}=False" in controls.changes[-1].lines()[0]
+    assert f"{name}=False" in lines_to_paste(controls)[0]

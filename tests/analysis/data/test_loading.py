@@ -130,11 +130,16 @@ def test_making_each_epochs_first_batch_is_no_start_up():
 
 @pytest.mark.parametrize("has_a_cause", [False, True])
 @pytest.mark.parametrize("draws", [False, True])
-def test_advice_of_several_parts_has_the_worst_of_their_effects(has_a_cause, draws):
+def test_each_remedy_has_its_own_effect(has_a_cause, draws):
     script = Script(cores=8 if has_a_cause else 1).train(200, {DATA: 0.005})
     script.fields["dependence"] = Dependence(draws_in_loading=draws, draws_in_step=False, has_read_source=True)
     if has_a_cause:
         script.sampled((DATA, 1, BATCH, ITEM))
     finding = finding_of(script)
-    assert ("Failing that, workers" if has_a_cause else "cache the result") in finding["advice"]
-    assert finding["effect"] == ("none" if not draws else "numerics" if has_a_cause else "changed")
+    if has_a_cause:
+        edit, more_workers = finding["remedies"]
+        assert (edit["kind"], edit["effect"], finding["effect"]) == ("edit", "none", "none")
+        assert (more_workers["setting"], more_workers["effect"]) == ("num_workers", "numerics" if draws else "none")
+    else:
+        assert "cache the result" in finding["advice"]
+        assert finding["effect"] == ("changed" if draws else "none")

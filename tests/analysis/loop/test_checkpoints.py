@@ -20,12 +20,12 @@ def finding_of(epochs, writes=1, save_s=1, lightning="2.6.0", **settings):
 
 def test_a_short_fit_keeps_a_checkpoint():
     finding = finding_of(epochs=2)
-    assert finding["advice"].startswith("Set every_n_epochs=2 (it is 1). The price")
+    assert finding["advice"].startswith("Set every_n_epochs=2 (it is 1) in the ModelCheckpoint. The price")
     assert (finding["saving_s"], finding["effect"]) == (pytest.approx(1), "trade-off")
 
 
 def test_the_only_save_is_not_told_to_go_to_the_background():
-    assert finding_of(epochs=1, save_s=4)["advice"].startswith("Save to a faster disk")
+    assert [each["setting"] for each in finding_of(epochs=1, save_s=4)["remedies"]] == ["save_weights_only"]
 
 
 def test_one_short_save_is_no_finding():
@@ -37,12 +37,10 @@ def test_one_short_save_is_no_finding():
 @pytest.mark.parametrize(("lightning", "advised"), [("2.6.0", True), ("2.5.3", False)])
 def test_the_background_comes_first_where_lightning_copies_the_weights(lightning, advised):
     finding = finding_of(epochs=10, lightning=lightning)
-    assert (finding["advice"].startswith("plugins=[AsyncCheckpointIO()]"), finding["effect"] == "none") == (
-        advised,
-    ) * 2
+    assert (finding["remedies"][0]["value"] == "[AsyncCheckpointIO()]") == (finding["effect"] == "none") == advised
 
 
 def test_save_last_doubles_the_writes():
     finding = finding_of(epochs=2, writes=2, save_last=True, save_top_k=1)
-    assert finding["advice"].startswith("save_last=True writes each checkpoint twice")
+    assert finding["advice"].startswith('Set save_last="link" in the ModelCheckpoint. save_last=True writes each')
     assert (finding["saving_s"], finding["effect"]) == (pytest.approx(2), "none")

@@ -83,7 +83,8 @@ def test_padding_to_one_long_line_needs_buckets():
 
 
 @pytest.mark.parametrize(
-    ("longest", "tokens", "words"), [(20, 60, "such as DataCollatorWithPadding."), (100, 130, "group_by_length=True.")]
+    ("longest", "tokens", "words"),
+    [(20, 60, "such as DataCollatorWithPadding."), (100, 130, 'strategy="group_by_length"')],
 )
 def test_padding_in_the_terms_of_transformers(longest, tokens, words):
     advice = only(with_text(job(host="transformers"), longest=longest, tokens=tokens), "padding")["advice"]
@@ -99,7 +100,7 @@ def test_anomaly_mode():
     finding = only(
         job(detect_anomaly=True).sampled((FORWARD, 0.8, *recording), (FORWARD, 0.2, recording[0])), "setting"
     )
-    assert "Trainer(detect_anomaly=False)" in finding["advice"]
+    assert "detect_anomaly=False in the Trainer" in finding["advice"]
     assert (finding["saving_s"], finding["effect"]) == (pytest.approx(1.04 * 1.3), "none")
 
 
@@ -117,7 +118,7 @@ def test_more_threads_than_cores_matter_only_if_training_waited(threads, waited_
         ("bf16-mixed", {}, 'precision="32-true"'),
         ("16-mixed", {"fast_types": ["bf16"]}, 'precision="bf16-mixed"'),
         ("32-true", {"parameters": {"bfloat16": 10**6}}, "model.float()"),
-        ("32-true", {"parameters": {"float64": 10**6}}, "remove .double()"),
+        ("32-true", {"parameters": {"float64": 10**6}}, "Remove .double()"),
         ("64-true", {"parameters": {"float64": 10**6}}, 'precision="32-true"'),
     ],
 )
@@ -167,13 +168,13 @@ def test_dense_gradients_of_a_large_embedding(optimizer, effect):
     model = {"embeddings": [Embedding("words", 15_000, 64, 0.01)], "optimizers": [optimizer]}
     finding = only(job({UPDATE: 0.03}, model=model), "setting")
     assert (finding["culprit"], finding["effect"]) == ("words", effect)
-    assert "nn.Embedding(15_000, 64, sparse=True)" in finding["advice"]
+    assert "sparse=True in nn.Embedding. That is words, of 15,000 by 64." in finding["advice"]
     assert ("SparseAdam" in finding["advice"]) == (optimizer is ADAM)
 
 
 def test_an_optimiser_with_a_fused_form():
     finding = only(job({UPDATE: 0.02}, model={"embeddings": [Embedding("words", 15_000, 64, 0.9)]}), "setting")
-    assert "torch.optim.AdamW(..., fused=True)" in finding["advice"]
+    assert "fused=True in torch.optim.AdamW" in finding["advice"]
     assert finding["saving_s"] == pytest.approx(2.4)
 
 
@@ -190,7 +191,7 @@ def test_small_micro_batches(batch_norms, effect):
     finding = only(
         job(model=model, accumulate_grad_batches=8, batches_per_epoch=200, loader={"batch_size": 2}), "setting"
     )
-    assert "DataLoader(batch_size=16) and Trainer(accumulate_grad_batches=1)" in finding["advice"]
+    assert "batch_size=16 (it is 2) in the DataLoader, and set accumulate_grad_batches=1 (it is 8)" in finding["advice"]
     assert finding["effect"] == effect
 
 

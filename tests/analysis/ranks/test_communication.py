@@ -43,14 +43,15 @@ def test_gradients_that_are_synchronised_for_each_micro_batch():
     assert finding["saving_s"] == pytest.approx(1.5, rel=0.01)
 
 
-@pytest.mark.parametrize(("without_gradient", "start"), [(0, "Set Trainer"), (2, "If they are always the same")])
-def test_the_search_for_unused_parameters(without_gradient, start):
+@pytest.mark.parametrize("without_gradient", [0, 2])
+def test_the_search_for_unused_parameters(without_gradient):
     search = (FORWARD, 0.6, Call("torch.nn.parallel.distributed", "DistributedDataParallel._post_forward"))
     (finding,) = findings(
         {}, without_gradient, [search, (FORWARD, 0.4, own(7, "self.net(x)"))], find_unused_parameters=True
     )
     assert (finding["culprit"], finding["saving_s"]) == ("find_unused_parameters", pytest.approx(0.78))
-    assert finding["advice"].startswith(start)
+    assert finding["advice"].startswith("Set find_unused_parameters=False in the Trainer's DDPStrategy.")
+    assert ("First freeze" in finding["advice"]) == bool(without_gradient)
 
 
 def test_a_model_that_is_large_for_its_step():

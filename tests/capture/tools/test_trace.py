@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from synthetic import Script
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
@@ -295,7 +296,7 @@ def test_an_action_inside_compiled_code_leaves_it_one_graph():
 
 def test_an_empty_capture_gives_an_empty_table():
     entry = CaptureEntry(tool="torch", loop="train")
-    assert len(list(capture_text.render_one(entry, result_of(None, {}), 1, Thresholds()))) == 2
+    assert len(list(capture_text.render_one(entry, result_of(None, {}), Script().run(), Thresholds()))) == 2
 
 
 def test_lightning_cli_builds_it_from_yaml(monkeypatch):

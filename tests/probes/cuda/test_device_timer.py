@@ -89,7 +89,7 @@ def test_loading_that_starves_the_device_is_one_finding_for_the_idle_time():
 def test_tiny_kernels_mean_small_batches():
     (finding,) = train(0.0002, 0.0004, steps=400)[0].to_dict()["findings"]
     assert finding["kind"] == "device_idle"
-    assert "batch size (it is 32)" in finding["advice"]
+    assert "batch_size=64 (it is 32)" in finding["advice"]
 
 
 def test_the_pool_is_bounded_and_skipped_steps_are_disclosed():

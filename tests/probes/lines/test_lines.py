@@ -247,7 +247,7 @@ def test_a_job_that_is_installed_has_lines_and_its_libraries_have_none():
     assert (row["source"], row["calls"], row["samples"]) == ("helper.nap()", "helper.nap", 6)
 
 
-def test_hooks_that_pile_up_are_found_with_the_line_that_adds_them(monkeypatch):
+def test_hooks_that_pile_up_are_found_with_the_line_that_adds_them(manual, monkeypatch):
     tick = manual_ticks(monkeypatch, HookProbe)
     clock = Clock()
 

@@ -1,0 +1,52 @@
+"""A script that does not use Lightning does not have it imported."""
+
+import pytest
+from toys import python
+
+from lightning_prof.hosts.transformers import private_names
+
+LOOP = """
+import sys, torch
+{start}
+    net = torch.nn.Linear(8, 2)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for batch in torch.utils.data.DataLoader(torch.ones(20, 8), 4):
+        net(batch).sum().backward()
+        optimizer.step()
+import atexit
+atexit.register(lambda: print(sorted(sys.modules.keys() & ["lightning", "pytorch_lightning", "lightning_fabric"])))
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "start"),
+    [
+        ([], "from lightning_prof import SimpleProfiler, TrainerCallback\nwith SimpleProfiler():"),
+        (["-m", "lightning_prof", "run"], "if True:"),
+    ],
+    ids=["with", "run"],
+)
+def test_a_plain_loop_is_profiled_without_it(tmp_path, command, start):
+    (tmp_path / "job.py").write_text(LOOP.format(start=start))
+    done = python(*command, "job.py")
+    assert done.stdout.splitlines()[-1] == "[]"
+    assert "Profiler Report" in done.stdout + done.stderr
+
+
+def test_a_profiler_that_was_made_before_lightning_was_imported_is_one_of_its_profilers():
+    code = """
+from lightning_prof import SimpleProfiler
+profiler = SimpleProfiler()
+import lightning.pytorch, toys
+assert isinstance(profiler, toys.pl.profilers.Profiler) and isinstance(profiler, lightning.pytorch.profilers.Profiler)
+toys.fit(profiler)
+print(profiler.run.lead.count("train"))
+"""
+    assert python("-c", code).stdout.splitlines()[-1] == "6"
+
+
+def test_the_installed_transformers_has_every_name_that_we_use():
+    trainer_class = pytest.importorskip("transformers").Trainer
+    names = [value for name, value in vars(private_names).items() if name.isupper()]
+    assert names
+    assert [name for name in names if not hasattr(trainer_class, name)] == []

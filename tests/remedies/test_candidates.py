@@ -1,0 +1,32 @@
+"""The report and `tune` give one estimate and one effect for a setting."""
+
+import pytest
+from synthetic import FETCH, Script
+
+from lightning_prof.action_names import UPDATE
+from lightning_prof.analysis.job import Job
+from lightning_prof.analysis.thresholds import Thresholds
+from lightning_prof.remedies.candidates import WholeFit, settings_to_try
+from lightning_prof.store.state import ModelFacts, OptimizerFacts
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "costs", "dtype"),
+    [
+        ("num_workers", "num_workers", {FETCH["train"]: 0.05}, "float32"),
+        ("fused_optimizer", "fused", {UPDATE: 0.02}, "float32"),
+        ("precision", "precision", {}, "float64"),
+    ],
+)
+def test_a_trial_is_promised_what_the_report_says(name, setting, costs, dtype):
+    script = Script(device="cpu", precision="64-true" if dtype == "float64" else "32-true").train(200, costs)
+    model = ModelFacts(
+        {dtype: 10**6}, 10**6, 9, [OptimizerFacts("AdamW", could_fuse=True, has_state=True, has_weight_decay=True)], []
+    )
+    script.fields["model"] = model
+    (reported,) = [each for found in script.findings() for each in found["remedies"] if each["setting"] == setting]
+    run = script.run()
+    candidates = settings_to_try(Job(run, run.lead, Thresholds()), model, WholeFit(1, 1, 0, True))
+    tried = next(each for each in candidates if name in each.values)
+    assert (tried.values[name], tried.effect) == (reported["value"], reported["effect"])
+    assert tried.saving_s == pytest.approx(reported["saving_s"])
