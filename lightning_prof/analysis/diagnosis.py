@@ -24,9 +24,9 @@ class Diagnosis:
     notes: list[str] = field(default_factory=list)
 
 
-def diagnose(run: RunData, limits: Thresholds) -> Diagnosis:
+def diagnose(run: RunData, thresholds: Thresholds) -> Diagnosis:
     diagnosis = Diagnosis()
-    job = Job(run, run.lead, limits)
+    job = Job(run, run.lead, thresholds)
     if job.wall_s <= 0:
         return diagnosis
     found = [finding for check in CHECKS for finding in _run_check(check, job, diagnosis)]
@@ -68,9 +68,9 @@ def _with_capture(finding: Finding, run: RunData) -> Finding:
     """Link a finding about slow steps to the capture that those steps set off."""
     if finding.capture is not None or finding.kind not in ("stall", "slowdown", "callback", "data", "straggler"):
         return finding
-    part = next((part for part in run.ranks if part.rank == finding.rank), run.lead)
-    paths = [entry.path for entry in part.captures if entry.when == "slow" and entry.path]
+    rank_data = next((rank_data for rank_data in run.ranks if rank_data.rank == finding.rank), run.lead)
+    paths = [entry.path for entry in rank_data.captures if entry.when == "slow" and entry.path]
     if not paths:
         return finding
-    look = Inspect(f"Slow steps were captured ({paths[0]}).")
-    return dataclasses.replace(finding, capture=paths[0], remedies=[*finding.remedies, look])
+    remedy = Inspect(f"Slow steps were captured ({paths[0]}).")
+    return dataclasses.replace(finding, capture=paths[0], remedies=[*finding.remedies, remedy])

@@ -63,7 +63,7 @@ class ConfigFile:
 
 
 def files_named_by_variable() -> list[ConfigFile]:
-    """For a new profiler, whose stages may all run in child processes. A bad file is the first stage's to tell of."""
+    """The file that `VARIABLE` names, read early for stages that run in child processes. A stage reports a bad one."""
     if path := os.environ.get(VARIABLE):
         with signals.suppress(Exception):
             return [ConfigFile(path)]

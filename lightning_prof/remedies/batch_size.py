@@ -10,7 +10,7 @@ from lightning_prof.analysis.model import model_time
 from lightning_prof.remedies import effects
 from lightning_prof.remedies.records import Edit, Remedy, Setting
 
-_LEAST_FIXED_SHARE = 0.1  # of a step does not grow with its batch
+_MIN_FIXED_SHARE = 0.1  # of a step does not grow with its batch
 
 
 def regrouped(job: Job, size: int, accumulation: int, is_last_update_full: bool) -> Setting:
@@ -28,7 +28,7 @@ def larger_batches(job: Job, is_last_update_full: bool) -> Iterator[Setting]:
     together = int(job.settings.accumulate_grad_batches or 1)
     if not (size := job.tree.loader("train").batch_size):
         return
-    fixed_s = max(model_time.fixed_batch_cost_s(job), _LEAST_FIXED_SHARE * job.steps_s)
+    fixed_s = max(model_time.fixed_batch_cost_s(job), _MIN_FIXED_SHARE * job.steps_s)
     for factor in [each for each in range(together, 1, -1) if together % each == 0][:2]:
         remedy = regrouped(job, size * factor, together // factor, is_last_update_full)
         memory = f"Activations then need {factor} times the memory, also for the data's largest batch."
@@ -41,7 +41,7 @@ def larger_batches(job: Job, is_last_update_full: bool) -> Iterator[Setting]:
 
 
 def doubled(size: int | None, idle_s: float | None) -> Remedy:
-    """For a GPU that idles between small kernels. This one does change the effective batch."""
+    """A larger batch, for a GPU that idles between small kernels. It changes the effective batch."""
     caveat = "A larger batch makes fewer updates, so the learning rate and its schedule must follow."
     remedy = Setting({"batch_size": 2 * size}, {"batch_size": size}) if size else Edit("Double the batch size.")
     more = ("Raise it further while memory lasts and a step takes no longer.",)

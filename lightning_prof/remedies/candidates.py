@@ -46,18 +46,18 @@ def settings_to_try(job: Job, model: ModelFacts, fit: WholeFit) -> list[Setting]
     return [each for each in remedies if isinstance(each, Setting)]
 
 
-def _of_the_loader(making: BatchLoading, fit: WholeFit) -> Iterator[Setting]:
-    job = making.job
-    loader = making.loader
+def _of_the_loader(loading: BatchLoading, fit: WholeFit) -> Iterator[Setting]:
+    job = loading.job
+    loader = loading.loader
     if loader.num_workers is None:
         return
     restarts = fit.passes > 1 and not loader.persistent_workers
-    for remedy in filter(None, [workers.more_workers(making), *workers.other_counts(making)]):
+    for remedy in filter(None, [workers.more_workers(loading), *workers.other_counts(loading)]):
         if restarts and not loader.num_workers:
             yield workers.with_persistence(job, remedy)
         yield remedy
     if restarts and loader.num_workers:
         yield workers.persistent_workers(job, fit.epoch_start_s * (fit.passes - 1) / fit.times_as_long)
-    yield from workers.more_prefetching(making)
+    yield from workers.more_prefetching(loading)
     if job.settings.device == "cuda" and not loader.pin_memory:
         yield workers.pin_memory(model_time.steady_s(job, "transfer"))

@@ -18,7 +18,7 @@ class Consequence(NamedTuple):
 
 
 def of_workers(dependence: Dependence | None, loader: Loader | None) -> Consequence:
-    """Of another number of workers. Each has a copy of the dataset for one pass, and random numbers of its own."""
+    """The effect of another number of workers. Each has its own copy of the dataset, and its own random numbers."""
     known = dependence or Dependence()
     persists = loader is not None and loader.persistent_workers
     if where := known.changed_within_pass or (known.changed_between_passes if persists else ""):
@@ -44,19 +44,19 @@ def of_persistent_workers(dependence: Dependence | None) -> Consequence:
 
 
 def of_caching(dependence: Dependence | None) -> Effect:
-    """Of keeping what the dataset returns, which freezes whatever is random in it or changes later."""
+    """The effect of caching what the dataset returns, which freezes whatever is random in it or changes later."""
     known = dependence or Dependence()
     is_fixed = known.draws_in_loading is False and not (known.changed_within_pass or known.changed_between_passes)
     return "none" if is_fixed and known.has_read_source else "changed"
 
 
 def of_reordering(dependence: Dependence | None) -> Effect:
-    """Of the same arithmetic in another layout or by other kernels, where dropout picks other elements."""
+    """The effect of another memory layout or other kernels, with which dropout picks other elements."""
     return "rounding" if dependence is not None and dependence.draws_in_step is False else "numerics"
 
 
 def of_other_batches(job: Job, is_last_update_full: bool) -> Consequence:
-    """Of making each update from larger or smaller batches of the same samples."""
+    """The effect of making each update from larger or smaller batches of the same samples."""
     known = job.state.dependence or Dependence()
     if known.counts_batches:
         return Consequence(

@@ -108,12 +108,12 @@ class Saves(NamedTuple):
 
     @property
     def occasions(self) -> int:
-        """At least."""
+        """The least number of times that the job stopped to save."""
         return math.ceil(self.writes / 2) if self.are_doubled else self.writes
 
 
 def save_cheaper(job: Job, saves: Saves) -> Iterator[Remedy]:
-    """Ways that give up no checkpoint."""
+    """Remedies that make saving cheaper and give up no checkpoint."""
     if saves.are_doubled:
         remark = (
             "save_last=True writes each checkpoint twice, and on a local disk a link writes it once. "

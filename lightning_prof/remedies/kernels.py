@@ -16,8 +16,8 @@ _CHANNELS_LAST_SAVES = 0.2  # twice that in half precision, whose kernels want t
 _CUDNN_SEARCH_SAVES = 0.1
 _FUSING_SAVES = 0.6
 _COMPILING_SAVES = 0.2
-_LEAST_COMPILING_S = 20  # even a small model takes this long
-_LEAST_CONVOLUTIONS = 0.01  # of the parameters: a small convolution can do most of the work
+_MIN_COMPILING_S = 20  # even a small model takes this long
+_MIN_CONVOLUTIONS = 0.01  # of the parameters: a small convolution can do most of the work
 # Anomaly mode also checks each gradient for NaN and frees its tracebacks, for this share of what recording them takes.
 _CHECKS_OF_TRACEBACKS = 0.3
 _UNSAMPLED_ANOMALY_SHARE = 0.2  # of the model's time, as a low guess for a run without lines
@@ -28,7 +28,7 @@ def channels_last(saving_s: float, dependence: Dependence | None = None) -> Sett
 
 
 def for_convolutions(job: Job, model: ModelFacts) -> Iterator[Setting]:
-    if model.convolution_parameters >= _LEAST_CONVOLUTIONS * sum(model.parameters.values()):
+    if model.convolution_parameters >= _MIN_CONVOLUTIONS * sum(model.parameters.values()):
         share = _CHANNELS_LAST_SAVES * (1 if precision.half_type(job, model) is None else 2)
         yield channels_last(share * model_time.arithmetic_s(job), job.state.dependence)
 
@@ -63,8 +63,8 @@ def fused_optimizer(job: Job, model: ModelFacts) -> Iterator[Setting]:
 
 
 def compile_model(job: Job, times_as_long: float) -> Iterator[Setting]:
-    """For a fit that is so many times as long as this run. The saving is the run's share of that fit's."""
-    saving_s = _COMPILING_SAVES * model_time.own_s(job) - _LEAST_COMPILING_S / times_as_long
+    """torch.compile, for a fit that is `times_as_long` as this run. The saving is this run's share of that fit's."""
+    saving_s = _COMPILING_SAVES * model_time.own_s(job) - _MIN_COMPILING_S / times_as_long
     if saving_s > 0 and not job.state.compiles.events:
         yield Setting(
             {"compile": True},
@@ -75,7 +75,7 @@ def compile_model(job: Job, times_as_long: float) -> Iterator[Setting]:
 
 
 def cuda_graphs(idle_s: float | None, dependence: Dependence | None = None) -> Edit:
-    """For a GPU that idles between small kernels."""
+    """CUDA graphs, for a GPU that idles between small kernels."""
     text = 'Launch fewer and larger kernels: torch.compile(mode="reduce-overhead") replays them as a CUDA graph.'
     return Edit(text, saving_s=idle_s, effect=effects.of_reordering(dependence))
 

@@ -27,7 +27,7 @@ class MemorySaver(NamedTuple):
 
 
 def changes(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed) -> list[MemorySaver]:
-    """Those that are enough come first, and among them those that change training least."""
+    """Remedies that free memory: first those that free enough, and among them those that change training least."""
     found = [each for rule in (_batch, _checkpointing, _precision, _optimizer) for each in rule(job, oom_event, need)]
     least_bytes = _WORTH_NAMING * sum(memory_use.parts_of(need.whole).values())
     return sorted(

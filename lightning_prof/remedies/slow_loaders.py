@@ -1,4 +1,4 @@
-"""What to do about a slow loader: mend its cause if that is known, and add workers only where they have room."""
+"""What to do about a slow loader: mend its cause if that is known, and add workers only where cores are free."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lightning_prof.analysis.units import duration
 from lightning_prof.remedies import effects, slow_lines, workers
 from lightning_prof.remedies.records import Edit, Effect, Inspect, Remedy, Term, Text
 
-_LEAST_SAMPLES = 10
+_MIN_SAMPLES = 10
 _MAIN_CAUSE = 0.4  # of the time that making batches takes
 _LARGE_PHOTO_S = 0.008  # to decode; a JPEG of the size that models take needs a third of this
 _DRAFT_SAVES = 0.6  # the entropy coding must still be read in full
@@ -36,7 +36,7 @@ class _Cause(NamedTuple):
 def for_slow_sampler(making: BatchLoading) -> Edit | None:
     stacks = making.stacks("sampler")
     seconds = min(sampled.total_s(stacks), making.waited_s)
-    if seconds < _MAIN_CAUSE * making.waited_s or sampled.sample_count(stacks) < _LEAST_SAMPLES:
+    if seconds < _MAIN_CAUSE * making.waited_s or sampled.sample_count(stacks) < _MIN_SAMPLES:
         return None
     text = "Write one that yields whole batches of indices, such as slices of one torch.randperm."
     if stack := sampled.blame(stacks):
@@ -94,7 +94,7 @@ def _share_of_wait(making: BatchLoading, share_of_making: float) -> float:
 
 
 def _share(making: BatchLoading, stacks: list[Stack]) -> float:
-    if sampled.sample_count(stacks) < _LEAST_SAMPLES:
+    if sampled.sample_count(stacks) < _MIN_SAMPLES:
         return 0.0
     return sampled.total_s(stacks) / sampled.total_s(making.item_stacks)
 

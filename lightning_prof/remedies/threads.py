@@ -31,7 +31,7 @@ def one_for_each_core(job: Job) -> Iterator[Setting]:
 
 
 def other_counts(job: Job) -> Iterator[Setting]:
-    """For a model on a CPU. They are worth a trial, and too uncertain for a report."""
+    """Thread counts for a model on a CPU that are worth a trial, and too uncertain for a report."""
     if job.settings.device != "cpu":
         return
     present = job.settings.torch_threads or 1

@@ -15,7 +15,7 @@ from lightning_prof.remedies.records import Setting, worst
 from lightning_prof.store.state import Dependence, Loader
 
 USUAL_PREFETCH = 2
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 _WAITING_WORKERS_PER_CORE = 4  # for loading that waits on I/O
 _SPARE_CAPACITY = 1.25  # batches take uneven times
 
@@ -40,40 +40,40 @@ def pin_memory(copying_s: float) -> Setting:
 
 
 def with_persistence(job: Job, remedy: Setting) -> Setting:
-    """So that new workers do not start again in each pass."""
+    """The remedy with persistent workers too, so that they do not start again in each epoch."""
     persistent = persistent_workers(job, 0)
     effect = worst(remedy.effect, persistent.effect)
     caveat = persistent.caveat if effect == persistent.effect else remedy.caveat
     return dataclasses.replace(remedy, values={**remedy.values, **persistent.values}, effect=effect, caveat=caveat)
 
 
-def more_workers(making: BatchLoading) -> Setting | None:
-    """As many as keep up with the step and have room. None if the job has no room for more."""
-    job = making.job
-    present = making.loader.num_workers or 0
+def more_workers(loading: BatchLoading) -> Setting | None:
+    """As many workers as keep up with the step and have a core. None if more would not help."""
+    job = loading.job
+    present = loading.loader.num_workers or 0
     has = cores.per_rank(job)
-    most = max(2, has) if present < has else _MOST_WORKERS
-    if making.needs_a_core:
-        most = cores.spare(job, making.waited_s)
-    count = min(_enough(making), most)
-    if count <= present or making.mean_wait_s <= 0 or _waits_only_at_starts(making):
+    most = max(2, has) if present < has else _MAX_WORKERS
+    if loading.needs_a_core:
+        most = cores.spare(job, loading.waited_s)
+    count = min(_enough(loading), most)
+    if count <= present or loading.mean_wait_s <= 0 or _waits_only_at_starts(loading):
         return None
-    remedy = _with_count(making, count).with_remark(f"The job has {plural(job.settings.cores or 1, 'core')}.")
-    if making.loader.method == "__iter__" and not present:
+    remedy = _with_count(loading, count).with_remark(f"The job has {plural(job.settings.cores or 1, 'core')}.")
+    if loading.loader.method == "__iter__" and not present:
         remedy = remedy.with_remark("Split the stream between the workers by get_worker_info().")
-    if not making.needs_a_core and _batch_s(making) / making.rest_s > has:
+    if not loading.needs_a_core and _batch_s(loading) / loading.rest_s > has:
         remedy = remedy.with_remark(
             "Loading mostly waits, so more workers than cores do no harm, though torch warns of them."
         )
     return remedy
 
 
-def why_no_more(making: BatchLoading) -> str:
-    if _waits_only_at_starts(making):
+def why_no_more(loading: BatchLoading) -> str:
+    if _waits_only_at_starts(loading):
         return "More workers would not help: the wait is for each pass's first batch, which none makes ahead."
-    job = making.job
-    threads = round(cores.used_by_step(job, making.waited_s))
-    users = ["the workers"] if making.loader.num_workers else []
+    job = loading.job
+    threads = round(cores.used_by_step(job, loading.waited_s))
+    users = ["the workers"] if loading.loader.num_workers else []
     users.append(f"the model's {threads} threads" if threads > 1 else "training")
     if (job.settings.processes_per_node or 1) > 1:
         users.append("the other ranks")
@@ -83,54 +83,54 @@ def why_no_more(making: BatchLoading) -> str:
     return f"More workers would not help: the job has {has}, and none is idle beside {' and '.join(users)}."
 
 
-def other_counts(making: BatchLoading) -> Iterator[Setting]:
-    """Numbers that are worth a trial, and too uncertain for a report."""
-    job = making.job
-    present = making.loader.num_workers or 0
+def other_counts(loading: BatchLoading) -> Iterator[Setting]:
+    """Worker counts that are worth a trial, and too uncertain for a report."""
+    job = loading.job
+    present = loading.loader.num_workers or 0
     has = cores.per_rank(job)
-    most = min(_MOST_WORKERS, has if making.needs_a_core else _WAITING_WORKERS_PER_CORE * has)
-    if (count := min(most, _enough(making))) > present:
-        yield _with_count(making, count)
-    if making.needs_a_core and not cores.spare(job, making.waited_s) and job.settings.device == "cpu" and has > 1:
-        loading_share = making.batch_s / (making.batch_s + making.rest_s)
-        count = min(has - 1, _MOST_WORKERS, max(1, round(has * loading_share)))
+    most = min(_MAX_WORKERS, has if loading.needs_a_core else _WAITING_WORKERS_PER_CORE * has)
+    if (count := min(most, _enough(loading))) > present:
+        yield _with_count(loading, count)
+    if loading.needs_a_core and not cores.spare(job, loading.waited_s) and job.settings.device == "cpu" and has > 1:
+        loading_share = loading.batch_s / (loading.batch_s + loading.rest_s)
+        count = min(has - 1, _MAX_WORKERS, max(1, round(has * loading_share)))
         if (count, has - count) != (present, job.settings.torch_threads):  # the model's threads give way
-            alone = _with_count(making, count)
+            alone = _with_count(loading, count)
             values = {**alone.values, "threads": has - count}
             yield dataclasses.replace(alone, values=values, effect=worst(alone.effect, "rounding"))  # type: ignore[arg-type]
     if present > most:
-        yield _with_count(making, most).saving(job.steps_s / 10)
-    if present and 0 < making.batch_s < 2 * making.usual_wait_s:  # handing a batch over may cost more than making it
-        yield _with_count(making, 0).saving(making.waited_s / 3)
+        yield _with_count(loading, most).saving(job.steps_s / 10)
+    if present and 0 < loading.batch_s < 2 * loading.usual_wait_s:  # handing a batch over may cost more than making it
+        yield _with_count(loading, 0).saving(loading.waited_s / 3)
 
 
-def more_prefetching(making: BatchLoading) -> Iterator[Setting]:
-    """It evens out batches that take uneven times."""
-    if making.loader.num_workers:
-        yield Setting({"prefetch_factor": 4 * USUAL_PREFETCH}, saving_s=making.usual_wait_s * making.steps.count / 4)
+def more_prefetching(loading: BatchLoading) -> Iterator[Setting]:
+    """A larger prefetch factor, which evens out batches that take uneven times."""
+    if loading.loader.num_workers:
+        yield Setting({"prefetch_factor": 4 * USUAL_PREFETCH}, saving_s=loading.usual_wait_s * loading.steps.count / 4)
 
 
-def _waits_only_at_starts(making: BatchLoading) -> bool:
-    return bool(making.loader.num_workers) and making.usual_wait_s * making.steps.count < making.waited_s / 2
+def _waits_only_at_starts(loading: BatchLoading) -> bool:
+    return bool(loading.loader.num_workers) and loading.usual_wait_s * loading.steps.count < loading.waited_s / 2
 
 
-def _batch_s(making: BatchLoading) -> float:
+def _batch_s(loading: BatchLoading) -> float:
     """What one process needs for a batch, judged by the wait: workers that cannot keep up are never idle."""
-    present = making.loader.num_workers
-    return (making.mean_wait_s + making.rest_s) * present if present else making.mean_wait_s
+    present = loading.loader.num_workers
+    return (loading.mean_wait_s + loading.rest_s) * present if present else loading.mean_wait_s
 
 
-def _enough(making: BatchLoading) -> int:
-    present = making.loader.num_workers or 0
-    return max(math.ceil(_SPARE_CAPACITY * _batch_s(making) / making.rest_s), present + 1, 2)
+def _enough(loading: BatchLoading) -> int:
+    present = loading.loader.num_workers or 0
+    return max(math.ceil(_SPARE_CAPACITY * _batch_s(loading) / loading.rest_s), present + 1, 2)
 
 
-def _with_count(making: BatchLoading, count: int) -> Setting:
-    job = making.job
-    wait_left_s = max(0, _batch_s(making) / max(count, 1) - making.rest_s)
-    share = 1 - min(1, wait_left_s / max(making.mean_wait_s, 1e-9))
-    if making.needs_a_core and count > cores.spare(job, making.waited_s):
+def _with_count(loading: BatchLoading, count: int) -> Setting:
+    job = loading.job
+    wait_left_s = max(0, _batch_s(loading) / max(count, 1) - loading.rest_s)
+    share = 1 - min(1, wait_left_s / max(loading.mean_wait_s, 1e-9))
+    if loading.needs_a_core and count > cores.spare(job, loading.waited_s):
         # Only the cores that are idle while a batch is made can be gained, and not all of them.
         share = (1 - 1 / cores.per_rank(job)) / 2
-    remedy = num_workers(count, share * making.waited_s, making.loader, job.state.dependence)
-    return remedy if making.loop == job.run.main_loop else dataclasses.replace(remedy, targets=(making.loop,))
+    remedy = num_workers(count, share * loading.waited_s, loading.loader, job.state.dependence)
+    return remedy if loading.loop == job.run.main_loop else dataclasses.replace(remedy, targets=(loading.loop,))

@@ -12,7 +12,7 @@ from lightning_prof.analysis.units import duration, plural
 from lightning_prof.report.layout import WIDTH, clean, fit, paragraph, table
 
 _SHOWN = 0.005  # of a step
-_MOST_ROWS = 14
+_MAX_ROWS = 14
 _LONGEST_VALUE = 28
 
 
@@ -53,7 +53,7 @@ def headline(comparison: Comparison) -> str:
 
 
 def sections(comparison: Comparison) -> list[Section]:
-    """For text and HTML alike."""
+    """The comparison's tables, for text and HTML alike."""
     measures = {"per step": comparison.per_step, "per sample": comparison.per_sample, "per token": comparison.per_token}
     measures["all of A's work"] = comparison.whole
     totals = [
@@ -85,12 +85,12 @@ def _self_times(title: str, changes: list[PartChange], least_s: float) -> Sectio
         for each in changes
         if max(each.a_s, each.b_s) >= least_s
     ]
-    return Section([f"{title}, self time a step", "A", "B", "change", "give or take"], rows[:_MOST_ROWS])
+    return Section([f"{title}, self time a step", "A", "B", "change", "give or take"], rows[:_MAX_ROWS])
 
 
 def _changed_lines(changes: list[LineChange]) -> Section:
     rows = []
-    for each in changes[:_MOST_ROWS]:
+    for each in changes[:_MAX_ROWS]:
         name = f"{short_place(each.file, each.line)}{' (workers)' * (each.where == 'workers')}  {each.source}"
         rows.append([name, duration(each.a_s), duration(each.b_s), signed(each.change_s)])
     return Section(["Lines that changed, time a step", "A", "B", "change"], rows)

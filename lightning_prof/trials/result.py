@@ -92,7 +92,7 @@ def result_of(search: Search, interrupted: bool) -> Result:
 
 
 def _is_part_of(trial: Trial, kept: list[Trial]) -> bool:
-    """One that was within noise by itself, and was then kept together with others."""
+    """Whether the trial was within noise by itself, and was then kept together with others."""
     own = trial.proposal.options.given().items()
     return trial.verdict == "within noise" and any(own <= each.proposal.options.given().items() for each in kept)
 

@@ -227,7 +227,7 @@ class Search:
 
 
 def _combination(proposals: list[Proposal]) -> Proposal | None:
-    """Of those that set different things: small gains can add up to one that shows."""
+    """One proposal made of those that set different things: small gains can add up to one that shows."""
     parts: list[Proposal] = []
     for proposal in proposals:
         if not any(proposal.options.given().keys() & part.options.given().keys() for part in parts):

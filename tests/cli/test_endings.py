@@ -90,9 +90,9 @@ def test_sigterm_ends_a_job_that_keeps_the_interpreter_lock():
 
 @pytest.mark.parametrize("is_late", [False, True])
 def test_the_jobs_own_handler_stays(is_late):
-    install = "signal.signal(15, lambda *_: heard.append(1))"
-    ending = f"{install * is_late}\nprint('waiting', flush=True)\nwhile not heard: time.sleep(0.01)"
-    assert terminated(ending, f"heard = []\n{install * (not is_late)}")[:2] == (0, "waiting\ntrained on\n")
+    install = "signal.signal(15, lambda *_: calls.append(1))"
+    ending = f"{install * is_late}\nprint('waiting', flush=True)\nwhile not calls: time.sleep(0.01)"
+    assert terminated(ending, f"calls = []\n{install * (not is_late)}")[:2] == (0, "waiting\ntrained on\n")
     assert load(".").complete
 
 

@@ -42,7 +42,7 @@ def running(*arguments, ranks=1):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
-def test_look_ask_and_watch_until_sigterm(capsys):
+def test_report_capture_and_watch_until_sigterm(capsys):
     with running(script(ENDLESS.format(""))) as job:
         main(["report", "."])
         assert "still running" in capsys.readouterr().out

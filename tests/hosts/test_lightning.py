@@ -253,18 +253,18 @@ def test_each_validation_loader_starts_a_pass():
     assert profiler.run.lead.sample("steps")[0]["flags"].tolist() == [2, 0, 2, 0, 0]
 
 
-def test_a_subclass_hears_of_every_action():
+def test_a_subclass_is_called_for_every_action():
     class Counting(Profiler):
         def __init__(self):
             super().__init__(filename="mine")
-            self.heard = []
+            self.calls = []
 
         def start(self, action_name):
-            self.heard.append(action_name)
+            self.calls.append(action_name)
             super().start(action_name)
 
         def summary(self):
-            return f"{self.heard.count(STEP)} steps"
+            return f"{self.calls.count(STEP)} steps"
 
     profiler = Counting()
     with profiler.profile("twice"), profiler.profile("twice"):

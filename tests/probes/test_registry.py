@@ -7,8 +7,8 @@ from lightning_prof.probes import registry
 from lightning_prof.probes.probe import Probe
 
 
-def test_a_probe_hears_of_a_stages_life_in_order_and_on_the_right_threads(monkeypatch):
-    heard = []
+def test_a_probes_callbacks_run_in_order_and_on_the_right_threads(monkeypatch):
+    calls = []
 
     class Listening(Probe):
         def start(self):
@@ -16,11 +16,11 @@ def test_a_probe_hears_of_a_stages_life_in_order_and_on_the_right_threads(monkey
 
     for name in ("use_device", "enter_loop", "begin_step", "stop", "unhook", "tick"):
         setattr(
-            Listening, name, lambda *_, name=name, **__: heard.append((name, native.running.get(native.get_ident())))
+            Listening, name, lambda *_, name=name, **__: calls.append((name, native.running.get(native.get_ident())))
         )
     monkeypatch.setattr(registry, "PROBES", [*registry.PROBES, Listening])
-    fit(SimpleProfiler(), doing(lambda *_: eventually(lambda: ("tick", "monitor") in heard)), batches=2)
-    here = [name for name, thread in heard if thread is None]
+    fit(SimpleProfiler(), doing(lambda *_: eventually(lambda: ("tick", "monitor") in calls)), batches=2)
+    here = [name for name, thread in calls if thread is None]
     assert here == ["use_device", "enter_loop", "begin_step", "begin_step", "stop", "unhook"]
 
 

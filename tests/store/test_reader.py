@@ -87,7 +87,7 @@ def test_a_long_run_is_sampled_alike_in_memory_and_from_disk(monkeypatch):
 
 
 @pytest.mark.parametrize("harm", ["cut", "flip"])
-def test_damage_gives_a_disclosed_part_or_a_clear_error(harm):
+def test_damage_gives_a_partial_run_with_a_note_or_a_clear_error(harm):
     stored_in_pieces("good")
     truth, rows, chance = load("good").to_dict(), load("good").table("steps"), random.Random(0)
     outcomes = set()

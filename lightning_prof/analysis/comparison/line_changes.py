@@ -17,7 +17,7 @@ from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.store.run_data import RunData
 from lightning_prof.store.state import Call
 
-_LEAST_SHARE = 0.02  # of a step
+_MIN_SHARE = 0.02  # of a step
 _ERRORS = 3.0  # a job has many lines, and some differ by two
 
 
@@ -52,7 +52,7 @@ def _key(stack: Stack) -> _Key | None:
 
 
 def changes(first: Sequence[RunData], second: Sequence[RunData], step_s: float) -> list[LineChange]:
-    """Those that sampling can tell from chance, the largest first."""
+    """The lines whose time has changed by more than sampling explains, the largest change first."""
     if any(run.lead.state.lines is None for run in (*first, *second)):
         return []
     places: dict[_Key, Call] = {}
@@ -63,7 +63,7 @@ def changes(first: Sequence[RunData], second: Sequence[RunData], step_s: float) 
         a = Estimate.mean_of([run.get(key, Estimate()) for run in a_runs])
         b = Estimate.mean_of([run.get(key, Estimate()) for run in b_runs])
         error_s = math.hypot(a.error, b.error)
-        if abs(b.value - a.value) >= max(_LEAST_SHARE * step_s, _ERRORS * error_s):
+        if abs(b.value - a.value) >= max(_MIN_SHARE * step_s, _ERRORS * error_s):
             at = sampled.Place.of(call)
             figures = (a.value, b.value, b.value - a.value, error_s)
             found.append(LineChange(at.file, at.line, at.function, at.source, key.where, *figures))

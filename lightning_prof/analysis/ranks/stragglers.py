@@ -72,7 +72,7 @@ class _Lateness:
         return self.ranks[int(np.argsort(self.own_s.mean(axis=1))[(len(self.ranks) - 1) // 2])]
 
     def worst_steps(self) -> Array:
-        """Of the steps in which the worst rank was last, the half in which it was furthest behind."""
+        """The half of the worst rank's late steps in which it was furthest behind."""
         is_last = self.last_row == self.worst_row
         steps: Array = self.steps[is_last & (self.late_s >= np.median(self.late_s[is_last]))]
         return steps

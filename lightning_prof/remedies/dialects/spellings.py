@@ -30,7 +30,7 @@ class Statement(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """For a host that has no such setting."""
+    """What to do, in words, where the host has no such setting."""
 
     clause: str  # an imperative, without a capital or a full stop
 

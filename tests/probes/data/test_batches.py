@@ -72,7 +72,7 @@ def test_tokens_and_padding_for_each_loop():
     assert "75% padding" in " ".join(run.summary().split())
 
 
-def test_later_batches_are_looked_at_now_and_then():
+def test_later_batches_are_inspected_now_and_then():
     class Waiting(Ignoring):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if batch_idx == 100:

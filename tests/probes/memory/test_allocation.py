@@ -211,7 +211,7 @@ def test_a_plain_loop_can_free_what_it_had_after_an_error_that_it_catches():
 
 
 @pytest.mark.parametrize("error", ["RESOURCE_EXHAUSTED: Quota exceeded", "unexpected keyword argument 'timeout'"])
-def test_words_in_an_error_make_it_neither_a_shortage_nor_a_hang(error):
+def test_words_in_an_error_make_it_neither_an_oom_nor_a_hang(error):
     def work(loop, index):
         if index == 3:
             time.sleep(2)
