@@ -79,9 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="profile a script's training, with no change to it", allow_abbrev=False)
     run.add_argument("--dir", help="where the runs go (default: the Trainer's log_dir, or else here)")
     run.add_argument("--config", metavar="FILE", help="a YAML or JSON file of captures")
-    run.add_argument(
-        "--hang-after-s", type=float, metavar="SECONDS", help="seconds without progress that count as a hang"
-    )
+    run.add_argument("--hang-after-s", type=float, metavar="SECONDS", help="how long a stall must last to be a hang")
     run.add_argument("--no-lines", action="store_true", help="turn off the line sampler")
     run.add_argument("--apply", metavar="FILE", help="train with the settings that tune wrote to this file")
 

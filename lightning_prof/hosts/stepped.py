@@ -40,7 +40,7 @@ class StepListener(Protocol):
 
     def on_batch(self, loop: str) -> None: ...
 
-    def step_ended(self, loop: str) -> None:
+    def on_step_end(self, loop: str) -> None:
         """Called at the end of each step that had a batch."""
 
     def on_pass_end(self, loop: str, is_cut_short: bool) -> None:
@@ -238,7 +238,7 @@ class SteppedHost(Host):
         loop = self._session.step
         self._session.end_step()
         if self._listener is not None and loop is not None and self._session.samples is not None:
-            self._listener.step_ended(loop.name)
+            self._listener.on_step_end(loop.name)
 
     def _find_device(self) -> None:
         with self._session.faults.guard("Finding the device"):

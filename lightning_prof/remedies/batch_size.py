@@ -24,7 +24,7 @@ def regrouped(job: Job, size: int, accumulation: int, is_last_update_full: bool)
 
 
 def larger_batches(job: Job, is_last_update_full: bool) -> Iterator[Setting]:
-    """The largest first. The next is for when that runs out of memory."""
+    """Larger batches with less accumulation, the largest first. The next is for when that runs out of memory."""
     together = int(job.settings.accumulate_grad_batches or 1)
     if not (size := job.tree.loader("train").batch_size):
         return

@@ -43,7 +43,7 @@ def gradient_as_bucket_view(copying_s: float | None) -> Setting:
 
 
 def send_less_often(gradients_s: float, accumulation: int | None) -> Remedy:
-    """A trace does not show the accumulation."""
+    """More gradient accumulation, so that ranks sync less often. A trace does not show the present one."""
     remedy: Remedy = Edit(f"Add up the gradients of {_ACCUMULATE} times as many batches for each update.")
     if accumulation is not None:
         remedy = Setting(
@@ -71,7 +71,7 @@ def shard_less(gathering_s: float) -> Edit:
 
 
 def longer_steps(communication_s: float) -> Edit:
-    """The saving is that of twice the batch."""
+    """More work between two syncs. The saving is that of twice the batch."""
     text = "Give each step more work, with a larger batch, or use fewer ranks."
     return Edit(text, saving_s=communication_s / 2, effect="trade-off")
 

@@ -25,7 +25,7 @@ def _rarer(job: Job, seconds: float, goal: float, times: int) -> int:
 
 
 def _rounded(count: float) -> int:
-    """Up to two significant digits, as someone would type it."""
+    """Rounded up to two significant digits, as someone would type it."""
     unit = 10 ** max(0, len(str(int(count))) - 2)
     return int(math.ceil(count / unit) * unit)
 
@@ -73,7 +73,7 @@ def validate_less(job: Job, seconds: float, passes: int) -> list[Remedy]:
 
 
 def _validate_less_often(job: Job, factor: int, passes: int) -> Iterator[tuple[Remedy, float]]:
-    """With the share of validation that would remain. Never so seldom that this run would not have validated."""
+    """Each way to validate less, with the share that would remain. This run would still have validated once."""
     settings = job.settings
     epochs = settings.check_val_every_n_epoch or None
     every = settings.val_check_batch or None
@@ -132,7 +132,7 @@ def save_cheaper(job: Job, saves: Saves) -> Iterator[Remedy]:
 
 
 def save_less(job: Job, saves: Saves) -> Remedy:
-    """Never so seldom that this run would have left no checkpoint."""
+    """Save less often, but never so seldom that this run would have left no checkpoint."""
     settings = saves.settings
     remedy: Remedy
     if saves.occasions < 2:

@@ -36,7 +36,7 @@ def changes(job: Job, oom_event: OutOfMemoryEvent, need: MemoryNeed) -> list[Mem
 
 
 def _in_batch_bytes(oom_event: OutOfMemoryEvent, need: MemoryNeed) -> int:
-    """With the temporaries of backward, which follow the batch too."""
+    """The memory that grows with the batch: the activations, and the temporaries of backward."""
     at_once_bytes = (oom_event.requested_bytes or 0) if oom_event.phase == "forward" else 0
     return need.activations.saved_bytes + 2 * max(at_once_bytes, need.activations.largest_bytes)
 

@@ -48,7 +48,7 @@ def for_slow_sampler(making: BatchLoading) -> Edit | None:
 
 
 def for_slow_items(making: BatchLoading) -> list[Remedy]:
-    """The best first."""
+    """The remedies for a slow loader, the best first."""
     more = _more_workers(making)
     cause = _large_photos(making) or _transforms(making) or _row_by_row(making) or _own_line(making)
     if cause is None:
@@ -132,7 +132,7 @@ def _large_photos(making: BatchLoading) -> _Cause | None:
 
 
 def _transforms(making: BatchLoading) -> _Cause | None:
-    """A library's. They are often random, so their results must not be cached."""
+    """The remedy for a library's transform. Those are often random, so their results must not be cached."""
     stacks = [stack for stack in making.stacks("transform") if item_parts.is_in_library_transform(stack)]
     share = _share(making, stacks)
     if share < _MAIN_CAUSE:

@@ -54,3 +54,8 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], gap: int = 2) 
         (fit(row[0], first if len(row) > 1 else WIDTH) + "".join(map(str.rjust, row[1:], widths))).rstrip()
         for row in (headings, *rows)
     ]
+
+
+def join_sections(sections: Iterable[Iterable[str]]) -> str:
+    """Sections of lines as one text, with a blank line between those that are not empty."""
+    return "\n\n".join("\n".join(lines) for lines in map(list, sections) if lines) + "\n"

@@ -12,7 +12,7 @@ from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.units import duration, listed, number, plural, size
 from lightning_prof.report import action_tree_text, capture_text, findings_text, hardware_text, lines_text
 from lightning_prof.report.data import Report, all_notes, report_of
-from lightning_prof.report.layout import WIDTH, bar, clean, fit, paragraph, table
+from lightning_prof.report.layout import WIDTH, bar, clean, fit, join_sections, paragraph, table
 from lightning_prof.store.run_data import RunData
 
 _SHORT_RUN_FACTOR = 4  # a run shorter than this many times `min_saving_s` is too short to judge
@@ -37,20 +37,16 @@ def render(run: RunData, thresholds: Thresholds, extended: bool = True) -> str:
         capture_text.render(run, thresholds),
         _notes(run, report),
     ]
-    return _joined(sections)
+    return join_sections(sections)
 
 
 def first_screen(run: RunData, thresholds: Thresholds) -> str:
-    return _joined(_first_sections(run, report_of(run, thresholds), thresholds))
+    return join_sections(_first_sections(run, report_of(run, thresholds), thresholds))
 
 
 def _first_sections(run: RunData, report: Report, thresholds: Thresholds) -> list[Iterable[str]]:
     top_lines = lines_text.top_lines(report.lines, report.wall_s)
     return [_heading(run, report), _verdict(run, report, thresholds), _time_breakdown(report), top_lines]
-
-
-def _joined(sections: Iterable[Iterable[str]]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in map(list, sections) if lines) + "\n"
 
 
 def title(run: RunData) -> str:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from lightning_prof.analysis.comparison.trace_comparison import TraceComparison
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.traces import bottleneck
 from lightning_prof.analysis.units import duration, plural
 from lightning_prof.report import findings_text, trace_data, trace_sections
-from lightning_prof.report.layout import bar, paragraph, table
+from lightning_prof.report.layout import bar, join_sections, paragraph, table
 from lightning_prof.report.trace_data import TraceReport
 from lightning_prof.report.trace_sections import Section
 from lightning_prof.store.run_data import RunData
@@ -36,7 +36,7 @@ def render(report: TraceReport) -> str:
         *(_table(each, _MAX_ROWS) for each in trace_sections.all_sections(figures)),
     ]
     sections.append([line for note in report.notes[:_MAX_NOTES] for line in paragraph(note, "Note: ")])
-    return _joined(sections)
+    return join_sections(sections)
 
 
 def facts(report: TraceReport) -> list[str]:
@@ -78,13 +78,9 @@ def _table(section: Section, max_rows: int, indent: str = "") -> list[str]:
     return table([indent + section.headings[0], *section.headings[1:]], rows)
 
 
-def _joined(sections: Iterable[list[str]]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
-
-
 def render_comparison(comparison: TraceComparison) -> str:
     sides = {"A: ": comparison.a_runs, "B: ": comparison.b_runs}
-    return _joined(
+    return join_sections(
         [
             [line for label, paths in sides.items() for line in paragraph(", ".join(paths), label)],
             paragraph(trace_sections.headline(comparison), ""),

@@ -30,7 +30,7 @@ class BatchTimer:
         self._measure_s = measure_s
         self._to_skip = 0 if is_short else prefetched
         self._min_batches = batches_per_epoch if is_short else 2 * workers  # they deliver in bursts
-        self.all: list[Batch] = []
+        self.batches: list[Batch] = []
         self._update: list[Batch] = []
         self._timed: list[list[Batch]] = []
         self._timed_s = 0.0
@@ -38,13 +38,13 @@ class BatchTimer:
         self._warm_up_updates = 0
 
     def add(self, batch: Batch, ends_an_update: bool) -> None:
-        self.all.append(batch)
+        self.batches.append(batch)
         self._update.append(batch)
         if not ends_an_update:
             return
         update = self._update
         self._update = []
-        if len(update) == len(self.all):
+        if len(update) == len(self.batches):
             return
         if self._to_skip > 0:
             self._to_skip -= len(update)
@@ -74,7 +74,7 @@ class BatchTimer:
 
     @property
     def batch_s(self) -> float:
-        batches = self._batches() or self.all
+        batches = self._batches() or self.batches
         later_s = [each.seconds for each in batches if not each.starts_epoch]
         return statistics.fmean(later_s or [each.seconds for each in batches])
 

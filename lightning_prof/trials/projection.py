@@ -41,13 +41,15 @@ class Progress:
     rates: tuple[float, ...] = ()
 
 
-def measurement(job: Job, pace: BatchTimer, progress: Progress, controls: Controls) -> Measurement:
-    left = progress.batches_left if math.isfinite(progress.batches_left) else UNKNOWN_LENGTH_BATCHES - len(pace.all)
-    batches = len(pace.all) + left
+def measurement(job: Job, timer: BatchTimer, progress: Progress, controls: Controls) -> Measurement:
+    left = (
+        progress.batches_left if math.isfinite(progress.batches_left) else UNKNOWN_LENGTH_BATCHES - len(timer.batches)
+    )
+    batches = len(timer.batches) + left
     steps = job.loops["train"]
     loading = BatchLoading(job, steps)
-    epoch_start_s = _worker_startup_s(loading) if pace.epoch_start_s is None else pace.epoch_start_s
-    fit_s = progress.training_s + left * pace.batch_s + left // progress.batches_per_epoch * epoch_start_s
+    epoch_start_s = _worker_startup_s(loading) if timer.epoch_start_s is None else timer.epoch_start_s
+    fit_s = progress.training_s + left * timer.batch_s + left // progress.batches_per_epoch * epoch_start_s
     fit_s += batches // progress.validation.every_batches * _validation_epoch_s(job, loading, progress.validation)
     applied = [setting for change in controls.changes if change.given for setting in change.as_settings()]
     return Measurement(

@@ -60,7 +60,7 @@ def run_fit(trainer: Any, model: torch.nn.Module, spec: TrialSpec, fit: Callable
 class _TrialCallback(AnyCallback):
     """Times the batches and reports the outcome. Rank 0 reports for all; the others wait in their next collective."""
 
-    _pace: BatchTimer
+    _timer: BatchTimer
 
     def __init__(self, spec: TrialSpec, controls: TrainerControls, validation_limit: float) -> None:
         disable_unused_hooks(self)
@@ -84,7 +84,7 @@ class _TrialCallback(AnyCallback):
         workers = max((getattr(each, "num_workers", 0) for each in loaders), default=0)
         prefetch = max((getattr(each, "prefetch_factor", 0) or 0 for each in loaders), default=0)
         self._batches_per_epoch = trainer.num_training_batches
-        self._pace = BatchTimer(self._spec.measure_s, workers, workers * prefetch, self._batches_per_epoch)
+        self._timer = BatchTimer(self._spec.measure_s, workers, workers * prefetch, self._batches_per_epoch)
         self._first_step = self._step = trainer.global_step
         self._last_s = time.perf_counter()
 
@@ -103,7 +103,7 @@ class _TrialCallback(AnyCallback):
             ]
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        pace = self._pace
+        timer = self._timer
         is_update = trainer.global_step != self._step
         self._step = trainer.global_step
         if batch_idx <= self._batch_index:  # a new epoch reveals the length of a loader that has none
@@ -111,17 +111,19 @@ class _TrialCallback(AnyCallback):
         self._batch_index = batch_idx
         if len(self._losses) <= COMPARED_LOSSES:
             self._record_loss(trainer, outputs, is_update)
-        now_s = synchronized_time(self._controls.device) if is_update and not pace.is_warmed_up else time.perf_counter()
-        pace.add(Batch(now_s - self._last_s, batch_idx == 0), is_update)
+        now_s = (
+            synchronized_time(self._controls.device) if is_update and not timer.is_warmed_up else time.perf_counter()
+        )
+        timer.add(Batch(now_s - self._last_s, batch_idx == 0), is_update)
         self._last_s = now_s
-        if pace.has_enough and trainer.is_global_zero:
-            pace.add_device_wait(synchronized_time(self._controls.device) - now_s)
+        if timer.has_enough and trainer.is_global_zero:
+            timer.add_device_wait(synchronized_time(self._controls.device) - now_s)
             self._report_outcome(trainer, self._batches_left(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             end_trial(self._spec, None)
-        if self._pace.all:
+        if self._timer.batches:
             self._report_outcome(trainer, 0)
 
     def _record_loss(self, trainer: Any, outputs: Any, is_update: bool) -> None:
@@ -142,7 +144,7 @@ class _TrialCallback(AnyCallback):
         if trainer.max_epochs not in (None, -1):
             left = (trainer.max_epochs - trainer.current_epoch) * self._batches_per_epoch - self._batch_index - 1
         if trainer.max_steps != -1:
-            batches_per_step = len(self._pace.all) / (self._step - self._first_step)
+            batches_per_step = len(self._timer.batches) / (self._step - self._first_step)
             left = min(left, (trainer.max_steps - self._step) * batches_per_step)
         return max(0, left)
 
@@ -168,7 +170,7 @@ class _TrialCallback(AnyCallback):
         trainer.profiler._current.probe(DependenceProbe).refresh()
         run = trainer.profiler.run
         job = Job(run, run.lead, Thresholds())
-        end_trial(self._spec, projection.measurement(job, self._pace, progress, self._controls))
+        end_trial(self._spec, projection.measurement(job, self._timer, progress, self._controls))
 
 
 def _length(loader: Any) -> int:

@@ -87,7 +87,7 @@ class LoopControls(Controls):
         if self._has_pending_batch:
             self._resume()
 
-    def step_ended(self, loop: str) -> None:
+    def on_step_end(self, loop: str) -> None:
         pass
 
     def on_pass_end(self, loop: str, is_cut_short: bool) -> None:

@@ -54,7 +54,7 @@ class LoopTrial:
         self._host = host
         self._run = run
         self._controls = LoopControls(model, spec.options, lambda reason, _: end_trial(spec, Failure(reason)))
-        self._pace = self._no_pace()
+        self._timer = self._idle_timer()
         self._last_s = time.perf_counter()
         self._steps_per_epoch = math.inf
         self._starts_epoch = self._has_updated = False
@@ -68,7 +68,7 @@ class LoopTrial:
         self._host.on_close(self._script_ended)
 
     def on_pass_start(self, loader: Any, loop: str) -> None:
-        if loop != "train" or self._pace.all:
+        if loop != "train" or self._timer.batches:
             return
         found: Any = data_loader_in(loader)
         if hasattr(found, "timeout"):  # else it stands in for one that had been started
@@ -77,39 +77,41 @@ class LoopTrial:
             self._steps_per_epoch = math.ceil(len(loader) / self._length.batches_per_step)
         workers = getattr(found, "num_workers", 0)
         prefetched = math.ceil(workers * found.prefetch_factor / self._length.batches_per_step) if workers else 0
-        self._pace = BatchTimer(self._spec.measure_s, workers, prefetched, self._steps_per_epoch)
+        self._timer = BatchTimer(self._spec.measure_s, workers, prefetched, self._steps_per_epoch)
         self._starts_epoch = True
         self._last_s = time.perf_counter()
 
     def on_batch(self, loop: str) -> None:
         self._controls.on_batch(loop)
 
-    def step_ended(self, loop: str) -> None:
-        pace = self._pace
+    def on_step_end(self, loop: str) -> None:
+        timer = self._timer
         is_update = self._has_updated
-        now_s = synchronized_time(self._controls.device) if is_update and not pace.is_warmed_up else time.perf_counter()
+        now_s = (
+            synchronized_time(self._controls.device) if is_update and not timer.is_warmed_up else time.perf_counter()
+        )
         if loop == "train":
-            pace.add(Batch(now_s - self._last_s, self._starts_epoch), is_update)
+            timer.add(Batch(now_s - self._last_s, self._starts_epoch), is_update)
             self._starts_epoch = self._has_updated = False
         self._last_s = now_s
         if is_update and self._losses[-1]:
             self._losses.append([])
-        if pace.has_enough and self._host.stage.session.rank == 0:
-            pace.add_device_wait(synchronized_time(self._controls.device) - now_s)
+        if timer.has_enough and self._host.stage.session.rank == 0:
+            timer.add_device_wait(synchronized_time(self._controls.device) - now_s)
             self._report_outcome()
 
     def on_pass_end(self, loop: str, is_cut_short: bool) -> None:
         has_trained = self._controls.has_trained or self._losses[0]  # a compiled optimiser runs no hooks
-        if loop != "train" or not self._pace.all or not has_trained:
+        if loop != "train" or not self._timer.batches or not has_trained:
             return
         if not is_cut_short:
             self._report_outcome()
         if self._host.stage.session.loops["train"].count > 1:
             at_the_next_line(self._script_ended)
         else:  # a check of one batch, before the real loop
-            self._pace = self._no_pace()
+            self._timer = self._idle_timer()
 
-    def _no_pace(self) -> BatchTimer:
+    def _idle_timer(self) -> BatchTimer:
         return BatchTimer(self._spec.measure_s, workers=0, prefetched=0, batches_per_epoch=math.inf)
 
     def _after_update(self, *_: object) -> None:
@@ -123,7 +125,7 @@ class LoopTrial:
     def _script_ended(self, error: BaseException | None) -> None:
         if error is not None:
             end_trial(self._spec, failure_of(error))
-        if self._pace.all:
+        if self._timer.batches:
             self._report_outcome()
 
     def _report_outcome(self) -> NoReturn:
@@ -137,8 +139,8 @@ class LoopTrial:
 
     def _measurement(self) -> Measurement:
         progress = projection.Progress(
-            training_s=sum(each.seconds for each in self._pace.all),
-            batches_left=max(0, self._length.steps - len(self._pace.all)),
+            training_s=sum(each.seconds for each in self._timer.batches),
+            batches_left=max(0, self._length.steps - len(self._timer.batches)),
             batches_per_epoch=self._steps_per_epoch,
             validation=_NO_VALIDATION,
             losses=[sum(map(float, update)) for update in self._losses[:-1]],
@@ -146,5 +148,5 @@ class LoopTrial:
         self._host.stage.probe(DependenceProbe).refresh()
         run = self._run()
         job = Job(run, run.lead, Thresholds())
-        found = projection.measurement(job, self._pace, progress, self._controls)
+        found = projection.measurement(job, self._timer, progress, self._controls)
         return msgspec.structs.replace(found, notes=("Times leave out validation too.", UNSUPPORTED_SETTINGS_NOTE))
