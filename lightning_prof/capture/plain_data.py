@@ -19,6 +19,7 @@ _NOTHING = ("", "~", "null", "none")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.ASCII)
 # What people put into such a file that the parser refuses, and that its message would not name.
 _HINTS = {
+    r"^```": "is a Markdown fence; delete it",
     r"^\s*//": "is a // comment, which neither JSON nor YAML has; begin it with #",
     r"^ *\t *[^\s\"{}\[\]]|^ *\t\s*$": "is indented with a tab; YAML needs spaces",
     r"\xa0": "has a no-break space; type a plain one in its place",

@@ -70,6 +70,7 @@ def test_a_bad_file_raises_at_construction_with_its_line(text, message):
         (CLEAN.encode() + b"\x1a", "a control character"),
         (CLEAN.replace("start: ", "start:\xa0").encode(), "Line 3 has a no-break space"),
         (CLEAN.replace("    start", "\tstart").encode(), "Line 3 is indented with a tab"),
+        (f"```yaml\n{CLEAN}```".encode(), "Line 1 is a Markdown fence"),
         (("// what to trace\n" + JSON).encode(), "Line 1 is a // comment"),
         (JSON.replace("\n", "\n\t// here\n", 1).encode(), "Line 2 is a // comment"),
     ],
