@@ -28,8 +28,9 @@ def write(logger_name: str, level: int, text: str) -> None:
 
 
 def report(logger_name: str, text: str) -> None:
-    """Log a report through Lightning's logger, or print it to stderr if the script has not imported Lightning."""
-    if logger_name.partition(".")[0] in sys.modules:
+    """Log a report, or print it to stderr if neither Lightning nor the script has set up logging to show it."""
+    logger = logging.getLogger(logger_name)
+    if logger_name.partition(".")[0] in sys.modules or (logger.hasHandlers() and logger.isEnabledFor(logging.INFO)):
         write(logger_name, logging.INFO, text)
         return
     with signals.suppress(Exception):

@@ -5,9 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from lightning_prof.analysis.finding import Explained, Finding, SideEffect
+from lightning_prof.analysis.finding import Explained, Finding, SideEffect, Specificity
+from lightning_prof.analysis.units import duration
+from lightning_prof.remedies.records import Remedy
 
-_REDUNDANT_FROM = 0.5  # of a finding's time is explained by more specific ones
+# A finding is redundant if more specific ones explain half of its time, unless the rest is still a fifth of the run.
+_REDUNDANT_FROM = 0.5
+_LARGE_REST = 0.2
+_NOTABLY_LESS = 0.8  # of a saving: below this, the remedy also says what it would save alone
+_ONLY_AT_TIMES = (Specificity.ACTION, Specificity.OCCASION)
 
 
 def resolve(
@@ -18,10 +24,14 @@ def resolve(
     for finding in sorted(findings, key=lambda each: (-each.explains.specificity, -(each.saving_s or 0))):
         own = finding.explains
         rivals = [place for place, other in enumerate(kept) if other.explains.overlaps(own)]
-        if rivals and sum(kept[place].explains.seconds for place in rivals) >= _REDUNDANT_FROM * own.seconds:
+        rest_s = own.seconds - sum(kept[place].explains.seconds for place in rivals)
+        if rivals and rest_s <= min((1 - _REDUNDANT_FROM) * own.seconds, _LARGE_REST * wall_s):
             kept[rivals[0]] = _taking_over(kept[rivals[0]], own)
         else:
-            kept.append(_saving_at_most(finding, _time_left_s(own, kept, wall_s, time_in_s)))
+            share = _share_left(own, kept, time_in_s)
+            left_s = _time_left_s(own, kept, wall_s, time_in_s)
+            remedies = [_reduced(each, share, left_s) for each in finding.remedies]
+            kept.append(dataclasses.replace(finding, remedies=remedies))
     for finding in list(kept):
         if finding.side_effect is not None:
             _add_to_its_cause(finding, finding.side_effect, kept)
@@ -53,15 +63,29 @@ def _saved_s(findings: list[Finding]) -> float:
     return sum(each.saving_s or 0 for each in findings)
 
 
-def _saving_at_most(finding: Finding, most_s: float) -> Finding:
-    remedies = [each.saving(min(each.saving_s, most_s)) if each.saving_s else each for each in finding.remedies]
-    return dataclasses.replace(finding, remedies=remedies)
+def _share_left(own: Explained, kept: list[Finding], time_in_s: Callable[[frozenset[str]], float]) -> float:
+    """Remedies that each save a share of the same actions multiply: two that halve the time leave a quarter."""
+    earlier = [each for each in kept if not each.explains.paths and each.explains.actions & own.actions]
+    there_s = time_in_s(own.actions.union(*(each.explains.actions for each in earlier)))
+    return 1.0 if own.paths or not there_s else max(0.0, 1 - _saved_s(earlier) / there_s)
+
+
+def _reduced(remedy: Remedy, share: float, left_s: float) -> Remedy:
+    """The remedy with the saving that remains once the earlier findings are mended."""
+    if not remedy.saving_s:
+        return remedy
+    saving_s = min(remedy.saving_s * share, left_s)
+    if saving_s < _NOTABLY_LESS * remedy.saving_s and share < 1:
+        alone = duration(remedy.saving_s)
+        remedy = remedy.with_remark(f"Alone it would save about {alone}, but other findings take the same time.")
+    return remedy.saving(saving_s)
 
 
 def _add_to_its_cause(finding: Finding, side_effect: SideEffect, kept: list[Finding]) -> None:
     setting_off = Explained().within(side_effect.actions)
     for place, cause in enumerate(kept):
-        if cause is not finding and cause.saving_s and cause.explains.overlaps(setting_off):
+        is_steady = cause.explains.specificity not in _ONLY_AT_TIMES
+        if cause is not finding and cause.saving_s and is_steady and cause.explains.overlaps(setting_off):
             first, *more = cause.remedies
             remedies = [first.saving(cause.saving_s + (finding.saving_s or 0)), *more]
             evidence = f"{cause.evidence} {side_effect.evidence}"

@@ -213,6 +213,7 @@ class SteppedHost(Host):
             self._listener.on_batch(loop.name)
 
     def begin_body(self, loop: Loop) -> None:
+        """Count the rest of the step as forward. A host that can wrap the model's step itself does that instead."""
         self._body.enter_context(self._span(action_names.forward(loop.name)))
 
     def end_pass(self, is_cut_short: bool) -> None:

@@ -12,7 +12,7 @@ from lightning_prof import imports
 @dataclass(frozen=True)
 class Request:
     profiler_arguments: dict[str, Any]
-    settings: str | None  # JSON, from `run --apply`
+    applied_options: str | None  # JSON, from `run --apply`
     is_trial: bool
 
     def new_profiler(self) -> Any:
@@ -24,11 +24,11 @@ class Request:
 
         `profiler` is None if the script has its own.
         """
-        if not self.is_trial and self.settings is None:
+        if not self.is_trial and self.applied_options is None:
             return None
         loop_settings = imports.module("lightning_prof.inject.loop_settings")
-        if self.settings is not None:
-            undo: Callable[[], object] | None = loop_settings.apply_to_loop(self.settings, profiler, model)
+        if self.applied_options is not None:
+            undo: Callable[[], object] | None = loop_settings.apply_to_loop(self.applied_options, profiler, model)
             return undo
         loop_settings.run_loop_as_trial(profiler, model, trainer)
         return None

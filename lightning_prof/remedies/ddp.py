@@ -44,7 +44,9 @@ def gradient_as_bucket_view(copying_s: float | None) -> Setting:
 
 def send_less_often(gradients_s: float, accumulation: int | None) -> Remedy:
     """More gradient accumulation, so that ranks sync less often. A trace does not show the present one."""
-    remedy: Remedy = Edit(f"Add up the gradients of {_ACCUMULATE} times as many batches for each update.")
+    remedy: Remedy = Edit(
+        (f"Add up the gradients of {_ACCUMULATE} times as many batches for each update", Term.HOW_TO_ACCUMULATE, ".")
+    )
     if accumulation is not None:
         remedy = Setting(
             {"accumulate_grad_batches": _ACCUMULATE * accumulation}, {"accumulate_grad_batches": accumulation}

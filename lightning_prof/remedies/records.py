@@ -66,6 +66,8 @@ class Term(enum.Enum):
     SAVE_CHECKPOINT = "torch.save"
     HOW_TO_PAD = 'pad_sequence(rows, batch_first=True) in a collate_fn, or padding="longest" with a tokenizer'
     NO_SYNC = "Run each batch but the last of an update inside `with model.no_sync():`."
+    HOW_TO_ACCUMULATE = ""
+    OTHER_WAY_FOR_THE_BAR = "Or have the bar refresh less often."
     SECOND_OPTIMIZER = "step both in each update"
 
 

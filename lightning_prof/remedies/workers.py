@@ -26,7 +26,12 @@ def num_workers(
     """A trace knows neither the loader nor the script."""
     effect, caveat = effects.of_workers(dependence, loader)
     present = None if loader is None else loader.num_workers
-    return Setting({"num_workers": count}, {"num_workers": present}, saving_s=saving_s, effect=effect, caveat=caveat)
+    remedy = Setting({"num_workers": count}, {"num_workers": present}, saving_s=saving_s, effect=effect, caveat=caveat)
+    if count:
+        return remedy
+    if loader is not None and loader.persistent_workers:  # without workers, torch refuses both
+        remedy = dataclasses.replace(remedy, values={**remedy.values, "persistent_workers": False})
+    return remedy.with_remark("Remove any prefetch_factor.")
 
 
 def persistent_workers(job: Job, restarts_s: float, loops: tuple[str, ...] = ()) -> Setting:

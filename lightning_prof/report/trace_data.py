@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from lightning_prof import action_names
 from lightning_prof.analysis import overlap
 from lightning_prof.analysis.finding import Finding
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.traces import bottleneck, rules
 from lightning_prof.analysis.traces.windows import chosen_window
@@ -24,6 +26,8 @@ from lightning_prof.store.trace_figures import AcrossRanks, DeviceTime, TraceFig
 
 # The bytes that pass each rank's link for each byte of the message, before the factor (ranks - 1) / ranks.
 _BUS_FACTORS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+
+_STEPS_OF_OTHER_HOSTS = tuple(map(action_names.forward, action_names.STEP_HOOK_OF_LOOP))
 
 
 class TraceFile(NamedTuple):
@@ -79,9 +83,10 @@ def report_of(
 def _dialect_in(figures: TraceFigures) -> Dialect:
     """The framework to word remedies for.
 
-    Lightning's profilers leave their ranges in a trace. No other framework can be told from plain PyTorch.
+    Lightning's profilers leave their ranges in a trace. Ours leave the same for other hosts, but name their step.
     """
-    is_lightning = any(each.name.startswith(("[pl]", "[Strategy]")) for each in figures.operators)
+    ranges = [each.name for each in figures.operators if each.name.startswith(("[pl]", "[Strategy]"))]
+    is_lightning = ranges and not any(name.endswith(_STEPS_OF_OTHER_HOSTS) for name in ranges)
     return dialect_of(Settings(host=None if is_lightning else "loop"))
 
 
@@ -107,7 +112,8 @@ def findings_of(figures: TraceFigures, run: RunData, thresholds: Thresholds) -> 
 
     They are kept apart from the run's, since tracing slows the host.
     """
-    return [FindingRow.of(each, dialect_of(run.lead.settings)) for each in rules.findings(figures, thresholds)]
+    job = Job(run, run.lead, thresholds)
+    return [FindingRow.of(each, job.dialect) for each in rules.findings(figures, thresholds, job=job)]
 
 
 def notes_of(figures: TraceFigures) -> list[str]:

@@ -3,10 +3,10 @@
 import random
 
 import pytest
-from synthetic import BACKWARD, FETCH, FORWARD, VALIDATE, Script, together
+from synthetic import BACKWARD, FETCH, FORWARD, VALIDATE, Script, own, together
 
 from lightning_prof import Thresholds
-from lightning_prof.store.state import CompileEvent, Compiles, StackSnapshot, Xla
+from lightning_prof.store.state import Call, CompileEvent, Compiles, StackSnapshot, Xla
 
 DATA, HOOK, WAIT = FETCH["train"], "[Callback]Plots.on_train_batch_end", "[Communication]gradient_sync"
 SAVE = ("[Callback]ModelCheckpoint{'a': 1}.on_train_batch_end", "save_checkpoint")
@@ -220,6 +220,13 @@ def test_set_up_matters_only_when_long_and_large(seconds, steps, found):
     script = Script()
     script.spend("[LightningDataModule]Data.setup", seconds)
     assert [each["culprit"] for each in script.train(steps).findings()] == ["Data.setup"] * found
+
+
+def test_torch_importing_its_own_modules_is_no_slow_set_up():
+    script = Script()
+    script.spend(hook := "[LightningModule]Net.configure_optimizers", 5)
+    script.train().sampled((hook, 0.9, own(7, "torch.optim.SGD(weights)"), Call("torch._dynamo", "<module>")))
+    assert script.findings() == []
 
 
 def test_set_up_names_each_slow_hook_and_sums_them():

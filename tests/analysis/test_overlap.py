@@ -65,3 +65,21 @@ def test_savings_never_add_up_to_more_than_the_time_that_there_is(drawn):
     assert sum(kept.values()) <= 120 + 1e-9
     for action in ("fetch", "forward", "backward"):
         assert sum(saved_s for index, saved_s in kept.items() if drawn[index][2] == action) <= 50 + 1e-9
+
+
+def test_one_stall_hides_no_large_cost_of_every_step():
+    both = [finding("stall", 35, Specificity.OCCASION), finding("dataset", 60, Specificity.CODE)]
+    assert savings(*both, action_s=60) == {"stall": 35, "dataset": 25}
+
+
+def test_collections_in_every_step_are_not_added_to_one_stall():
+    collections = finding("gc", 4, Specificity.MECHANISM, "gc", side_effect=SideEffect(frozenset(["forward"]), ""))
+    assert savings(collections, finding("stall", 3, Specificity.OCCASION)) == {"gc": 4, "stall": 3}
+
+
+def test_settings_that_speed_up_the_same_work_multiply():
+    explains = Explained(50, Specificity.MECHANISM).spread_over(["forward"])
+    found = [Finding("setting", "", "", [Edit("Set it.", saving_s=each)], explains) for each in (40, 25, 25)]
+    kept = resolve(found, 100, lambda names: 50)
+    assert [each.saving_s for each in kept] == pytest.approx([40, 5, 2.5])
+    assert ["Alone it would save about 25.0 s" in str(each.remedies[0].remarks) for each in kept] == [False, True, True]

@@ -1,8 +1,11 @@
 """A script that does not use Lightning does not have it imported."""
 
+import pickle
+
 import pytest
 from toys import python
 
+from lightning_prof import PyTorchProfiler
 from lightning_prof.hosts.transformers import private_names
 
 LOOP = """
@@ -50,3 +53,15 @@ def test_the_installed_transformers_has_every_name_that_we_use():
     names = [value for name, value in vars(private_names).items() if name.isupper()]
     assert names
     assert [name for name in names if not hasattr(trainer_class, name)] == []
+
+
+def test_the_report_goes_to_the_log_that_the_script_has_set_up(tmp_path):
+    start = "import logging, lightning_prof\nlogging.basicConfig(filename='log', level='INFO')\n"
+    done = python("-c", LOOP.format(start=f"{start}with lightning_prof.SimpleProfiler():"))
+    assert ("Profiler Report" in (tmp_path / "log").read_text(), "Profiler Report" in done.stderr) == (True, False)
+
+
+def test_the_error_for_a_wrong_argument_can_be_pickled():
+    with pytest.raises(ValueError, match="sort_by_key") as caught:
+        PyTorchProfiler(sort_by_key="x")
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

@@ -11,11 +11,12 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_prof.probes.model.probe import ddp_buffers_argument
+from lightning_prof.remedies import ddp, workers
 from lightning_prof.remedies.dialects.registry import DIALECTS
 from lightning_prof.remedies.dialects.spellings import Argument, Statement
 from lightning_prof.remedies.records import Edit, Inspect, Setting, SettingName, Term
 from lightning_prof.report.findings import RemedyRow
-from lightning_prof.store.state import Call, Settings
+from lightning_prof.store.state import Call, Loader, Settings
 from lightning_prof.trials.options import Options
 
 NAMES = typing.get_args(SettingName)
@@ -58,8 +59,8 @@ def dialect_for(host, **settings):
     )
 
 
-def owner_named(name):
-    if name == "TrainingArguments":
+def owner_named(host, name):
+    if (host, name) == ("transformers", "TrainingArguments"):
         return importlib.import_module("transformers").TrainingArguments
     return OWNERS.get(name) or pkgutil.resolve_name(name)
 
@@ -85,7 +86,7 @@ def test_every_setting_names_only_arguments_that_exist(host, settings):
     for remedy in REMEDIES:
         for spelling in dialect.spellings(remedy):
             if isinstance(spelling, Argument):
-                assert spelling.name in inspect.signature(owner_named(spelling.owner)).parameters, spelling
+                assert spelling.name in inspect.signature(owner_named(host, spelling.owner)).parameters, spelling
             elif isinstance(spelling, Statement):
                 check_statement(spelling)
 
@@ -135,3 +136,23 @@ def test_an_edit_has_its_line_and_what_has_neither_setting_nor_line_is_to_inspec
 
 def test_all_that_tune_can_try_is_a_setting_that_the_dialects_know():
     assert set(Options.__struct_fields__) <= set(NAMES)
+
+
+@pytest.mark.parametrize("present", [None, 1])
+@pytest.mark.parametrize(
+    ("host", "is_manual", "words"),
+    [
+        (None, False, "accumulate_grad_batches"),
+        (None, True, "self.trainer.model.no_sync()"),
+        ("loop", False, "model.no_sync()"),
+        ("transformers", False, "gradient_accumulation_steps"),
+    ],
+)
+def test_advice_to_accumulate_says_how_the_ranks_then_sync_less(host, is_manual, words, present):
+    assert words in dialect_for(host, manual_optimization=is_manual).text(ddp.send_less_often(1.0, present))
+
+
+def test_a_loader_without_workers_is_not_left_with_persistent_ones():
+    loader = Loader("Data", "__getitem__", batch_size=4, num_workers=1, persistent_workers=True)
+    arguments = {"num_workers": 1, "persistent_workers": True, **workers.num_workers(0, None, loader).values}
+    assert len(list(torch.utils.data.DataLoader(range(4), **arguments))) == 4

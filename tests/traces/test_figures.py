@@ -62,6 +62,15 @@ def test_compute_in_float32_is_told_of_precision_and_in_half_it_is_not():
     assert (half["findings"], half["tensor_core_share"]) == ([], pytest.approx(24 / 24.4))
 
 
+@pytest.mark.parametrize(("step", "words"), [("SingleDeviceStrategy", "in the Trainer"), ("Loop", "torch.autocast")])
+def test_advice_is_in_the_words_of_the_host_that_left_its_ranges(step, words):
+    def mark(made):
+        with made.range(f"[pl][profile][Strategy]{step}.training_step"):
+            made.wait(1)
+
+    assert words in read(training(after_step=mark))["findings"][0]["advice"]
+
+
 def test_reordering_channels_is_a_finding():
     made = training(kernel=HALF_GEMM, after_step=lambda made: made.launch("cudnn::ops::nchwToNhwcKernel", 2000))
     assert [(each["culprit"], each["saving_s"]) for each in read(made)["findings"]] == [("channels_last", 0.008)]

@@ -237,3 +237,9 @@ def test_buffers_are_turned_off_by_the_name_that_this_torch_takes():
     assert name in arguments
     assert (name == "forward_sync_buffers") == ("forward_sync_buffers" in arguments)
     assert f"{name}=False" in lines_to_paste(controls)[0]
+
+
+@pytest.mark.parametrize(("precision", "can_apply"), [("bf16-mixed", True), ("bf16-true", False)])
+def test_no_precision_is_proposed_that_the_trainers_plugin_would_refuse(precision, can_apply):
+    controls = TrainerControls(trainer(precision=precision), Toy(), Options(), refuse)
+    assert controls.can_apply(Options(precision="32-true")) == can_apply

@@ -10,7 +10,7 @@ from lightning_prof.analysis.finding import Explained, Finding, Specificity
 from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines import hot_lines, sampled
 from lightning_prof.analysis.units import duration, plural
-from lightning_prof.remedies.records import Edit, Inspect, Remedy, Setting
+from lightning_prof.remedies.records import Edit, Inspect, Remedy, Setting, Term
 from lightning_prof.store.state import Call
 
 _OUTLIER_FACTOR = 5  # the longest call is mentioned if it takes this many times the mean
@@ -49,7 +49,7 @@ def _diagnose_hook(job: Job, hook: int, nodes: list[int], stack: tuple[Call, ...
     tree = job.tree
     action = job.tree.nodes[hook].action
     if action.owner.endswith(("ProgressBar", "ProgressCallback")):
-        return "", [Setting({"enable_progress_bar": False}, remarks=("Or have the bar refresh less often.",))]
+        return "", [Setting({"enable_progress_bar": False}, remarks=((Term.OTHER_WAY_FOR_THE_BAR,),))]
     less_often = Edit(_LESS_OFTEN, stack, effect="trade-off")
     stacks = job.stacks_in(nodes)
     in_step = tree.enclosing(hook, lambda node: node.action.is_batch)

@@ -25,6 +25,9 @@ def setup(job: Job) -> Iterator[Finding]:
     min_s = thresholds.min_saving_s if sampled.total_s(scans) >= seconds / 2 else thresholds.setup_s
     if seconds < min_s or seconds < thresholds.setup_share * job.wall_s:
         return
+    # The first optimiser makes torch import its compiler, which takes seconds, and no script can avoid that.
+    if seconds - sampled.total_s(list(filter(_imports_torch, job.stacks_in(nodes)))) < min_s:
+        return
     # Node 0 is the Trainer's own work, which has a separate threshold.
     slow = [i for i in nodes if tree.self_s([i]) >= (seconds * _MIN_HOOK_SHARE if i else thresholds.framework_setup_s)]
     slow.sort(key=lambda index: -tree.nodes[index].self_ns)
@@ -56,6 +59,10 @@ def _getitem_depth(stack: Stack) -> int:
         if is_dataset_code and call.function.endswith("__getitem__"):
             return depth
     return 0
+
+
+def _imports_torch(stack: Stack) -> bool:
+    return any(call.function == "<module>" and call.module.startswith("torch.") for call in stack.calls)
 
 
 def _reloads(node: Node) -> bool:

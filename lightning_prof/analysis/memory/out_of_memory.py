@@ -13,7 +13,7 @@ from lightning_prof.analysis.memory.oom_events import MemoryNeed
 from lightning_prof.analysis.units import listed, size
 from lightning_prof.remedies import memory_savers, workers
 from lightning_prof.remedies.memory_savers import MemorySaver
-from lightning_prof.remedies.records import Edit, Inspect, Remedy
+from lightning_prof.remedies.records import Edit, Inspect, Remedy, Setting
 from lightning_prof.store.state import Call, Loader, OutOfMemoryEvent
 
 _NO_SHARED_MEMORY = re.compile(r"Bus error|insufficient shared memory|allocate shared memory|file </torch_")
@@ -50,6 +50,7 @@ def _shared_memory(job: Job) -> Finding:
 def _fewer_workers(job: Job, loader: Loader) -> Iterator[Remedy]:
     if loader.num_workers:
         yield workers.num_workers(loader.num_workers // 2, None, loader, job.state.dependence)
+        yield Setting({"prefetch_factor": 1}, remarks=("Each worker then holds one batch ahead.",))
 
 
 def _finding(job: Job, oom_event: OutOfMemoryEvent) -> Finding:

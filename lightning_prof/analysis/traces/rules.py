@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from lightning_prof.analysis import overlap
 from lightning_prof.analysis.finding import Finding
+from lightning_prof.analysis.job import Job
 from lightning_prof.analysis.lines.sampled import short_place
 from lightning_prof.analysis.thresholds import Thresholds
 from lightning_prof.analysis.traces import bottleneck
@@ -25,7 +26,9 @@ _SUGGESTED_WORKERS = 4
 
 
 class _Trace:
-    def __init__(self, figures: TraceFigures, thresholds: Thresholds, knows_waits: bool) -> None:
+    def __init__(self, figures: TraceFigures, thresholds: Thresholds, knows_waits: bool, job: Job | None) -> None:
+        self.job = job
+        self.dependence = None if job is None else job.state.dependence
         self.figures = figures
         self.knows_waits = knows_waits
         self.span_s = figures.span_s
@@ -51,16 +54,19 @@ class _Trace:
         return sum(each.idle_s for each in places), places
 
 
-def findings(figures: TraceFigures, thresholds: Thresholds, knows_waits: bool = False) -> list[Finding]:
+def findings(
+    figures: TraceFigures, thresholds: Thresholds, knows_waits: bool = False, job: Job | None = None
+) -> list[Finding]:
     """The findings for one trace.
 
     Many small causes can together keep a device idle, and then the largest is reported however small it is.
 
     `knows_waits` says that the traces of the other ranks show how much of a collective is waiting.
+    `job` is the run that captured the trace, which tells what a remedy would change in it.
     """
-    found = _findings(_Trace(figures, thresholds, knows_waits))
+    found = _findings(_Trace(figures, thresholds, knows_waits, job))
     if bottleneck.bound(figures) not in ("compute", None) and not any(each.kind != "setting" for each in found):
-        small = _findings(_Trace(figures, Thresholds(min_share=0), knows_waits))
+        small = _findings(_Trace(figures, Thresholds(min_share=0), knows_waits, job))
         found = [*[each for each in small if each.kind != "setting"][:1], *found]
     return found
 
@@ -108,11 +114,13 @@ def _loading(trace: _Trace) -> Iterator[Finding]:
     who = "The loop" if trace.figures.time is None else "The device"
     evidence = f"{who} waits for batches for {trace.share(seconds)}."
     stack = _stack(places) if places else ()
-    effect = effects.of_workers(None, None).effect
+    loader = None if trace.job is None else trace.job.tree.loader(trace.job.run.main_loop)
+    effect = effects.of_workers(trace.dependence, loader).effect
     remedy: Remedy
     if "SingleProcess" in names:
         evidence += " They are made in the main process."
-        remedy = workers.num_workers(_SUGGESTED_WORKERS, seconds).with_remark("Raise that while cores are idle.")
+        remedy = workers.num_workers(_SUGGESTED_WORKERS, seconds, loader, trace.dependence)
+        remedy = remedy.with_remark("Raise that while cores are idle.")
     elif "MultiProcessing" in names:
         evidence += " The DataLoader's workers do not keep up."
         text = (
@@ -192,7 +200,7 @@ def _host_work(trace: _Trace) -> Iterator[Finding]:
     ]
     if "flatten_dense_tensors" in named[0].what:
         evidence += " DDP flattens the model's buffers to send them before each forward."
-        remedies.append(ddp.keep_own_buffers(named[0].idle_s).with_remark(_NEWER_NAME))
+        remedies.append(ddp.keep_own_buffers(named[0].idle_s).with_remark("" if trace.job else _NEWER_NAME))
     yield Finding(
         "device_idle", named[0].what or "the host", evidence, remedies + _suggest_stacks(trace, places), stack=stack
     )
@@ -324,7 +332,7 @@ def _layout(trace: _Trace) -> Iterator[Finding]:
     if bottleneck.bound(trace.figures) != "compute" or not trace.matters(seconds):
         return
     evidence = f"Kernels that only reorder the channels of images for convolutions take {trace.share(seconds)}."
-    yield Finding("setting", "channels_last", evidence, [kernels.channels_last(seconds)])
+    yield Finding("setting", "channels_last", evidence, [kernels.channels_last(seconds, trace.dependence)])
 
 
 def waiting(across: AcrossRanks, traces: Sequence[TraceFigures], thresholds: Thresholds) -> Finding | None:

@@ -29,7 +29,8 @@ def misconfiguration(message: str) -> ValueError:
     """A ValueError that is also a `MisconfigurationException`, as Lightning's profilers raise, if that is imported."""
     modules = (sys.modules.get(f"{name}.utilities.exceptions") for name in PACKAGE_NAMES)
     bases = [each.MisconfigurationException for each in modules if each is not None]
-    error: ValueError = type("MisconfigurationError", (*bases, ValueError), {})(message)
+    members = {"__reduce__": lambda _: (misconfiguration, (message,))}  # pickle cannot find this class by its name
+    error: ValueError = type("MisconfigurationError", (*bases, ValueError), members)(message)
     return error
 
 

@@ -26,6 +26,10 @@ _ARGUMENTS: dict[SettingName, tuple[str, str]] = {
     "save_weights_only": ("ModelCheckpoint", "save_weights_only"),
 }
 _NEED_AUTOMATIC_OPTIMIZATION = ("gradient_clip_val", "accumulate_grad_batches")
+_UNDER_MANUAL_OPTIMIZATION = {
+    Term.NO_SYNC: "Run each batch but the last of an update inside `with self.trainer.model.no_sync():`.",
+    Term.HOW_TO_ACCUMULATE: "",
+}
 
 
 class LightningDialect(LoopDialect):
@@ -35,6 +39,8 @@ class LightningDialect(LoopDialect):
         Term.DDP_MODEL: "self.trainer.model",
         Term.SAVE_CHECKPOINT: "trainer.save_checkpoint",
         Term.NO_SYNC: "",
+        Term.HOW_TO_ACCUMULATE: ", with the Trainer's accumulate_grad_batches",
+        Term.OTHER_WAY_FOR_THE_BAR: "Take any bar out of its callbacks too. Or give the bar a larger refresh_rate.",
         Term.SECOND_OPTIMIZER: "two optimisers need automatic_optimization = False",
     }
     refuses_fused_clipping = True
@@ -61,6 +67,11 @@ class LightningDialect(LoopDialect):
                 function = "torch.set_num_threads"
                 return [Statement(f"{function}({value})", "in the model's setup()", function, value)]
         return super().spell(name, value, targets)
+
+    def term(self, term: Term) -> str:
+        if self.settings.manual_optimization and term in _UNDER_MANUAL_OPTIMIZATION:
+            return _UNDER_MANUAL_OPTIMIZATION[term]
+        return super().term(term)
 
     def step_name(self, model: str, hook: str = "training_step") -> str:
         return f"{model}.{hook}"

@@ -54,7 +54,8 @@ class LoopDialect(Dialect):
             in_this_torch = self.settings.buffers_argument if name == "broadcast_buffers" else name
             return Argument(self.ddp_owner, in_this_torch, value)
         if function := _FUNCTIONS.get(name):
-            return Statement(f"{function}({literal(value)})", _AT_THE_START, function, value)
+            where = "in place of the call that turns it on" if name == "detect_anomaly" else _AT_THE_START
+            return Statement(f"{function}({literal(value)})", where, function, value)
         match name:
             case "precision":
                 return self._autocast(value)

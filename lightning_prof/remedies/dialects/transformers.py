@@ -33,12 +33,15 @@ class TransformersDialect(LoopDialect):
             "tokenize without padding, and give the Trainer a collator that pads, such as DataCollatorWithPadding"
         ),
         Term.NO_SYNC: "",
+        Term.HOW_TO_ACCUMULATE: ", with gradient_accumulation_steps",
         Term.SECOND_OPTIMIZER: "the Trainer takes only one, so wrap both in one",
     }
 
     def spell(self, name: SettingName, value: Value, targets: tuple[str, ...]) -> list[Spelling]:
         if arguments := self._training_arguments(name, value, targets):
             return [Argument("TrainingArguments", *each) for each in arguments.items()]
+        if name == "compile" and not value:
+            return [Instruction("leave torch.compile out, in the script and in the TrainingArguments")]
         if name == "limit_batches" and targets != ("train",):
             return [Instruction(f"give the Trainer an eval_dataset of {value} batches")]
         return super().spell(name, value, targets)
@@ -55,8 +58,6 @@ class TransformersDialect(LoopDialect):
                 return {f"per_device_{'train' if targets in ((), ('train',)) else 'eval'}_batch_size": value}
             case "fused_optimizer" if targets == ("AdamW",):
                 return {"optim": "adamw_torch_fused"}
-            case "compile" if not value:
-                return {"torch_compile": False}
             case "group_by_length" if self._has_sampling_strategy():
                 return {"train_sampling_strategy": "group_by_length"}
             case "group_by_length":

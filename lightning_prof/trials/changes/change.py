@@ -81,7 +81,7 @@ class SettingChange:
         return True
 
     def at_start(self) -> None:
-        """Called before the framework has done anything for this fit."""
+        """Called before the framework has done anything for this fit. In a plain loop, before each epoch."""
 
     def on_model(self) -> None:
         """Called when the model is built, and not yet wrapped or given an optimiser."""

@@ -101,12 +101,20 @@ class TrainerControls(Controls):
     def around_calls(self, module: torch.nn.Module, around: Around) -> None:
         self.at_end(dynamo.replace_call(module, around))
 
+    def can_apply(self, options: Options) -> bool:
+        return options.precision is None or self._has_plain_precision_plugin()
+
+    def _has_plain_precision_plugin(self) -> bool:
+        plugins = self._package.plugins
+        plain = (plugins.Precision, plugins.MixedPrecision, plugins.DoublePrecision)
+        return type(self._trainer.strategy.precision_plugin) in plain
+
     def set_precision(self, precision: str) -> None:
         plugins = self._package.plugins
         current = self._trainer.strategy.precision_plugin
         if current.precision == precision:
             return
-        if type(current) not in (plugins.Precision, plugins.MixedPrecision, plugins.DoublePrecision):
+        if not self._has_plain_precision_plugin():
             raise NotApplicable(f"the Trainer's precision is {type(current).__name__}'s to handle")
         plugin = plugins.MixedPrecision(precision, self.device.type) if "mixed" in precision else plugins.Precision()
         self._set(self._trainer.strategy, "precision_plugin", plugin)
