@@ -261,7 +261,7 @@ class Recorder:
         finished = [*self.finished_steps, steps] if len(steps) else self.finished_steps
         self.ledger, self.finished_steps, self._folded_at_ns, self.events[:count] = ledger, finished, now_ns, taken[:0]
         self.marks.forget_before(ledger.steps_folded)
-        self.timestamps.resolve(times_ns, owners, self.origin_ns)
+        self.timestamps.resolve(times_ns, owners, self.origin_ns, ledger.nesting.nodes)
         self.timestamps.resolve_rest(ledger.innermost, now_ns)
 
     def _stop_recording(self) -> None:
