@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from synthetic import Script
-from toys import doing, fit, python, script
+from toys import doing, eventually, fit, python, script
 
 from lightning_prof import Capture, SimpleProfiler, load
 from lightning_prof.masking import masked, masked_command, masked_source, shown_source
@@ -103,12 +103,10 @@ def test_lines_ranges_hangs_errors_and_traces_hold_none():
     from lightning_prof import record
 
     def work(loop, index):
-        import time
-
         if index == 1:
             torch.autograd._add_metadata_json("environment", json.dumps({"DB_PASSWORD": SECRET, "other": TOKEN}))
         with record(f"fetch ftp://me:{SECRET}@example.invalid"):
-            (lambda password: time.sleep(2.5 if index == 4 else 0.05))(password="made4Up9Secret")
+            (lambda password: index != 4 or eventually(lambda: load(".").lead.state.hang))(password="made4Up9Secret")
         if index == 5:
             raise ConnectionError(f"no answer from postgresql://me:{SECRET}@db.invalid")
 

@@ -49,7 +49,7 @@ def read(data: bytes, source: str, build: Callable[[Any], T]) -> T | None:
     except AtLine as error:
         problem = str(error)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        line = min(error.problem_mark.line + 1, len(text.splitlines())) if error.problem_mark else 1
         problem = f"line {line}: not valid YAML or JSON: {error.problem}."
     raise CaptureError(f"{source}, {problem}{_hint(text)}")
 

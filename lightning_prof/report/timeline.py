@@ -18,6 +18,7 @@ from lightning_prof.store.state import CaptureEntry
 Event = dict[str, Any]  # an event in Chrome's trace format
 _TRAINING_THREAD = 1
 _DEVICE_THREAD = 2
+_GC_THREAD = 3
 _FIRST_THREAD = 10
 _FIRST_DEVICE_PROCESS = 10_000_000
 
@@ -104,6 +105,8 @@ class _RankTrack:
         state = self._rank_data.state
         yield self._name("process", f"rank {rank_data.rank} on {state.host}")
         yield self._name("thread", "training", _TRAINING_THREAD)
+        if any(node.phase == "gc" for node in rank_data.nodes):
+            yield self._name("thread", "garbage collection", _GC_THREAD)
         for node, start_ns, duration_ns in state.long_spans:
             yield from self._action(node, start_ns, duration_ns)
         yield from self._steps()
@@ -124,7 +127,9 @@ class _RankTrack:
     def _action(self, index: int, start_ns: int, duration_ns: int) -> Iterator[Event]:
         node = self._rank_data.nodes[index]
         if not node.action.is_batch:
-            yield from self._slice(node.name, node.phase, _TRAINING_THREAD, start_ns, duration_ns)
+            # A collection can run on any thread, so it need not nest in the training thread's actions.
+            thread = _GC_THREAD if node.phase == "gc" else _TRAINING_THREAD
+            yield from self._slice(node.name, node.phase, thread, start_ns, duration_ns)
 
     def _steps(self) -> Iterator[Event]:
         rank_data = self._rank_data

@@ -439,7 +439,7 @@ def test_nothing_stays_hooked_after_many_fits():
         "hosts.lightning.loops.describe_loader",
         "hosts.lightning.settings.add_trainer",
         "stage.stage.Stage.use_device",
-        "report.text._account",
+        "report.text._time_breakdown",
     ],
 )
 def test_a_fault_in_any_component_costs_one_warning(target, monkeypatch, recwarn):

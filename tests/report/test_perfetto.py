@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from synthetic import Script
+from synthetic import FORWARD, Script
 from toys import fit
 
 from lightning_prof import Capture, SimpleProfiler
@@ -58,6 +58,26 @@ def test_each_rank_has_its_steps_and_counters(open_in_perfetto):
     assert ask("select count(*) from process where name like 'rank %'") == "3"
     assert ask("select count(*) || ' ' || sum(dur) from slice where name = 'train step'") == "150 3000000000"
     assert int(ask("select count(*) from counter")) > 0
+
+
+def test_a_collection_on_another_thread_may_straddle_actions(open_in_perfetto):
+    script = Script()
+    collect = script.session.recorder.make_gc_callback()
+
+    loop = script.session.loops["train"]
+    with script.inside("[Loop]train.run"):
+        script.session.begin_step(loop)
+        script.session.samples = 32
+        with script.inside(FORWARD):
+            script.clock.wait(0.01)
+            collect("start", {})
+            script.clock.wait(0.01)
+        script.clock.wait(0.01)
+        collect("stop", {})
+        script.session.end_step()
+    ask = open_in_perfetto(script.save("run"))
+    assert ask(FAULTS) is None
+    assert ask("select count(*) from slice where name = '[Python]gc'") == "1"
 
 
 def test_a_real_fit_loads_with_its_torch_capture(open_in_perfetto):

@@ -229,13 +229,13 @@ def test_no_trace_is_read_or_begun_in_a_validation_between_sigterm_and_on_except
         def on_exception(self, *_):
             order.append("theirs")
 
-    for name in ("start", "_keep"):
+    for name in ("start", "_save_segment"):
         monkeypatch.setattr(Trace, name, noting(name))
     profiler = SimpleProfiler(captures=[Capture("torch", steps=9), Capture("torch", loop="validate")])
     model = doing(lambda *at: at == ("train", 2) and sigterm())
     with pytest.raises(SystemExit):
         fit(profiler, model, batches=3, val=2, callbacks=[Rescue()], max_epochs=2)
-    assert order == ["start", "theirs", "_keep"]
+    assert order == ["start", "theirs", "_save_segment"]
     assert traced(capture_file(load("."))) == [0, 1, 2]
 
 

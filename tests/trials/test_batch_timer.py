@@ -26,7 +26,7 @@ def test_whole_updates_are_timed():
 
 
 def test_quick_steps_need_not_fill_the_time():
-    assert len(timed([0.125] * 999, measure_s=30).all) == 49
+    assert len(timed([0.125] * 999, measure_s=30).batches) == 49
 
 
 def test_batches_that_workers_made_during_the_warm_up_are_left_out():
