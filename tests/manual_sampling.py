@@ -30,6 +30,8 @@ def install(monkeypatch=None):
     monkeypatch.setattr(Sampler, "start", start_and_register)
     monkeypatch.setattr(Sampler, "_samples", _requested_samples)
     monkeypatch.setattr(Sampler, "_clock", staticmethod(lambda: _now_s))
+    # No garbage collection delays these samples, so none may claim one that comes just after it.
+    monkeypatch.setattr("lightning_prof.recording.timestamps._MAX_GIL_HANDOVER_NS", 0)
 
 
 def sample(weight_s=1):

@@ -37,6 +37,7 @@ def test_a_plain_loop_is_profiled_without_it(tmp_path, command, start):
 
 
 def test_a_profiler_that_was_made_before_lightning_was_imported_is_one_of_its_profilers():
+    pytest.importorskip("lightning")
     code = """
 from lightning_prof import SimpleProfiler
 profiler = SimpleProfiler()
