@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -31,6 +32,7 @@ class FootprintProbe(Probe):
         self._record: Footprint | None = None
         self._due_step = _FIRST_STEPS * _BACKOFF_FACTOR
         self._backward_passes = 0
+        self._unconfirmed: Activations | None = None  # a reading that may include collected garbage
 
     def use_device(self, device: torch.device) -> None:
         if self._record is None:
@@ -68,15 +70,30 @@ class FootprintProbe(Probe):
         if graphs.can_peek() and loss.device.type != "xla":
             self._measure(replace(measure_activations([loss], self.stage.training)[0], batch_elements=elements))
         elif (gauge := _allocated_gauge(loss.device)) is not None:
-            return functools.partial(
-                self._measure_from_freed_memory, gauge, gauge() - self._gradients_bytes(), elements
-            )
+            collected = _collected_objects()
+            before_bytes = gauge() - self._gradients_bytes()
+            return functools.partial(self._measure_from_freed_memory, gauge, before_bytes, collected, elements)
         return self._measure
 
-    def _measure_from_freed_memory(self, gauge: resources.Gauge, before_bytes: int, elements: int) -> None:
-        """Estimate activations where torch does not expose saved tensors: backward frees them, and adds gradients."""
+    def _measure_from_freed_memory(
+        self, gauge: resources.Gauge, before_bytes: int, collected: int, elements: int
+    ) -> None:
+        """Estimate activations where torch does not expose saved tensors: backward frees them, and adds gradients.
+
+        A garbage collection during backward frees other memory too. Then the next backward pass is measured as well,
+        and the smaller reading counts.
+        """
         freed_bytes = before_bytes - (gauge() - self._gradients_bytes())
-        self._measure(Activations(max(0, freed_bytes), batch_elements=elements))
+        reading = Activations(max(0, freed_bytes), batch_elements=elements)
+        earlier, self._unconfirmed = self._unconfirmed, None
+        if _collected_objects() == collected:
+            self._measure(reading)
+        elif earlier is not None:
+            self._measure(min(earlier, reading, key=lambda each: each.saved_bytes))
+        else:
+            self._unconfirmed = reading
+            self._request_loss()
+            self._measure()
 
     def _gradients_bytes(self) -> int:
         return footprint_of(self.stage.training).gradients_bytes or 0
@@ -95,6 +112,10 @@ class FootprintProbe(Probe):
 
 def _larger(*counts: int | None) -> int | None:
     return max((count for count in counts if count is not None), default=None)
+
+
+def _collected_objects() -> int:
+    return sum(generation["collected"] for generation in gc.get_stats())
 
 
 def _allocated_gauge(device: torch.device) -> resources.Gauge | None:

@@ -1,5 +1,6 @@
 """Where the memory goes: the figures that are always there, and the memory capture."""
 
+import gc
 import json
 import pickle
 from pathlib import Path
@@ -78,6 +79,24 @@ def test_a_torch_that_does_not_show_them_gives_what_backward_frees(monkeypatch):
     monkeypatch.setattr(graphs, "can_peek", lambda: False)
     monkeypatch.setattr("lightning_prof.resources._MAX_READING_NS", 10**10)
     model = fit(SimpleProfiler(), Toy(nn.Sequential(Block(100_000), Block(100_000))))
+    assert load(".").to_dict()["memory"]["activations_bytes"] == pytest.approx(saved_by_torchs_hooks(model), rel=0.1)
+
+
+def test_garbage_that_is_collected_during_backward_is_not_counted_as_activations(monkeypatch):
+    monkeypatch.setattr(graphs, "can_peek", lambda: False)
+    monkeypatch.setattr("lightning_prof.resources._MAX_READING_NS", 10**10)
+    cycle = [torch.ones(5_000_000)]
+    cycle.append(cycle)
+    held = [cycle]
+    del cycle
+
+    def collect(gradient):
+        held.clear()
+        gc.collect()
+
+    model = Toy(nn.Sequential(Block(100_000), Block(100_000)))
+    model.net[0].up.weight.register_hook(collect)
+    fit(SimpleProfiler(), model)
     assert load(".").to_dict()["memory"]["activations_bytes"] == pytest.approx(saved_by_torchs_hooks(model), rel=0.1)
 
 
