@@ -1,4 +1,6 @@
+import gc
 import importlib.util
+import multiprocessing
 import os
 import shutil
 import sys
@@ -52,3 +54,11 @@ def nothing_compiled():
     """Before torch 2.9, a process that has compiled anything gets no time by module."""
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def no_workers_left():
+    """Collecting a loader with live workers blocks for 5 s, which a later test would measure as its own stall."""
+    yield
+    if multiprocessing.active_children():
+        gc.collect()
