@@ -4,6 +4,8 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lightning-prof
 BIN := .venv/bin
 # For development only: the package itself takes any torch from 2.6.
 TORCH := torch==2.13.0
+# The tests start hundreds of processes, and with this set each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The Python of a given version, such as 3.13, from PATH or pyenv. Empty if there is none.
 find_python = $(shell for p in python$(1) $${PYENV_ROOT:-$$HOME/.pyenv}/versions/$(1).*/bin/python; do \
@@ -21,8 +23,8 @@ endef
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PYTHONPATH=$(CURDIR) $(CACHE)/xla/bin/python
 
 # These lists are paths under tests/.
-# SLOW: the tests that take longest, since they start whole training jobs as subprocesses. `test-xla` and `test-oldest`
-# skip them; `make test-oldest SLOW=` runs them too.
+# SLOW: the tests that take longest, since they start whole training jobs as subprocesses. `test-oldest` skips them;
+# `make test-oldest SLOW=` runs them too.
 SLOW ?= cli stage/test_ranks.py test_examples.py test_wheel.py
 # JOBS: SLOW, and two more files that start subprocesses but are worth running on every version of torch. `test-jobs`
 # runs these, and `test` runs everything else.
@@ -71,11 +73,12 @@ gpu-wheels:
 xla-environment:
 	$(call environment,xla,$(call prefer_python,3.12),torch==2.9.0 torch_xla==2.9.0 xprof)
 
-# The rest of the suite follows, on an older torch and a newer Python, without the files that start many processes
-# (SLOW= adds them). It needs a process of its own: autograd refuses a device that appears after its first backward.
+# The tests that depend on Python's version or on torch's private names follow, on Python 3.12 and torch 2.9;
+# `INTERPRETER=.` runs the whole suite there. They need a process of their own: autograd refuses a device that appears
+# after its first backward.
 test-xla: xla-environment
 	$(XLA) -m pytest -m xla --require xla $(PYTEST)
-	$(XLA) -m pytest -m "not xla" -n 2 $(SLOW:%=--ignore=tests/%) $(PYTEST)
+	$(XLA) -m pytest -m "not xla" -n 2 $(INTERPRETER:%=tests/%) tests/test_torch_private.py $(PYTEST)
 
 # The least versions that pyproject.toml allows.
 test-oldest:
